@@ -1,0 +1,68 @@
+import os
+import runpy
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+GUARD = Path(__file__).parent / "guard"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Cut the run off from the developer's AWS set-up before any test module imports a client."""
+    scratch = tempfile.TemporaryDirectory(prefix="sm-launch-tests-")
+    config.add_cleanup(scratch.cleanup)
+    defaults = Path(scratch.name, "sagemaker.yaml")
+    defaults.write_text('SchemaVersion: "1.0"\nSageMaker: {PythonSDK: {Modules: {TelemetryOptOut: true}}}\n')
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "SAGEMAKER_", "SM_", "NCCL_")) and name != "SM_LAUNCH_TEST_DATA":
+            del os.environ[name]
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="testing",
+        AWS_SECRET_ACCESS_KEY="testing",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        SAGEMAKER_ADMIN_CONFIG_OVERRIDE=str(defaults),
+        SAGEMAKER_USER_CONFIG_OVERRIDE=str(defaults),
+        SAGEMAKER_SUPPRESS_V2_WARNING="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        SM_LAUNCH_TEST_AWS_LOG=str(Path(scratch.name, "aws.log")),
+        PYTHONPATH=str(GUARD),
+    )
+    runpy.run_path(str(GUARD / "sitecustomize.py"))
+
+
+@pytest.fixture(autouse=True)
+def no_aws():
+    yield
+    log = Path(os.environ["SM_LAUNCH_TEST_AWS_LOG"])
+    if log.exists():
+        attempts = log.read_text()
+        log.unlink()
+        pytest.fail(f"something reached for AWS:\n{attempts}")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("SM_LAUNCH_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = os.environ.get("SM_LAUNCH_TEST_DATA", "")
+    if not os.path.isdir(folder):
+        missing("SM_LAUNCH_TEST_DATA does not name the folder of public data sets")
+    return Path(folder)
+
+
+def missing(reason):
+    """Skip on a developer's machine; in CI a missing component is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

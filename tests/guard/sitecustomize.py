@@ -1,0 +1,27 @@
+"""Refuse and record each look-up of, or connection to, an AWS address, in the tests and all that they start."""
+
+import os
+import re
+import sys
+
+AWS = re.compile(r"(^|\.)(amazonaws\.com(\.cn)?|amazon\.com|aws|aws\.dev)\.?$|^169\.254\.|^fd00:ec2:", re.IGNORECASE)
+
+
+def refuse_aws(event, arguments):
+    if event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event == "http.client.connect":
+        host = arguments[1]
+    else:
+        return
+    host = host.decode() if isinstance(host, bytes) else str(host)
+    if AWS.search(host):
+        # Libraries swallow connection errors, so the record is what fails the test.
+        with open(os.environ["SM_LAUNCH_TEST_AWS_LOG"], "a") as log:
+            log.write(f"{host} from {sys.argv}\n")
+        raise ConnectionRefusedError(f"the tests may not reach {host}")
+
+
+sys.addaudithook(refuse_aws)
