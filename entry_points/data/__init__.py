@@ -1,0 +1,5 @@
+"""The only readers of users' data files. Standard library alone, so that the user's machine can check files too."""
+
+
+class DataError(ValueError):
+    """A data file cannot be used. The message names the file, the cause and the fix."""

@@ -1,0 +1,99 @@
+"""Build `TrainingArguments` from the user's values and the defaults that suit the job and its hardware."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from sm_launch.entry_points.hf import hardware, renames, spot
+from sm_launch.entry_points.hf.errors import UsageError
+from sm_launch.entry_points.hf.job import Job
+from sm_launch.entry_points.hf.requirements import release
+
+_PRECISIONS = ("fp16", "bf16", "tf32", "fp16_full_eval", "bf16_full_eval")
+
+
+def build(given: dict[str, Any], job: Job) -> tuple[TrainingArguments, list[str]]:
+    """The arguments, and notes on what was overruled. On return this process has joined the other workers."""
+    known = set(TrainingArguments.__dataclass_fields__)
+    cpu_option = "use_cpu" if "use_cpu" in known else "no_cuda"
+    kind = hardware.device_kind(cpu_wanted=given.get(cpu_option, False))
+    values = {**_defaults(given, job, known), **given}
+    notes = []
+
+    if kind == "cpu":
+        values[cpu_option] = True
+        values["dataloader_pin_memory"] = False
+        turned_off = [name for name in _PRECISIONS if values.pop(name, False)]
+        if turned_off:
+            notes.append(f"Training in fp32 on the CPU: {', '.join(turned_off)} turned off.")
+    elif "fp16" not in given and "bf16" not in given:
+        values.update(mixed_precision(kind))
+    values.setdefault("optim", _optimizer(kind, values.get("fp16", False)))
+
+    if "output_dir" in given:
+        notes.append("--output_dir is ignored: the job decides where checkpoints and the model go.")
+    values["output_dir"] = str(job.checkpoint_dir)
+    if "average_tokens_across_devices" in known:
+        values["average_tokens_across_devices"] = False  # each batch already carries the global count
+    values.update(hardware.join_group(kind))
+
+    try:
+        args = TrainingArguments(**values)
+    except ValueError as error:
+        raise UsageError(" ".join(str(error).split())) from error
+    args._n_gpu = min(args.n_gpu, 1)  # one process drives one GPU: DataParallel would split our batches again
+    return args, notes
+
+
+def _defaults(given: dict[str, Any], job: Job, known: set[str]) -> dict[str, Any]:
+    eval_option = "eval_strategy" if "eval_strategy" in known else "evaluation_strategy"
+    evaluation = given.get(eval_option, "steps" if "eval_steps" in given else "no")
+    defaults = {
+        eval_option: evaluation,
+        "save_strategy": "steps" if "save_steps" in given else "no",
+        "save_on_each_node": True,  # hosts share no disk
+        "disable_tqdm": True,
+        "log_level": "error",
+        "log_level_replica": "error",
+        "logging_nan_inf_filter": False,  # it hides divergence, and waits for the GPU at each batch
+        "report_to": "none",
+    }
+    if job.spot:
+        defaults.update(spot.DEFAULTS)
+    if given.get("load_best_model_at_end"):
+        if evaluation == "no" and eval_option in given:
+            raise UsageError("--load_best_model_at_end needs evaluations. Set --eval_strategy to steps or epoch.")
+        defaults[eval_option] = defaults["save_strategy"] = "epoch" if evaluation == "no" else evaluation
+        if "eval_steps" in given:
+            defaults["save_steps"] = given["eval_steps"]
+    return defaults
+
+
+def mixed_precision(kind: str) -> dict[str, bool]:
+    if kind == "xla":
+        return {"fp16": "GPU_NUM_DEVICES" in os.environ}
+    # is_bf16_supported() also counts slow emulation, which a V100 or T4 would get.
+    return {"bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16": True}
+
+
+def _optimizer(kind: str, fp16: bool) -> str:
+    if kind == "xla":
+        return "adamw_torch_xla" if fp16 else "adamw_torch"  # that one skips an overflowed step without a sync
+    fused = renames.has_optimizer("adamw_torch_fused") and release(torch.__version__) >= (2, 4)
+    return "adamw_torch_fused" if fused else "adamw_torch"
+
+
+def fit_to_run(args: TrainingArguments, given: dict[str, Any], job: Job, total_steps: int) -> None:
+    """Settle the intervals that depend on the length of the run."""
+    for name in renames.STEP_INTERVALS:
+        if 0 < (getattr(args, name) or 0) < 1:
+            setattr(args, name, math.ceil(getattr(args, name) * total_steps))
+    if "logging_steps" not in given:
+        args.logging_steps = min(math.ceil(total_steps / 60), 50)
+    if job.spot and "save_steps" not in given and not args.load_best_model_at_end:
+        args.save_steps = spot.save_steps(total_steps)

@@ -1,0 +1,107 @@
+"""Which examples each worker gets at each step. The steps do not depend on how many workers share them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Iterator, NamedTuple, Protocol, Sequence
+
+import numpy as np
+import torch
+
+IGNORED = -100
+_STEPS_SORTED_TOGETHER = 50  # as in the Trainer's own length grouping
+
+
+class Examples(Protocol):
+    """What a task provides."""
+
+    lengths: np.ndarray
+    pad_id: int
+
+    def label_counts(self, epoch: int) -> np.ndarray:
+        """How many labelled tokens each example has."""
+
+    def example(self, index: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Input ids, and labels that are IGNORED where the loss reads nothing."""
+
+
+class Share(NamedTuple):
+    """One worker's examples for one forward pass."""
+
+    indices: Sequence[int]
+    epoch: int = 0
+    loss_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Turns a `Share` into tensors, as a DataLoader's data set."""
+
+    examples: Examples
+    static_shape: tuple[int, int] | None = None
+
+    def __len__(self) -> int:
+        return len(self.examples.lengths)
+
+    def __getitem__(self, share: Share) -> dict[str, torch.Tensor]:
+        rows = [self.examples.example(index, share.epoch) for index in share.indices]
+        shape = self.static_shape or (max(len(rows), 1), max((len(inputs) for inputs, _ in rows), default=8))
+        input_ids = np.full(shape, self.examples.pad_id, dtype=np.int64)
+        labels = np.full(shape, IGNORED, dtype=np.int64)
+        attention_mask = np.zeros(shape, dtype=np.int64)
+        attention_mask[:, 0] = 1  # a filler row has no label, but attention over nothing would give NaN
+        for row, (inputs, targets) in enumerate(rows):
+            input_ids[row, : len(inputs)] = inputs
+            labels[row, : len(inputs)] = targets
+            attention_mask[row, : len(inputs)] = 1
+        return {
+            "input_ids": torch.from_numpy(input_ids),
+            "attention_mask": torch.from_numpy(attention_mask),
+            "labels": torch.from_numpy(labels),
+            "loss_scale": torch.tensor([share.loss_scale], dtype=torch.float32),  # XLA would compile a number in
+        }
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Every worker makes the same number of passes, so that none waits for ever and no example is repeated."""
+
+    examples: Examples
+    batch_size: int
+    accumulation: int = 1
+    workers: int = 1
+    rank: int = 0
+    seed: int = 0
+    strategy: str = "sequential"
+    drop_last: bool = False
+
+    @property
+    def step_size(self) -> int:
+        return self.batch_size * self.accumulation * self.workers
+
+    @property
+    def steps_per_epoch(self) -> int:
+        count = len(self.examples.lengths)
+        return count // self.step_size if self.drop_last else math.ceil(count / self.step_size)
+
+    def shares(self, epoch: int) -> Iterator[Share]:
+        order = self._order(epoch)
+        counts = self.examples.label_counts(epoch)
+        passes = self.accumulation * self.workers
+        for start in range(0, self.steps_per_epoch * self.step_size, self.step_size):
+            step = order[start : start + self.step_size]
+            # The Trainer and DDP average over the passes; this makes their result the mean over labelled tokens.
+            scale = passes / max(int(counts[step].sum()), 1)
+            for indices in np.array_split(step, passes)[self.rank :: self.workers]:
+                yield Share(indices.tolist(), epoch, scale)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        lengths = self.examples.lengths
+        if self.strategy == "sequential":
+            return np.arange(len(lengths))
+        order = np.random.default_rng([self.seed, epoch, 3]).permutation(len(lengths))
+        if self.strategy == "group_by_length":
+            group = np.arange(len(order)) // (self.step_size * _STEPS_SORTED_TOGETHER)
+            return order[np.lexsort((-lengths[order], group))]
+        return order

@@ -1,0 +1,65 @@
+"""The device and the other workers: CPU, CUDA or XLA, alone or in a group."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Sequence
+
+import torch
+import torch.distributed as dist
+from transformers import TrainingArguments, utils
+
+
+def device_kind(cpu_wanted: bool) -> str:
+    """One of xla, cuda and cpu. The Trainer takes XLA wherever it finds it, so we ask as it does."""
+    has_xla = getattr(utils, "is_torch_xla_available", None) or utils.is_torch_tpu_available
+    if cpu_wanted:
+        return "cpu"
+    if has_xla():
+        return "xla"
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def join_group(kind: str) -> dict[str, Any]:
+    """Do what the Trainer leaves undone to join the other workers, and return the arguments that it needs."""
+    if kind == "xla":
+        return {}
+    if kind == "cuda":
+        # Each release starts NCCL itself, or SMDDP where SM_FRAMEWORK_PARAMS enables it, and 4.21 fails if a
+        # group exists already. With SMDDP they read the rank on the host from that library's variable.
+        local_rank = os.environ.get("LOCAL_RANK", "-1")
+        os.environ.setdefault("SMDATAPARALLEL_LOCAL_RANK", local_rank)
+        return {"local_rank": int(local_rank)}
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        os.environ.pop("LOCAL_RANK", None)  # or DDP would copy every gradient for nobody
+    elif not dist.is_initialized():
+        dist.init_process_group("gloo")  # 4.21 offers only MPI and CCL on a CPU
+    return {}
+
+
+def leave_group(args: TrainingArguments) -> None:
+    """Wait for rank 0's save: a host that ends early can take the others down with it."""
+    add_up([0], args)
+    if dist.is_available() and dist.is_initialized() and dist.get_backend() != "smddp":
+        dist.destroy_process_group()
+
+
+def add_up(numbers: Sequence[float], args: TrainingArguments) -> list[float]:
+    """Each number summed over all workers."""
+    if args.world_size == 1:
+        return list(numbers)
+    if args.device.type == "xla":
+        import torch_xla.core.xla_model as xm
+
+        return xm.mesh_reduce("add_up", list(numbers), lambda rows: [sum(column) for column in zip(*rows)])
+    sums = torch.tensor(numbers, dtype=torch.float32, device=args.device)
+    dist.all_reduce(sums)
+    return sums.tolist()
+
+
+def end_graph(device: torch.device) -> None:
+    """Run what XLA has recorded, so that each batch reuses one compiled graph."""
+    if device.type == "xla":
+        import torch_xla.core.xla_model as xm
+
+        xm.mark_step()

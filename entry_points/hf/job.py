@@ -1,0 +1,42 @@
+"""What the launcher tells the trainer through the environment."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from sm_launch.entry_points.hf.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Job:
+    train: Path
+    validation: Path | None
+    model: Path | None
+    model_dir: Path
+    output_dir: Path
+    checkpoint_dir: Path
+    spot: bool
+    static_shapes: bool
+
+    @classmethod
+    def from_environment(cls) -> Job:
+        train = _path("SM_CHANNEL_TRAIN")
+        if train is None:
+            raise UsageError("the job has no train channel (SM_CHANNEL_TRAIN). Add --data train=PATH.")
+        return cls(
+            train=train,
+            validation=_path("SM_CHANNEL_VALIDATION"),
+            model=_path("SM_CHANNEL_MODEL"),
+            model_dir=_path("SM_MODEL_DIR") or Path("model"),
+            output_dir=_path("SM_OUTPUT_DATA_DIR") or Path("output"),
+            checkpoint_dir=_path("SM_LAUNCH_CHECKPOINT_DIR") or Path("checkpoints"),
+            spot=os.environ.get("SM_LAUNCH_SPOT") == "1",
+            static_shapes=os.environ.get("SM_LAUNCH_STATIC_SHAPES") == "1",
+        )
+
+
+def _path(variable: str) -> Path | None:
+    value = os.environ.get(variable)
+    return Path(value) if value else None

@@ -1,0 +1,137 @@
+"""Turn the command line into the trainer's own options and typed values for `TrainingArguments`."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import json
+import math
+import re
+from typing import Any, Iterator, Sequence
+
+from transformers import TrainingArguments
+
+from sm_launch.entry_points.hf import renames
+from sm_launch.entry_points.hf.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    task: str = "mlm"
+    model: str | None = None
+    max_seq_length: int | None = None
+    max_eval_examples: int | None = None
+    mlm_probability: float = 0.15
+    fast_path: str = "auto"
+    # Transformers 5's name. The trainer orders its own batches, so it holds on every release.
+    train_sampling_strategy: str = "random"
+
+
+_CHOICES = {
+    "task": ("mlm",),
+    "fast_path": ("auto", "on", "off"),
+    "train_sampling_strategy": ("random", "sequential", "group_by_length"),
+}
+_POSITIVE = (
+    "max_seq_length",
+    "max_eval_examples",
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "num_train_epochs",
+)
+# Each of these would be ignored, or would change the batches behind the trainer's back.
+_UNSUPPORTED = ("auto_find_batch_size", "deepspeed", "fsdp", "sharded_ddp", "push_to_hub", "ignore_data_skip")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def parse(argv: Sequence[str]) -> tuple[Options, dict[str, Any], list[str]]:
+    """Our options, the keywords for this release's `TrainingArguments`, and notes on what was translated away."""
+    own = {field.name: str(field.type) for field in dataclasses.fields(Options)}
+    stock = {field.name: str(field.type) for field in dataclasses.fields(TrainingArguments) if field.init}
+    types = {**stock, **renames.TYPES, **own}
+    values = {}
+    for name, words in _split(argv):
+        if name not in types:
+            raise _unknown(name, types)
+        values[name] = _convert(name, words, types[name])
+    values = {name: value for name, value in values.items() if value is not None}
+    values, notes = renames.translate(values, set(stock) | set(own))
+    _check(values)
+    options = Options(**{name: values.pop(name) for name in own if name in values})
+    return options, values, notes
+
+
+def _split(argv: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    if argv and not argv[0].startswith("--"):
+        raise UsageError(f"{argv[0]!r} belongs to no option. Write options as --name value.")
+    starts = [index for index, word in enumerate(argv) if word.startswith("--")]
+    for start, end in zip(starts, [*starts[1:], len(argv)]):
+        name, equals, value = argv[start][2:].partition("=")
+        yield name.replace("-", "_"), [value] * bool(equals) + list(argv[start + 1 : end])
+
+
+def _unknown(name: str, known: dict[str, str]) -> UsageError:
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+    fix = f"Did you mean --{nearest[0]}?" if nearest else "It takes the names of Transformers' TrainingArguments."
+    return UsageError(f"the built-in trainer has no option --{name}. {fix}")
+
+
+def _convert(name: str, words: list[str], annotation: str) -> Any:
+    # Releases spell one type in several ways (Optional[int], int | None), and agree only on the words.
+    kinds = set(re.findall(r"\w+", annotation.lower()))
+    if not words:
+        if "bool" in kinds:
+            return True
+        raise UsageError(f"--{name} needs a value.")
+    if "list" in kinds and (
+        len(words) > 1 or "str" not in re.findall(r"\w+", re.sub(r"(?i)list\[.*?]", "", annotation))
+    ):
+        return words
+    if len(words) > 1:
+        raise UsageError(f"--{name} takes one value, not {len(words)}: {' '.join(words)}.")
+    text = words[0]
+    if text == "None":
+        return None
+    if "bool" in kinds and text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    if "dict" in kinds and text.lstrip().startswith("{"):
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise UsageError(f"--{name} is not valid JSON: {error}.") from None
+    if "str" in kinds:
+        return text
+    if kinds & {"int", "float"}:
+        return _number(name, text, whole="float" not in kinds)
+    if "bool" in kinds:
+        raise UsageError(f"--{name} takes true or false, not {text!r}.")
+    return text
+
+
+def _number(name: str, text: str, whole: bool) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number) or (whole and not number.is_integer()):
+        raise UsageError(f"--{name} takes a {'whole ' * whole}number, not {text!r}.")
+    return int(number) if whole or (name.endswith("_steps") and number.is_integer()) else number
+
+
+def _check(values: dict[str, Any]) -> None:
+    # YAML 1.1 and Python callers turn on and off into booleans.
+    fast_path = _BOOLEANS.get(values.get("fast_path", "").lower())
+    if fast_path is not None:
+        values["fast_path"] = "on" if fast_path else "off"
+    for name, choices in _CHOICES.items():
+        if values.get(name, choices[0]) not in choices:
+            raise UsageError(f"--{name} takes {', '.join(choices)}, not {values[name]!r}.")
+    for name in _POSITIVE:
+        if values.get(name, 1) <= 0:
+            raise UsageError(f"--{name} must be above 0, not {values[name]}.")
+    if not 0 < values.get("mlm_probability", 1) <= 1:
+        raise UsageError(f"--mlm_probability must be above 0 and at most 1, not {values['mlm_probability']}.")
+    for name in _UNSUPPORTED:
+        if values.get(name):
+            raise UsageError(f"the built-in trainer does not support --{name}. Leave it out, or use your own script.")

@@ -1,0 +1,66 @@
+"""All that the trainer prints, and metrics.json. The command line and SageMaker's metrics parse these lines."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+_CELLS = 20
+
+
+def silence_libraries() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.utils.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+    from huggingface_hub.utils import logging as hub_logging
+
+    hub_logging.set_verbosity_error()
+
+
+def progress_line(step: int, total: int, loss: float) -> str:
+    filled = _CELLS * step // total
+    return f"[{'#' * filled}{'-' * (_CELLS - filled)}] {step}/{total} steps loss={loss:.4f}"
+
+
+class Report(transformers.TrainerCallback):
+    """Speaks on rank 0 and is silent elsewhere."""
+
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._last_progress = -math.inf
+
+    def say(self, *lines: str) -> None:
+        if self._speaks:
+            for line in lines:
+                print(line, flush=True)
+
+    def metric(self, name: str, value: float) -> None:
+        self.say(f"metric {name}={value:.4f}" if isinstance(value, float) else f"metric {name}={int(value)}")
+
+    def finish(self, metrics: dict[str, float], folder: Path) -> None:
+        for name, value in metrics.items():
+            self.metric(name, value)
+        if self._speaks:
+            strict = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "metrics.json").write_text(json.dumps(strict, indent=2) + "\n")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step >= state.max_steps:
+            control.should_log = True
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        now = time.monotonic()
+        if "loss" in logs and (now - self._last_progress >= 1 or state.global_step >= state.max_steps):
+            self._last_progress = now
+            self.say(progress_line(state.global_step, state.max_steps, logs["loss"]))
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
+        for name, value in metrics.items():
+            self.metric(name, value)
