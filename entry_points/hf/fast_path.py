@@ -16,8 +16,7 @@ from sm_launch.entry_points.hf.families import FAMILIES
 from sm_launch.entry_points.hf.requirements import FAST_PATH_SINCE, release
 
 _TWIN_VOCABULARY = 32
-# Relative to the largest gradient. Rounding gives about 1e-6, and TF32 matrix products about 1e-3.
-_TOLERANCE = 1e-4
+_TOLERANCE = 1e-5  # relative; some stock code takes its softmax in fp32 whatever the model's type
 
 
 def enable(model: Any, mode: str, args: Any, static_shapes: bool) -> str | None:
@@ -49,19 +48,13 @@ def _obstacle(model: Any, args: Any, static_shapes: bool) -> str | None:
 
 def twin_difference(model: Any, device: torch.device) -> str | None:
     """How loss and gradients differ between the two paths on a tiny random twin, or None if they agree."""
-    precision = torch.backends.cuda.matmul.allow_tf32 if device.type == "cuda" else False
     try:
-        if precision:
-            torch.backends.cuda.matmul.allow_tf32 = False
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             twin, batch = _twin(model), _twin_batch(model.config.pad_token_id)
         return _compare(twin.to(device), *(tensor.to(device) for tensor in batch))
     except Exception as error:  # whatever a new release has moved, the stock path still trains
         return f"its check on a tiny twin raised {type(error).__name__}: {' '.join(str(error).split())}"
-    finally:
-        if precision:
-            torch.backends.cuda.matmul.allow_tf32 = True
 
 
 def _twin(model: Any) -> Any:
@@ -74,7 +67,7 @@ def _twin(model: Any) -> Any:
         # Fresh weights are so small, and biases so even, that a wrong mask or position would hardly show.
         for weight in twin.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.3)
-    return twin.eval()
+    return twin.double().eval()  # in fp32 a GPU may round to TF32, which would pass for a difference
 
 
 def _twin_batch(pad_id: int | None) -> tuple[torch.Tensor, ...]:

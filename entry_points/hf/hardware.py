@@ -30,6 +30,7 @@ def join_group(kind: str) -> dict[str, Any]:
         local_rank = os.environ.get("LOCAL_RANK", "-1")
         os.environ.setdefault("SMDATAPARALLEL_LOCAL_RANK", local_rank)
         return {"local_rank": int(local_rank)}
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # some releases say cpu:0, which no checkpoint loads onto
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         os.environ.pop("LOCAL_RANK", None)  # or DDP would copy every gradient for nobody
     elif not dist.is_initialized():

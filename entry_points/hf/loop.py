@@ -34,6 +34,9 @@ class TokenTrainer(Trainer):
 
         if model.config.model_type in FAMILIES and args.ddp_find_unused_parameters is None:
             args.ddp_find_unused_parameters = False  # these use every weight, and the search costs time at each step
+        if hasattr(model, "should_save_on_this_rank"):
+            # Transformers 5 writes weights on rank 0 alone, in spite of save_on_each_node.
+            model.should_save_on_this_rank = lambda is_main_process: is_main_process
         super().__init__(
             model=model,
             args=args,

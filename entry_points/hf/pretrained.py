@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import shutil
 import tarfile
 from pathlib import Path
@@ -138,4 +139,10 @@ def save(model: Any, tokenizer: Any, folder: Path) -> None:
     model.to("cpu")  # XLA's tensors cannot be read elsewhere
     model.tie_weights()  # a move from XLA gives shared weights a copy each
     model.save_pretrained(str(folder))
+    for weights in folder.glob("*.safetensors"):  # written for their owner alone, who may not be the one to serve
+        shutil.copymode(folder / "config.json", weights)
+    # Transformers 5 saves DistilBERT's tokenizer as BERT's, whose token_type_ids stop the serving image's pipeline.
+    accepted = inspect.signature(type(model).forward).parameters
+    names = [name for name in tokenizer.model_input_names if name in accepted]
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
     tokenizer.save_pretrained(str(folder))

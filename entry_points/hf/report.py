@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub.utils
 import transformers
 
 _CELLS = 20
@@ -18,9 +19,8 @@ def silence_libraries() -> None:
     transformers.logging.set_verbosity_error()
     transformers.utils.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
-    from huggingface_hub.utils import logging as hub_logging
-
-    hub_logging.set_verbosity_error()
+    huggingface_hub.utils.logging.set_verbosity_error()
+    huggingface_hub.utils.disable_progress_bars()
 
 
 def progress_line(step: int, total: int, loss: float) -> str:

@@ -16,7 +16,14 @@ def save_steps(total_steps: int) -> int:
     return min(math.ceil(total_steps / 10), 500)
 
 
-def newest_checkpoint(args: TrainingArguments, total_steps: int) -> str | None:
+def resume_point(args: TrainingArguments, spot: bool, total_steps: int) -> str | None:
+    """The job's own newest checkpoint on spot or when asked for with `true`; otherwise the one that the user named."""
+    named = args.resume_from_checkpoint or "false"
+    newest = _newest_checkpoint(args, total_steps) if spot or named.lower() == "true" else None
+    return newest or (None if named.lower() in ("true", "false") else named)
+
+
+def _newest_checkpoint(args: TrainingArguments, total_steps: int) -> str | None:
     """The newest checkpoint that every host has reached."""
     folder = Path(args.output_dir)
     # The state file is written after the weights and the optimizer.

@@ -58,8 +58,7 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     arguments.fit_to_run(args, given, job, trainer.total_steps)
 
     before = trainer.measure()
-    checkpoint = spot.newest_checkpoint(args, trainer.total_steps) if job.spot else None
-    checkpoint = checkpoint or args.resume_from_checkpoint
+    checkpoint = spot.resume_point(args, job.spot, trainer.total_steps)
     report.say(
         f"Training for {trainer.total_steps:,} steps of {trainer.schedule.step_size} examples "
         f"on {args.world_size} x {args.device.type}" + (f", resuming from {checkpoint}." if checkpoint else ".")

@@ -1,0 +1,78 @@
+"""Interpreters that stand in for AWS's images, built on first use and kept under .engines/."""
+
+import fcntl
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from sm_launch.entry_points.hf.requirements import requirements
+from tests.conftest import missing
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@dataclass(frozen=True)
+class Environment:
+    pins: tuple[str, ...]
+    # None is an overlay: this Python, with the pins in front of this environment's packages, torch among them.
+    python: str | None = None
+
+
+ENVIRONMENTS = {
+    "transformers-4.21.1": Environment(("torch==1.11.0", *requirements("1.11.0", None)), python="3.8"),
+    "transformers-4.49.0": Environment(requirements("2.5.1", None)),
+    "transformers-4.56.2": Environment(requirements("2.8.0", None)),
+    "serving": Environment(("transformers==4.51.3", "tokenizers==0.21.4", "huggingface_hub==0.36.2")),
+}
+
+
+def python_for(name: str) -> Path:
+    """The interpreter of one of ENVIRONMENTS. It can import `sm_launch.entry_points`, as a container can."""
+    environment, folder = ENVIRONMENTS[name], ROOT / ".engines" / name
+    stamp, recipe = folder / "built-from.txt", f"{environment}\n{sys.prefix}\n{ROOT}\n"
+    folder.parent.mkdir(exist_ok=True)
+    with open(folder.parent / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists() or stamp.read_text() != recipe:
+            shutil.rmtree(folder, ignore_errors=True)
+            _build(environment, folder)
+            stamp.write_text(recipe)
+    return folder / "bin" / "python"
+
+
+def _build(environment: Environment, folder: Path) -> None:
+    python = folder / "bin" / "python"
+    if environment.python is None:
+        _run(sys.executable, "-m", "venv", "--without-pip", folder)
+    elif base := _find_python(environment.python):
+        _run(base, "-m", "venv", folder)
+    elif shutil.which("micromamba"):
+        _run("micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", f"python={environment.python}", "pip")
+    else:
+        missing(f"neither python{environment.python} nor micromamba is on PATH")
+
+    site = Path(_run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
+    if environment.python is None:
+        (site / "outer.pth").write_text(sysconfig.get_path("purelib") + "\n")
+    (site / "sm_launch").mkdir()
+    (site / "sm_launch" / "__init__.py").touch()
+    (site / "sm_launch" / "entry_points").symlink_to(ROOT / "entry_points")
+    _run(python, "-m", "pip", "install", *environment.pins)
+
+
+def _find_python(version: str) -> str | None:
+    path = shutil.which(f"python{version}")
+    # pyenv has a shim on PATH also for versions that are not active.
+    works = path and subprocess.run([path, "-c", "import ensurepip"], capture_output=True).returncode == 0
+    return path if works else None
+
+
+def _run(*command: object) -> str:
+    words = [str(word) for word in command]
+    done = subprocess.run(words, capture_output=True, text=True)
+    if done.returncode:
+        missing(f"{' '.join(words)} failed:\n{done.stdout[-1000:]}{done.stderr[-2000:]}")
+    return done.stdout

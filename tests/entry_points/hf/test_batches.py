@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sm_launch.entry_points.data.text import read_lines
+from sm_launch.entry_points.hf.batches import IGNORED, Batches, Schedule, Share
+from sm_launch.entry_points.hf.corpus import tokenize
+from sm_launch.entry_points.hf.mlm import MaskedExamples
+
+
+@pytest.fixture(scope="module")
+def examples(tokenizer):
+    corpus, _ = tokenize(["the cat sat " * (1 + index * 7 % 11) for index in range(37)], tokenizer, 128)
+    return MaskedExamples(corpus, tokenizer, 0.15, seed=1)
+
+
+@given(
+    size=st.integers(1, 5),
+    accumulation=st.integers(1, 3),
+    workers=st.integers(1, 4),
+    epoch=st.integers(0, 3),
+    strategy=st.sampled_from(["random", "sequential", "group_by_length"]),
+)
+def test_workers_share_out_the_steps_of_one_process(examples, size, accumulation, workers, epoch, strategy):
+    steps = list(Schedule(examples, size * accumulation * workers, strategy=strategy).shares(epoch))
+    ranks = [
+        list(Schedule(examples, size, accumulation, workers, rank, strategy=strategy).shares(epoch))
+        for rank in range(workers)
+    ]
+    assert sorted(index for step in steps for index in step.indices) == list(range(37))
+    assert {len(shares) for shares in ranks} == {len(steps) * accumulation}
+    for number, step in enumerate(steps):
+        passes = [share for shares in ranks for share in shares[number * accumulation :][:accumulation]]
+        assert sorted(index for share in passes for index in share.indices) == sorted(step.indices)
+        assert max(len(share.indices) for share in passes) <= size
+        labelled = sum(int((Batches(examples)[share]["labels"] != IGNORED).sum()) for share in passes)
+        assert {share.loss_scale for share in passes} == {len(passes) / max(labelled, 1)}
+
+
+def test_each_epoch_has_an_order_and_masks_of_its_own(examples):
+    schedule = Schedule(examples, 37, strategy="random")
+    assert next(schedule.shares(0)).indices != next(schedule.shares(1)).indices
+    first, second, again = (Batches(examples)[Share(range(37), epoch)]["input_ids"] for epoch in (0, 1, 0))
+    assert first.equal(again)
+    assert not first.equal(second)
+
+
+def test_length_grouping_sorts(examples):
+    order = next(Schedule(examples, 37, strategy="group_by_length").shares(0)).indices
+    assert examples.lengths[order].tolist() == sorted(examples.lengths, reverse=True)
+
+
+@pytest.mark.parametrize("indices", [[], [3], [0, 1, 2, 3]])
+def test_static_batches_have_one_shape(examples, indices):
+    batch = Batches(examples, (4, 48))[Share(indices)]
+    assert {batch[name].shape for name in ("input_ids", "attention_mask", "labels")} == {(4, 48)}
+    assert (batch["labels"][len(indices) :] == IGNORED).all()
+    assert batch["attention_mask"].any(1).all()
+
+
+def test_masking_follows_berts_shares_on_real_text(public_data, tokenizer):
+    corpus, _ = tokenize(read_lines(public_data / "wikitext2-valid.txt"), tokenizer, 128)
+    masked = MaskedExamples(corpus, tokenizer, 0.15, seed=0)
+    inputs, labels = map(np.concatenate, zip(*(masked.example(index, 0) for index in range(len(corpus))), strict=True))
+    chosen, special = labels != IGNORED, np.isin(corpus.tokens, tokenizer.all_special_ids)
+    assert not (chosen & special).any()
+    assert (np.where(chosen, labels, inputs) == corpus.tokens).all()
+    assert chosen[~special].mean() == pytest.approx(0.15, abs=0.003)
+    assert (inputs[chosen] == tokenizer.mask_token_id).mean() == pytest.approx(0.8, abs=0.01)
+    assert (inputs[chosen] == labels[chosen]).mean() == pytest.approx(0.1, abs=0.01)
+
+
+@given(st.lists(st.text("abc .", min_size=1, max_size=30), min_size=1, max_size=5), st.integers(3, 20))
+def test_cutting_is_the_tokenizers_own_and_is_counted(tokenizer, lines, length):
+    corpus, cut = tokenize(lines, tokenizer, length)
+    expected = tokenizer(lines, truncation=True, max_length=length).input_ids
+    assert [corpus[index].tolist() for index in range(len(corpus))] == expected
+    assert cut == sum(len(ids) > length for ids in tokenizer(lines).input_ids)
