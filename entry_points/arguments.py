@@ -1,0 +1,115 @@
+"""Options as text, the words that they become, and their copy in SageMaker's hyperparameters."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any, Mapping, NamedTuple, Sequence, Union
+
+# Text is one word, a sequence is several, and None leaves the option out.
+Value = Union[str, Sequence[str], None]
+
+SCRIPT_KEY = "training_script"
+# SageMaker takes 100 hyperparameters; the rest is room for the SDK's and a tuner's own.
+MOST_MIRRORED = 80
+_SHELL_SAFE = re.compile(r"[A-Za-z0-9_@%+=:,./-]{1,2400}")
+_BOOLEANS = {"true": True, "false": False}
+
+
+class Declared(NamedTuple):
+    """How a script spells an option, where ``--key value`` is not the way."""
+
+    flag: str
+    switch: bool = False
+    off_flag: str | None = None
+
+
+def is_for_script(key: str) -> bool:
+    return not key.startswith("sagemaker_") and key not in (SCRIPT_KEY, "_tuning_objective_metric")
+
+
+def to_words(options: Mapping[str, Value], declared: Mapping[str, Declared]) -> list[str]:
+    words: list[str] = []
+    for key, value in options.items():
+        if value is None or not is_for_script(key):
+            continue
+        flag, switch, off_flag = declared.get(key) or Declared(f"--{key}")
+        values = [value] if isinstance(value, str) else list(value)
+        if switch and isinstance(value, str) and value.lower() in _BOOLEANS:
+            chosen = flag if _BOOLEANS[value.lower()] else off_flag
+            words += [chosen] if chosen else []
+        elif len(values) == 1 and values[0].startswith("-"):
+            # Standing alone, argparse would take -1e-5 for another option.
+            words.append(f"{flag}={values[0]}")
+        else:
+            words += [flag, *values]
+    return words
+
+
+def to_value(data: Any) -> Value:
+    """A Python or JSON value as an option's value."""
+    if data is None:
+        return None
+    if isinstance(data, (list, tuple)):
+        return tuple(_to_word(item) for item in data if item is not None)
+    return _to_word(data)
+
+
+def _to_word(data: Any) -> str:
+    return json.dumps(data, ensure_ascii=False) if isinstance(data, (dict, list, tuple)) else str(data)
+
+
+def typed(value: Value) -> Any:
+    """The value as JSON data: a number or boolean only where that changes no digit."""
+    if not isinstance(value, str):
+        return value
+    if value.lower() in _BOOLEANS:
+        return _BOOLEANS[value.lower()]
+    if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e[-+][0-9]+)?", value):
+        number = json.loads(value)
+        return number if json.dumps(number) == value else value
+    return value
+
+
+def mirror(options: Mapping[str, Value]) -> dict[str, Any]:
+    """The options that can safely be hyperparameters too. AWS's toolkit before 5.1.3 hands those to a shell."""
+    safe = [
+        (key, typed(value))
+        for key, value in options.items()
+        if isinstance(value, str) and len(key) <= 256 and _SHELL_SAFE.fullmatch(key) and _SHELL_SAFE.fullmatch(value)
+    ]
+    safe.sort(key=lambda item: is_for_script(item[0]))
+    return dict(safe[:MOST_MIRRORED])
+
+
+def overridden(options: Mapping[str, Value], hyperparameters: Mapping[str, Any]) -> dict[str, Value]:
+    """``options``, with each of the job's hyperparameters that differs (a tuner's choice, say) taking over."""
+    merged = dict(options)
+    for key, encoded in hyperparameters.items():
+        text = encoded if isinstance(encoded, str) else json.dumps(encoded)
+        if key in options and json.dumps(typed(options[key])) == text:
+            continue
+        try:
+            data = json.loads(text)
+        except ValueError:
+            data = text
+        is_number = isinstance(data, (int, float)) and not isinstance(data, bool)
+        merged[key] = text if is_number else to_value(data)
+    return merged
+
+
+def from_toolkit(argv: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The script's name and its arguments, from the words that AWS's toolkit gives an entry point."""
+    script = None
+    words: list[str] = []
+    remaining = iter(argv)
+    for word in remaining:
+        if word == f"--{SCRIPT_KEY}":
+            script = next(remaining, None)
+        elif word.startswith(f"--{SCRIPT_KEY}="):
+            script = word.partition("=")[2]
+        elif re.fullmatch(r"-[0-9.]+e[-+]?[0-9]+", word) and words and re.fullmatch(r"--[^=]+", words[-1]):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return script, words

@@ -1,0 +1,69 @@
+"""Small JSON messages over a socket, one a line. Nothing that arrives is trusted, run or unpickled."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import time
+from typing import Any, Dict
+
+Message = Dict[str, Any]
+MOST_BYTES = 16384
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.socket = connection
+        self.heard = time.monotonic()
+        self.closed = False
+        self._buffer = b""
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, kind: str, **fields: Any) -> None:
+        # A peer that is gone or has stopped reading shows itself by its silence.
+        with contextlib.suppress(OSError):
+            self.socket.sendall(encode(kind, **fields))
+
+    def receive(self) -> list[Message]:
+        """The messages that have arrived. The channel closes at the end of the stream, or at anything else."""
+        if self.closed:
+            return []
+        try:
+            data = self.socket.recv(MOST_BYTES)
+        except BlockingIOError:
+            return []
+        except OSError:
+            data = b""
+        *lines, self._buffer = (self._buffer + data).split(b"\n")
+        messages = [decode(line) for line in lines]
+        if not data or len(self._buffer) > MOST_BYTES or None in messages:
+            self.close()
+        elif messages:
+            self.heard = time.monotonic()
+        return [message for message in messages if message]
+
+    def close(self) -> None:
+        self.closed = True
+        self.socket.close()
+
+
+def encode(kind: str, **fields: Any) -> bytes:
+    return json.dumps({"kind": kind, **fields}).encode() + b"\n"
+
+
+def decode(line: bytes) -> Message | None:
+    try:
+        message = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return message if isinstance(message, dict) and isinstance(message.get("kind"), str) else None
+
+
+def number(message: Message, key: str) -> float:
+    """A field as a count of seconds, whatever was sent."""
+    value = message.get(key)
+    return float(value) if isinstance(value, (int, float)) and 0 <= value < 1e9 else 0.0

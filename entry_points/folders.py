@@ -1,0 +1,39 @@
+"""Where SageMaker's folders are on this host."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+def _folder(variable: str, relative: str) -> Path | None:
+    """The folder that ``variable`` names, or its usual place. None outside SageMaker."""
+    if os.environ.get(variable):
+        return Path(os.environ[variable])
+    base = Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"))
+    return base / relative if base.is_dir() else None
+
+
+def config() -> Path | None:
+    return _folder("SM_INPUT_CONFIG_DIR", "input/config")
+
+
+def model() -> Path | None:
+    return _folder("SM_MODEL_DIR", "model")
+
+
+def output() -> Path | None:
+    return _folder("SM_OUTPUT_DIR", "output")
+
+
+def output_data() -> Path | None:
+    return _folder("SM_OUTPUT_DATA_DIR", "output/data")
+
+
+def checkpoints() -> Path | None:
+    return _folder("SM_LAUNCH_CHECKPOINT_DIR", "checkpoints")
+
+
+def written() -> list[Path]:
+    """The folders that a job writes to, where they exist."""
+    return [folder for folder in (model(), checkpoints(), output_data()) if folder and folder.is_dir()]

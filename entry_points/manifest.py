@@ -1,0 +1,55 @@
+"""What a bundle tells its launcher."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from .arguments import Declared, Value
+from .errors import LaunchError
+
+VERSION = 1
+LAUNCHERS = {"ddp": "ddp_launcher.py", "smtc": "smtc_launcher.py"}
+# Our part of a bundle. The underscore hides it from setuptools' search for the user's packages.
+OURS = "_sm_launch"
+PACKAGE = f"{OURS}/sm_launch/entry_points"
+MANIFEST = f"{OURS}/manifest.json"
+
+JOIN_TIMEOUT = 900.0
+STALL_TIMEOUT = 3600.0
+# SageMaker kills a container 120 s after asking it to stop.
+STOP_TIMEOUT = 110.0
+
+
+@dataclass
+class Manifest:
+    script: str = "train.py"
+    options: dict[str, Value] = field(default_factory=dict)
+    declared: dict[str, Declared] = field(default_factory=dict)
+    workers: int | None = None
+    xla_spawner: str | None = None
+    # The user's values for variables that AWS's toolkit overwrites before a launcher starts.
+    environment: dict[str, str] = field(default_factory=dict)
+    # The bundle's files that an endpoint needs.
+    serving_files: list[str] = field(default_factory=list)
+    join_timeout: float = JOIN_TIMEOUT
+    stall_timeout: float = STALL_TIMEOUT
+    stop_timeout: float = STOP_TIMEOUT
+
+    def to_json(self) -> str:
+        return json.dumps({"version": VERSION, **asdict(self)}, indent=1)
+
+
+def read_manifest(code: Path) -> Manifest | None:
+    path = code / MANIFEST
+    if not path.exists():
+        return None
+    try:
+        data = json.loads(path.read_text(encoding="utf-8"))
+        if data.pop("version") != VERSION:
+            raise ValueError("it is of another format version")
+        data["declared"] = {key: Declared(*row) for key, row in data["declared"].items()}
+        return Manifest(**data)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise LaunchError(f"{path} cannot be read: {error}. Submit the job again to build a new bundle.") from None

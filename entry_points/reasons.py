@@ -1,0 +1,99 @@
+"""Turning what happened to a worker into a failure reason: the cause first, then what to change."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import signal
+from typing import NamedTuple, Sequence
+
+from . import folders
+from .report import DISK_ADVICE
+
+_MOST_DETAIL = 560
+_FULL_BELOW_BYTES = 1 << 20
+
+# What a rank sees when another has failed first.
+_CONSEQUENCE = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Socket (unexpectedly )?closed|remote process exi[ts]|ncclRemoteError"
+    r"|communicator was aborted|gloo/transport|DistNetworkError|DistStoreError|TCPStore|Failed to recv"
+    r"|Watchdog caught collective operation timeout",
+    re.IGNORECASE,
+)
+_GPU_MEMORY = re.compile(
+    r"CUDA (error: )?out of memory|OutOfMemoryError|CUBLAS_STATUS_ALLOC_FAILED"
+    r"|(RESOURCE.EXHAUSTED|Resource exhausted).*(memory|OOM)",
+    re.DOTALL,
+)
+_DISK = re.compile(r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing", re.IGNORECASE)
+_PORT = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
+_GPU_MEMORY_ADVICE = (
+    "The GPU is out of memory. Try, in this order: a smaller batch size with gradient accumulation to make up for it; "
+    "gradient checkpointing; a higher ZeRO stage; LoRA."
+)
+_SIGNAL_CAUSES = {
+    "SIGKILL": "most likely out of host memory. Try fewer dataloader workers, or an instance with more memory",
+    "SIGSEGV": "a crash in native code, most often an extension built for another torch or CUDA",
+    "SIGABRT": "most likely a failed check in native code such as NCCL or CUDA",
+    "SIGBUS": "most likely out of shared memory. Try fewer dataloader workers",
+    "SIGILL": "most likely a library built for a newer processor",
+}
+
+
+class Failure(NamedTuple):
+    text: str
+    # A consequence is reported only if no cause turns up.
+    consequence: bool = False
+
+
+def raised(who: str, exception: str, where: str) -> Failure:
+    text = f"{who} raised {shorten(exception)}" + (f" ({where})" if where else "")
+    return Failure(_with_advice(text, exception, who), bool(_CONSEQUENCE.search(exception)))
+
+
+def ended(who: str, status: int, seconds: float, last_lines: Sequence[str]) -> Failure:
+    """A process ended with ``status``, negative for a signal, and no exception to show for it."""
+    output = "\n".join(last_lines)
+    if status < 0:
+        name = signal_name(-status)
+        cause = _SIGNAL_CAUSES.get(name, "sent by something outside the job")
+        text = f"{who} was killed by {name} after {seconds:.0f} s, {cause}."
+    else:
+        text = f"{who} exited with status {status} after {seconds:.0f} s."
+    if last_lines and status != -signal.SIGKILL:
+        text += f" Its last output:\n{output[-_MOST_DETAIL:]}"
+    # torch ends a host's other workers with SIGTERM when one has failed.
+    consequence = status == -signal.SIGTERM or (status != -signal.SIGKILL and bool(_CONSEQUENCE.search(output)))
+    return Failure(_with_advice(text, output, who), consequence)
+
+
+def is_library(file: str) -> bool:
+    """Whether a frame's file belongs to Python or an installed package, not to the user."""
+    return bool(re.search(r"/lib(64)?/python[\d.]*/|^<", file))
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def shorten(text: str, most: int = _MOST_DETAIL) -> str:
+    text = text.strip()
+    return text if len(text) <= most else f"{text[: most * 3 // 4]} [...] {text[-most // 4 + 7 :]}"
+
+
+def full_disk() -> str | None:
+    """One of the job's folders whose disk has no room left, if there is one."""
+    return next((str(f) for f in folders.written() if shutil.disk_usage(f).free < _FULL_BELOW_BYTES), None)
+
+
+def _with_advice(text: str, evidence: str, who: str) -> str:
+    if _GPU_MEMORY.search(evidence):
+        return f"{text}\n{_GPU_MEMORY_ADVICE}"
+    if _DISK.search(evidence) or full_disk():
+        return f"{text}\nThe disk is full. {DISK_ADVICE}"
+    if _PORT.search(evidence):
+        return f"{text}\nA port that {who} needs is taken. End the process that holds it."
+    return text

@@ -1,0 +1,73 @@
+"""What a launcher tells the outside: lines of log, and the failure file."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import select
+import sys
+import threading
+
+from . import folders
+
+# SageMaker shows this much of the failure file.
+MOST_REASON = 1024
+REASON_MARK = "sm-launch: failure: "
+DISK_ADVICE = "Raise volume_size, or keep fewer checkpoints."
+
+_writing = threading.Lock()
+
+
+def emit(data: bytes) -> None:
+    """Write whole lines to standard output. A reader that went away is no reason to stop the job."""
+    with _writing, contextlib.suppress(OSError):
+        view = memoryview(data)
+        while view:
+            try:
+                view = view[os.write(1, view) :]
+            except BlockingIOError:
+                select.select([], [1], [])
+
+
+def say(text: str) -> None:
+    emit(f"sm-launch: {text}\n".encode(errors="replace"))
+
+
+class FailureFile:
+    """``output/failure``. Its space is taken at the start, so that a full disk can be reported."""
+
+    def __init__(self, reserve: bool) -> None:
+        output = folders.output()
+        self._path = output / "failure" if output else None
+        self._reserve = output / f".failure-{os.getpid()}" if output else None
+        if reserve and output and self._reserve:
+            with contextlib.suppress(OSError):
+                output.mkdir(parents=True, exist_ok=True)
+                self._reserve.write_bytes(b" " * 4096)
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._path and self._path.exists())
+
+    def write(self, reason: str) -> None:
+        reason = reason[:MOST_REASON]
+        # AWS's PyTorch toolkit reports success if it finds gloo's name for this error on standard error.
+        line = " ".join(reason.splitlines()).replace("gloo::EnforceNotMet", "gloo EnforceNotMet")
+        if self._path and self._reserve:
+            with contextlib.suppress(OSError):
+                with open(os.open(self._reserve, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+                    file.write(reason.encode(errors="replace"))
+                    file.truncate()
+                os.replace(self._reserve, self._path)
+        with _writing, contextlib.suppress(OSError):
+            print(REASON_MARK + line, file=sys.stderr, flush=True)
+
+    def write_os_error(self, error: OSError) -> None:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        self.write(f"The disk is full: {error}. {DISK_ADVICE}" if full else f"The launcher failed: {error}.")
+
+    def release(self) -> None:
+        if self._reserve:
+            with contextlib.suppress(OSError):
+                self._reserve.unlink()

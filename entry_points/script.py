@@ -1,0 +1,80 @@
+"""Running the user's script in this process as ``python script.py`` would, and giving it its local rank."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import importlib.util
+import os
+import sys
+import types
+from pathlib import Path
+from typing import Any, Sequence
+
+_RANK_FLAGS = {"--local_rank", "--local-rank"}
+
+
+def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: int, xla: bool) -> None:
+    path = os.path.abspath(script)
+    tree = ast.parse(Path(path).read_bytes(), path)
+    # The working folder stays importable, so that a nested script finds the packages at the source folder's root.
+    others = [entry for entry in sys.path if entry != str(code)]
+    sys.path[:] = [*dict.fromkeys([os.path.dirname(path), os.getcwd()]), *others]
+    sys.argv = [script, *arguments]
+    _offer_to_argparse(local_rank, xla)
+    if "click" in _imports(tree) and importlib.util.find_spec("click"):
+        _offer_to_click(local_rank)
+
+    # XLA's spawners import a script and call _mp_fn. Its main block may well spawn workers itself.
+    by_function = xla and _has_mp_fn(tree)
+    name = Path(script).stem if by_function else "__main__"
+    module = types.ModuleType(name)
+    module.__file__ = path
+    sys.modules["_sm_launch_main"] = sys.modules["__main__"]
+    sys.modules[name] = module
+    exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
+    if by_function:
+        module._mp_fn(local_rank)
+
+
+def _offer_to_argparse(local_rank: int, xla: bool) -> None:
+    """Make the rank the default of the option in any parser that has one. Passing it would break those that don't."""
+    parse = argparse.ArgumentParser.parse_known_args
+
+    def parse_known_args(parser: argparse.ArgumentParser, *args: Any, **keywords: Any) -> Any:
+        # Transformers takes a local rank as an order to use DDP, which is wrong under XLA.
+        if not (xla and hasattr(parser, "dataclass_types")):
+            for action in parser._actions:
+                if _RANK_FLAGS.intersection(action.option_strings):
+                    action.default, action.required = local_rank if action.type is int else str(local_rank), False
+        return parse(parser, *args, **keywords)
+
+    argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign, assignment]
+
+
+def _offer_to_click(local_rank: int) -> None:
+    command = importlib.import_module("click").Command
+    parse = command.parse_args
+
+    def parse_args(self: Any, context: Any, args: list[str]) -> Any:
+        flags = [flag for option in self.params for flag in option.opts if flag in _RANK_FLAGS]
+        return parse(self, context, [*(f"{flag}={local_rank}" for flag in flags[:1]), *args])
+
+    command.parse_args = parse_args
+
+
+def _imports(tree: ast.Module) -> set[str]:
+    names = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
+    return names | {node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+
+
+def _has_mp_fn(tree: ast.Module) -> bool:
+    """Whether the script has an ``_mp_fn`` that the index alone satisfies."""
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name == "_mp_fn":
+            return len(node.args.args) - len(node.args.defaults) <= 1
+        if isinstance(node, ast.ImportFrom) and any((a.asname or a.name) == "_mp_fn" for a in node.names):
+            return True
+        if isinstance(node, ast.Assign) and any(getattr(target, "id", "") == "_mp_fn" for target in node.targets):
+            return True
+    return False

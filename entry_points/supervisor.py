@@ -1,0 +1,251 @@
+"""One host's supervisor. It starts the workers when all hosts are there, and sees that all end with one reason.
+
+Followers report to the leader, which decides how the job ends and tells them. A follower decides for itself only when
+the leader is gone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import signal
+import time
+from typing import Callable, NamedTuple
+
+from . import archive, folders, reasons
+from .channel import Message, number
+from .cluster import Cluster
+from .commands import Command
+from .errors import LaunchError
+from .job import Job
+from .peers import SILENCE_SECONDS, Peers, bind
+from .reasons import Failure
+from .report import DISK_ADVICE, MOST_REASON, FailureFile, say
+from .workers import Workers
+
+STOPPED = 128 + signal.SIGTERM
+# How long the leader waits for an earlier failure than the one it has: briefly, unless that one is a consequence.
+_GATHER_SECONDS, _CONSEQUENCE_SECONDS = 0.5, 3.0
+_FAILURE_GRACE_SECONDS = 3.0
+_ORPHAN_GRACE_SECONDS = 8.0
+_STACK_SECONDS = 3.0
+
+
+class Verdict(NamedTuple):
+    status: int
+    reason: str = ""
+
+
+class Supervisor:
+    def __init__(self, job: Job, cluster: Cluster, failure_file: FailureFile) -> None:
+        self._job, self._cluster, self._failure_file = job, cluster, failure_file
+        self._leads = cluster.current == cluster.leader
+        self._peers = Peers(cluster)
+        self._workers = Workers(cluster.current, self._report)
+        # A pipe that whoever started us holds open for as long as they live.
+        self._lifeline = int(os.environ.pop("SM_LAUNCH_LIFELINE", "-1"))
+        self._orphaned = False
+        self._signals: list[int] = []
+        self._verdict: Verdict | None = None
+        self._failures: list[tuple[bool, float, str]] = []
+        self._saved: dict[str, bool] = {}
+        self._places: dict[str, str] = {}
+        self._started = False
+        self._beat = self._peer_progress = time.monotonic()
+
+    def run(self, build_command: Callable[[], Command]) -> int:
+        for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(each, lambda received, frame: self._signals.append(received))
+        try:
+            try:
+                self._join()
+                if not self._verdict:
+                    self._start(build_command())
+            except LaunchError as error:
+                self._decide(Verdict(1, str(error)))
+            while not self._verdict:
+                self._turn()
+                self._judge()
+            self._wind_down(self._verdict)
+        finally:
+            self._peers.close()
+            self._workers.close()
+        return self._finish(self._verdict)
+
+    def _join(self) -> None:
+        cluster, timeout = self._cluster, self._job.manifest.join_timeout
+        began = told = time.monotonic()
+
+        def wait_for(missing: Callable[[], list[str]], trouble: str, pause: float) -> None:
+            nonlocal told
+            while not self._verdict and (hosts := missing()):
+                if time.monotonic() - began > timeout:
+                    raise LaunchError(
+                        f"{', '.join(hosts)} did not join within {timeout:g} s ({trouble}). Check that the hosts' "
+                        "security group lets them reach each other, or raise launcher.join_timeout."
+                    )
+                if time.monotonic() - told > 10:
+                    told = time.monotonic()
+                    say(f"waiting for {', '.join(hosts)} ({trouble})")
+                self._turn(pause)
+
+        def unreached() -> list[str]:
+            self._peers.call_leader()
+            return [] if self._peers.joined else [cluster.leader]
+
+        wait_for(cluster.unresolved, "the name does not resolve", 0.5)
+        if self._verdict:
+            return
+        say(cluster.describe())
+        if self._leads:
+            if len(cluster.hosts) > 1:
+                self._peers.listen()
+            absent = f"no call to {cluster.leader} on port {self._peers.port}"
+            wait_for(lambda: [host for host in cluster.hosts[1:] if host not in self._peers.joined], absent, 0.5)
+            bind(cluster, cluster.port).close()
+            if not self._verdict:
+                self._peers.send("start")
+        else:
+            wait_for(unreached, f"no answer on port {self._peers.port}", 0.02)
+            while not (self._started or self._verdict):
+                self._turn()
+
+    def _start(self, command: Command) -> None:
+        self._started, self._peer_progress = True, time.monotonic()
+        say(f"{self._cluster.current} starts {command.workers} worker" + "s" * (command.workers > 1))
+        output = folders.output_data()
+        if output:
+            (output / "launch").mkdir(parents=True, exist_ok=True)
+            (output / "launch" / f"{self._cluster.current}.sh").write_bytes(os.fsencode(command.as_shell() + "\n"))
+        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(int(self._job.manifest.stop_timeout) + 1))
+        look_every = min(30.0, self._job.manifest.stall_timeout / 8)
+        self._workers.start(command, self._cluster.index * command.workers, look_every)
+
+    def _turn(self, pause: float = 0.05) -> None:
+        """Wait a moment for news, and take it in."""
+        watched = [each.fileno() for each in (*self._peers.sockets, *self._workers.sockets)]
+        watched += [self._lifeline] * (self._lifeline >= 0 and not self._orphaned)
+        with selectors.DefaultSelector() as selector:
+            for descriptor in watched:
+                selector.register(descriptor, selectors.EVENT_READ)
+            readable = [key.fd for key, _ in selector.select(pause)]
+        if self._lifeline in readable:
+            self._orphaned = True
+            self._decide(Verdict(STOPPED, "Stopped because sm-launch itself ended."))
+        if self._signals:
+            name = reasons.signal_name(self._signals[0])
+            self._decide(Verdict(STOPPED, f"Stopped by {name} on {self._cluster.current}."))
+        self._workers.poll()
+        for host, message in self._peers.poll():
+            self._hear(host, message)
+        now = time.monotonic()
+        if now - self._beat > min(1.0, self._job.manifest.stall_timeout / 8 or 1.0):
+            self._beat = now
+            self._peers.send("beat", quiet=now - self._workers.last_progress)
+
+    def _hear(self, host: str, message: Message) -> None:
+        kind, text, now = message["kind"], str(message.get("text", ""))[:MOST_REASON], time.monotonic()
+        if kind == "verdict":
+            self._decide(Verdict(int(number(message, "status")) % 256, text))
+        elif kind == "lost":
+            sign = f"has been silent for {SILENCE_SECONDS:g} s" if message.get("silent") else "closed its connection"
+            role = " (the leader)" * (host == self._cluster.leader)
+            lost = f"{host}{role} was lost: its launcher {sign}. The instance failed or was reclaimed; resume the job."
+            if self._leads:
+                self._report(Failure(lost), now)
+            else:
+                self._decide(Verdict(1, lost))
+        elif kind == "start":
+            self._started = True
+        elif kind == "failure":
+            self._report(Failure(text, bool(message.get("consequence"))), now - number(message, "ago"))
+        elif kind == "beat":
+            self._peer_progress = max(self._peer_progress, now - number(message, "quiet"))
+        elif kind == "done":
+            self._saved[host] = bool(message.get("saved"))
+        elif kind == "dump":
+            self._peers.send("place", text=self._workers.dump_stacks()[:MOST_REASON])
+        elif kind == "place":
+            self._places[host] = text
+
+    def _report(self, failure: Failure, when: float) -> None:
+        if self._leads:
+            self._failures.append((failure.consequence, when, failure.text))
+        else:
+            # Hosts' clocks differ, so the age of a failure travels rather than its time.
+            text = failure.text[:MOST_REASON]
+            self._peers.send("failure", text=text, consequence=failure.consequence, ago=time.monotonic() - when)
+
+    def _judge(self) -> None:
+        host = self._cluster.current
+        if self._workers.status == 0 and host not in self._saved:
+            self._saved[host] = archive.has_model()
+            full = reasons.full_disk()
+            if full:
+                cut = f"The disk of {full} on {host} is full, so what the job saved may be cut short. {DISK_ADVICE}"
+                self._report(Failure(cut), time.monotonic())
+            if not self._leads:
+                self._peers.send("done", saved=self._saved[host])
+        if not self._leads:
+            return
+        if self._failures:
+            consequence, when, text = min(self._failures)
+            if time.monotonic() - when > (_CONSEQUENCE_SECONDS if consequence else _GATHER_SECONDS):
+                self._decide(Verdict(1, text))
+        elif len(self._saved) == len(self._cluster.hosts):
+            self._decide(Verdict(0))
+        elif self._stalled():
+            self._fail_stalled()
+
+    def _stalled(self) -> bool:
+        timeout = self._job.manifest.stall_timeout
+        return bool(timeout) and time.monotonic() - max(self._peer_progress, self._workers.last_progress) > timeout
+
+    def _fail_stalled(self) -> None:
+        timeout = self._job.manifest.stall_timeout
+        say(f"no rank has made progress for {timeout:g} s; each one's Python stack follows")
+        self._peers.send("dump")
+        self._places[self._cluster.current] = self._workers.dump_stacks()
+        deadline = time.monotonic() + _STACK_SECONDS
+        while len(self._places) < len(self._cluster.hosts) and time.monotonic() < deadline:
+            self._turn()
+        places = "; ".join(self._places[host] for host in self._cluster.hosts if host in self._places)
+        reason = (
+            f"The job stalled: no rank made progress for {timeout:g} s. Every rank's stack is in the log. "
+            f"If this was a long, quiet phase, raise launcher.stall_timeout.\n{places}"
+        )
+        self._decide(Verdict(1, reason))
+
+    def _decide(self, verdict: Verdict) -> None:
+        if not self._verdict:
+            self._verdict = verdict
+            self._peers.send("verdict", status=verdict.status, text=verdict.reason[:MOST_REASON])
+            if verdict.status:
+                # Written now, since SageMaker may not wait for this host once another has failed.
+                self._failure_file.write(verdict.reason)
+
+    def _wind_down(self, verdict: Verdict) -> None:
+        if not verdict.status:
+            return
+        self._workers.stop()
+        began = time.monotonic()
+        grace = self._job.manifest.stop_timeout if verdict.status == STOPPED else _FAILURE_GRACE_SECONDS
+        # The leader's spawner serves torch's store, which workers on other hosts may need while they save.
+        while self._workers.running or (self._leads and self._peers.joined):
+            if time.monotonic() - began > (min(grace, _ORPHAN_GRACE_SECONDS) if self._orphaned else grace):
+                say(f"workers that are still running after {time.monotonic() - began:.0f} s are killed")
+                return
+            self._turn()
+
+    def _finish(self, verdict: Verdict) -> int:
+        if verdict.status == 0:
+            if self._leads and not any(self._saved.values()) and folders.model():
+                say(
+                    f"warning: the job saved no model. Only what is saved in $SM_MODEL_DIR ({folders.model()}) is kept."
+                )
+            archive.finish_model(self._job, add_handlers=self._leads and any(self._saved.values()))
+        elif verdict.status == STOPPED:
+            with contextlib.suppress(OSError):
+                archive.finish_model(self._job, add_handlers=self._leads and archive.has_model())
+        return verdict.status
