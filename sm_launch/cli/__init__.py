@@ -1,0 +1,36 @@
+"""The ``sm-launch`` command. Until a command runs, it imports nothing heavy."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import sys
+
+import typer
+
+from sm_launch.cli.commands import app
+from sm_launch.errors import JobError, refusal
+
+REFUSED = 2
+# Newer releases of typer carry a click of their own, and export this class of it under no name.
+_UsageError = typer.BadParameter.__mro__[1]
+
+
+def main() -> None:
+    arguments = sys.argv[1:] or ["--help"]
+    try:
+        sys.exit(app(arguments, prog_name="sm-launch", standalone_mode=False) or 0)
+    except JobError as error:
+        refused = error
+    except OSError as error:
+        refused = refusal(f"{error}.", "Check that place's permissions and free space.")
+    except typer.Abort:
+        sys.exit(130)
+    except Exception as error:
+        if not isinstance(error, _UsageError):
+            raise
+        refused = refusal(error.format_message().rstrip(".") + ".", "See sm-launch train --help.")  # type: ignore[attr-defined]
+    print(refused, file=sys.stderr)
+    if "--json" in arguments:
+        print(json.dumps({"findings": [dataclasses.asdict(finding) for finding in refused.findings]}))
+    sys.exit(REFUSED)

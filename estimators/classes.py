@@ -1,0 +1,225 @@
+"""The SDK's two estimators, taught to ship our bundle and to deploy with no arguments."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import sagemaker.huggingface
+import sagemaker.pytorch
+from sagemaker.estimator import Framework
+from sagemaker.vpc_utils import VPC_CONFIG_DEFAULT
+from sagemaker.workflow import is_pipeline_variable
+from sagemaker.workflow.execution_variables import ExecutionVariables
+from sagemaker.workflow.functions import Join
+from sagemaker.workflow.pipeline_context import PipelineSession
+
+from sm_launch import bundle, catalog, names
+from sm_launch.console import Console
+from sm_launch.entry_points.arguments import SCRIPT_KEY, mirror
+from sm_launch.entry_points.instances import INSTANCES
+from sm_launch.errors import refusal
+from sm_launch.estimators import storage
+from sm_launch.plan import MODEL_CHANNEL, TRAINER, Plan
+from sm_launch.sources import data_files
+from sm_launch.spec import make_spec
+from sm_launch.survey import channel_place
+
+_CPU_ENDPOINT, _GPU_ENDPOINT = "ml.m5.xlarge", "ml.g4dn.xlarge"
+
+
+class _Launched(Framework):
+    """What both estimators share. One from ``attach`` or ``best_estimator`` has no plan, and can still deploy."""
+
+    _plan: Plan | None = None
+    _staging: str | None = None
+    _chooses_checkpoints = False
+    _hyperparameters: dict[str, Any]
+
+    def fit(
+        self, inputs: Any = None, wait: bool = True, logs: Any = "All", job_name: str | None = None, **rest: Any
+    ) -> Any:
+        """As the SDK's, but the job's ``data`` is the default for ``inputs``, and local paths are uploaded."""
+        job_name = self._get_or_create_name(job_name)
+        if not isinstance(inputs, list):
+            channels, task = (dict(self._plan.channels), self._plan.task) if self._plan else ({}, None)
+            if task:
+                # The starting model travels as model_uri, which tuners pass on too.
+                channels.pop(MODEL_CHANNEL, None)
+            if inputs is not None:
+                channels.update(inputs if isinstance(inputs, dict) else {"train" if task else "training": inputs})
+            inputs = {name: self._in_s3(place, name, job_name) for name, place in channels.items()} or None
+        return super().fit(inputs, wait=wait, logs=logs, job_name=job_name, **rest)
+
+    def set_hyperparameters(self, **values: Any) -> None:
+        """As the SDK's, but values reach the script as given. The SDK's would encode them twice."""
+        known = {key: value for key, value in values.items() if not is_pipeline_variable(value)}
+        if self._plan is None:
+            self._hyperparameters.update(values)
+            return
+        script = known.pop(SCRIPT_KEY, self._plan.script)
+        options = make_spec({"hyperparameters": {**self._plan.options, **known}}).hyperparameters
+        for key in [*self._plan.hyperparameters(), *values]:
+            self._hyperparameters.pop(key, None)
+        self._plan = self._plan.model_copy(update={"options": options, "script": script})
+        variables = {key: value for key, value in values.items() if is_pipeline_variable(value)}
+        self._hyperparameters = {**mirror({SCRIPT_KEY: script, **options}), **self._hyperparameters, **variables}
+        self._stage()
+
+    def deploy(self, initial_instance_count: Any = None, instance_type: Any = None, *args: Any, **keywords: Any) -> Any:
+        """As the SDK's. With no arguments: one instance, with a GPU if the job had one."""
+        if not (keywords.get("serverless_inference_config") or keywords.get("inference_recommendation_id")):
+            trained_on = INSTANCES.get(self.instance_type) if isinstance(self.instance_type, str) else None
+            instance_type = instance_type or (_GPU_ENDPOINT if trained_on and trained_on.gpus else _CPU_ENDPOINT)
+            initial_instance_count = initial_instance_count or 1
+        return super().deploy(initial_instance_count, instance_type, *args, **keywords)
+
+    def create_model(
+        self,
+        model_server_workers: Any = None,
+        role: Any = None,
+        vpc_config_override: Any = VPC_CONFIG_DEFAULT,
+        entry_point: Any = None,
+        source_dir: Any = None,
+        dependencies: Any = None,
+        **keywords: Any,
+    ) -> Any:
+        """A model on a real inference image. The archive holds its handlers, so nothing is repacked."""
+        is_trainer = self._hyperparameters.get(SCRIPT_KEY) == TRAINER
+        framework: catalog.Framework = "huggingface" if is_trainer else self._framework_name
+        image = catalog.serving_image(framework, None if is_trainer or self.image_uri else self.framework_version)
+        if image.transformers:
+            model_class = sagemaker.huggingface.HuggingFaceModel
+            defaults: dict[str, Any] = {"transformers_version": image.transformers, "pytorch_version": image.torch}
+        else:
+            model_class, defaults = sagemaker.pytorch.PyTorchModel, {"framework_version": image.torch}
+            if self._plan and not self._plan.handlers:
+                # Our handlers take JSON, which this predictor sends.
+                defaults["predictor_cls"] = sagemaker.huggingface.HuggingFacePredictor
+        defaults.update(
+            model_data=keywords.get("model_data") or self.model_data,
+            py_version=image.python,
+            container_log_level=self.container_log_level,
+            code_location=self.code_location,
+            sagemaker_session=self.sagemaker_session,
+            vpc_config=self.get_vpc_config(vpc_config_override),
+        )
+        program = {"SAGEMAKER_PROGRAM": "inference.py", "SAGEMAKER_SUBMIT_DIRECTORY": "/opt/ml/model/code"}
+        keywords["env"] = {**program, **(keywords.get("env") or {})}
+        keywords["name"] = self._get_or_create_name(keywords.get("name"))
+        return model_class(
+            role=role or self.role,
+            entry_point=entry_point,
+            source_dir=source_dir,
+            dependencies=dependencies,
+            model_server_workers=model_server_workers,
+            **{**defaults, **keywords},
+        )
+
+    def _get_or_create_name(self, name: str | None = None) -> str:
+        self._ensure_base_job_name()
+        return name or names.stamped(self.base_job_name, names.new_stamp())
+
+    def _prepare_for_training(self, job_name: str | None = None) -> None:
+        """``fit``, tuners and pipelines all come through here."""
+        job_name = self._get_or_create_name(job_name)
+        self._stage()
+        if self._plan and self._plan.task and MODEL_CHANNEL in self._plan.channels and not self.model_uri:
+            self.model_uri: Any = self._in_s3(self._plan.channels[MODEL_CHANNEL], MODEL_CHANNEL, job_name)
+        if self._chooses_checkpoints:
+            place: Any = storage.job_place(self._root(), job_name, "checkpoints")
+            if isinstance(self.sagemaker_session, PipelineSession):
+                # One execution must not resume from another's.
+                place = Join("/", [place, ExecutionVariables.PIPELINE_EXECUTION_ID])
+            self.checkpoint_s3_uri = place
+        super()._prepare_for_training(job_name)
+
+    def _stage(self) -> None:
+        """Lay the bundle out anew, so that edits since the estimator was made are in it."""
+        if self._plan and self._staging and self.source_dir == self._staging:
+            environment = {k: v for k, v in (self.environment or {}).items() if isinstance(v, str)}
+            bundle.stage(
+                bundle.collect(self._plan.model_copy(update={"environment": environment})), Path(self._staging)
+            )
+
+    def _root(self) -> str:
+        return self.output_path if isinstance(self.output_path, str) else storage.default_root(self.sagemaker_session)
+
+    def _in_s3(self, place: Any, channel: str, job_name: str) -> Any:
+        if not isinstance(place, str | Path) or str(place).startswith("s3://"):
+            return place
+        files = data_files(Path(channel_place(str(place), channel)))
+        uri = storage.channel_uri(self._root(), job_name, channel)
+        storage.upload(self.sagemaker_session, files, uri, self.output_kms_key, f"uploading {channel}", Console())
+        return uri
+
+
+class HuggingFace(_Launched, sagemaker.huggingface.HuggingFace):
+    @classmethod
+    def _prepare_init_params_from_job_description(cls, job_details: Any, model_channel_name: Any = None) -> Any:
+        """The SDK cannot read the versions back from the tags of its own current images, so they are looked up."""
+        parameters = Framework._prepare_init_params_from_job_description(job_details, model_channel_name)
+        tag = parameters["image_uri"].rpartition(":")[2]
+        for image in catalog.TRAINING_IMAGES:
+            if tag.startswith(f"{image.torch}-transformers{image.transformers}-"):
+                parameters.update(_versions(image))
+        return {"py_version": "py3", **parameters}
+
+
+class PyTorch(_Launched, sagemaker.pytorch.PyTorch):
+    pass
+
+
+def build(plan: Plan, session: Any, named: bool, **passed: Any) -> Framework:
+    """The estimator for a plan. ``passed`` are the SDK's own keywords, and outrank ours."""
+    image = plan.image
+    assert image is not None
+    if not (plan.role or "role" in passed):
+        raise refusal("a job on SageMaker needs an execution role.", "Give --role (or role=), or set SAGEMAKER_ROLE.")
+    keywords = {
+        "entry_point": plan.entry_point,
+        "role": plan.role,
+        "instance_type": plan.instance,
+        "instance_count": plan.nodes,
+        "base_job_name": plan.name if named else names.unstamped(plan.name),
+        "sagemaker_session": session,
+        # Both slow a job down, and make the compiler compile again.
+        "debugger_hook_config": False,
+        "disable_profiler": not (passed.get("profiler_config") or passed.get("rules")),
+        **_versions(image),
+        **copy.deepcopy(plan.sagemaker),
+    }
+    if passed.get("rules"):
+        del keywords["debugger_hook_config"]
+    if image.xla_spawner:
+        keywords["compiler_config"] = importlib.import_module(f"sagemaker.{image.framework}").TrainingCompilerConfig()
+    elif passed.get("compiler_config"):
+        raise refusal("compiler_config was given for a job without the compiler.", "Add smtc=True.")
+    if plan.smddp:
+        keywords["distribution"] = {"smdistributed": {"dataparallel": {"enabled": True}}}
+    staging = None if "source_dir" in passed else tempfile.mkdtemp(prefix="sm-launch-bundle-")
+    keywords.update({"source_dir": staging, **passed})
+    keywords["hyperparameters"] = {**plan.hyperparameters(), **passed.get("hyperparameters", {})}
+    keywords["environment"] = {**plan.environment, **passed.get("environment", {})} or None
+    try:
+        estimator = (HuggingFace if image.transformers else PyTorch)(**keywords)
+    except BaseException:
+        shutil.rmtree(staging or "", ignore_errors=True)
+        raise
+    estimator._plan, estimator._staging = plan, staging
+    estimator._chooses_checkpoints = bool(estimator.use_spot_instances) and not estimator.checkpoint_s3_uri
+    if staging:
+        weakref.finalize(estimator, shutil.rmtree, staging, ignore_errors=True)
+        estimator._stage()
+    return estimator
+
+
+def _versions(image: catalog.Image) -> dict[str, str]:
+    if image.transformers:
+        return {"transformers_version": image.transformers, "pytorch_version": image.torch, "py_version": image.python}
+    return {"framework_version": image.torch, "py_version": image.python}

@@ -1,0 +1,78 @@
+"""``make_estimator``: job keywords and the SDK's own keywords in, an estimator out."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import TYPE_CHECKING, Any
+
+from sm_launch.errors import refusal, suggestion
+from sm_launch.estimators.sdk import import_sdk
+from sm_launch.resolve import resolve
+from sm_launch.settings import combine
+from sm_launch.spec import JobSpec
+from sm_launch.survey import survey
+
+if TYPE_CHECKING:
+    from sagemaker.estimator import Framework
+
+# The SDK's names for job keys.
+_ALIASES = {
+    "entry_point": "script",
+    "instance_type": "instance",
+    "instance_count": "nodes",
+    "use_spot_instances": "spot",
+    "image_uri": "image",
+    "framework_version": "pytorch_version",
+}
+
+
+def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework:
+    """A ``HuggingFace`` or ``PyTorch`` estimator that trains through sm-launch's launchers.
+
+    Keywords are job keys, which outrank ``spec``, or the SDK estimator's own, which are passed on.
+    Raises ``JobError`` for a job that could not run.
+    """
+    import_sdk()
+    from sagemaker.workflow import is_pipeline_variable
+
+    from sm_launch.estimators.classes import HuggingFace, PyTorch, build
+    from sm_launch.estimators.session import make_session
+
+    job: dict[str, Any] = {}
+    passed: dict[str, Any] = {}
+    sdk_keywords = _sdk_keywords(HuggingFace, PyTorch)
+    sdk_names = {ours: theirs for theirs, ours in _ALIASES.items()}
+    for key, value in keywords.items():
+        job_key = _ALIASES.get(key, key)
+        if job_key in job:
+            raise refusal(f"{sdk_names[job_key]} and {job_key} are the same setting.", "Give one of them.")
+        if job_key not in JobSpec.model_fields and key not in sdk_keywords:
+            fix = suggestion(key, [*JobSpec.model_fields, *sdk_keywords], "A script's options go in hyperparameters.")
+            raise refusal(f"neither sm-launch nor the SDK has a keyword {key}.", fix)
+        if job_key not in JobSpec.model_fields:
+            passed[key] = value
+        elif is_pipeline_variable(value):
+            # The plan is made for a parameter's default; the pipeline fills in the real value.
+            passed[sdk_names.get(job_key, job_key)] = value
+            job[job_key] = getattr(value, "default_value", None)
+        elif job_key in ("hyperparameters", "environment") and isinstance(value, dict):
+            passed[job_key] = {name: each for name, each in value.items() if is_pipeline_variable(each)}
+            job[job_key] = {name: each for name, each in value.items() if name not in passed[job_key]}
+        else:
+            job[job_key] = value
+
+    session = passed.pop("sagemaker_session", None)
+    if session is not None:
+        job["region"] = session.boto_region_name
+    spec = combine(spec, {**job, "backend": "sagemaker"})
+    plan = resolve(spec, survey(spec))
+    for warning in plan.warnings:
+        print(warning, file=sys.stderr)
+    return build(plan, session or make_session(plan.region), named=spec.name is not None, **passed)
+
+
+def _sdk_keywords(*classes: type) -> set[str]:
+    """The SDK takes any keyword and drops those that it does not know, so a typo would pass unseen."""
+    ancestors = {ancestor for each in classes for ancestor in each.__mro__}
+    return {name for each in ancestors for name in inspect.signature(each.__init__).parameters}  # type: ignore[misc]

@@ -1,0 +1,72 @@
+"""SDK sessions: one that keeps every call on the configured endpoint, and one that only records a request."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import boto3
+import sagemaker
+from jsonschema import ValidationError
+
+from sm_launch.errors import refusal
+
+
+class _BotoSession(boto3.Session):
+    def client(self, service_name: str, *args: Any, **keywords: Any) -> Any:
+        # The SDK spells out STS's public address, which would outrank AWS_ENDPOINT_URL. boto3 finds the same one.
+        if service_name == "sts":
+            keywords.pop("endpoint_url", None)
+        return super().client(service_name, *args, **keywords)
+
+
+class _Session(sagemaker.Session):
+    sagemaker_config: dict[str, Any]
+
+    def __init__(self, boto_session: boto3.Session) -> None:
+        try:
+            super().__init__(boto_session)
+        except (ValueError, ValidationError) as error:
+            problem = str(error).splitlines()[0]
+            raise refusal(f"the SageMaker SDK cannot start: {problem}.", "Check its defaults file.") from None
+        # The SDK's telemetry goes straight to an AWS address with the account id. It is off unless asked for.
+        settings = self.sagemaker_config
+        settings.setdefault("SchemaVersion", "1.0")
+        for key in ("SageMaker", "PythonSDK", "Modules"):
+            settings = settings.setdefault(key, {})
+        settings.setdefault("TelemetryOptOut", True)
+
+
+class RecordingSession(_Session):
+    """Keeps the request that ``fit`` would send. It has made-up credentials, so it never looks for real ones."""
+
+    def __init__(self, region: str, account: str, defaults: dict[str, Any] | None) -> None:
+        super().__init__(boto3.Session("unused", "unused", region_name=region))
+        self.sagemaker_config = copy.deepcopy(defaults or self.sagemaker_config)
+        self.sagemaker_config.setdefault("SageMaker", {})["PythonSDK"] = {"Modules": {"TelemetryOptOut": True}}
+        self.request: dict[str, Any] = {}
+        self._account = account
+
+    def default_bucket(self) -> str:
+        return str(self._default_bucket_name_override or f"sagemaker-{self.boto_region_name}-{self._account}")
+
+    def expand_role(self, role: str) -> str:
+        return role if "/" in role else f"arn:aws:iam::{self._account}:role/{role}"
+
+    def _intercept_create_request(
+        self, request: dict[str, Any], create: Callable[..., Any], func_name: Any = None
+    ) -> None:
+        self.request = request
+
+
+def make_session(region: str | None) -> sagemaker.Session:
+    default = boto3.DEFAULT_SESSION
+    if default and default.region_name and region in (None, default.region_name):
+        return _Session(_BotoSession(botocore_session=default._session))
+    if region is None:
+        raise refusal("no AWS region is set.", "Give --region (or region=), or set AWS_DEFAULT_REGION.")
+    session = _BotoSession(region_name=region)
+    if default and default.get_credentials():
+        session._session._credentials = default.get_credentials()
+    return _Session(session)

@@ -1,0 +1,3 @@
+from sm_launch.cli import main
+
+main()

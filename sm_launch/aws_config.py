@@ -1,0 +1,47 @@
+"""The user's AWS settings, read from this machine alone."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from platformdirs import site_config_dir, user_config_dir
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from sm_launch.errors import refusal
+
+# Where SageMaker's defaults files are: the user's outranks the administrator's.
+DEFAULTS_FILES = {
+    "SAGEMAKER_USER_CONFIG_OVERRIDE": user_config_dir("sagemaker"),
+    "SAGEMAKER_ADMIN_CONFIG_OVERRIDE": site_config_dir("sagemaker"),
+}
+
+
+def configured_role() -> str | None:
+    if os.environ.get("SAGEMAKER_ROLE"):
+        return os.environ["SAGEMAKER_ROLE"]
+    for variable, usual_folder in DEFAULTS_FILES.items():
+        path = Path(os.environ.get(variable) or usual_folder)
+        path = path / "config.yaml" if path.is_dir() else path
+        if path.is_file():
+            try:
+                setting: Any = YAML(typ="safe").load(path)
+            except (OSError, YAMLError) as error:
+                raise refusal(f"SageMaker's defaults file {path} cannot be read: {error}.", "Mend it.") from None
+            for key in ("SageMaker", "TrainingJob", "RoleArn"):
+                setting = setting.get(key) if isinstance(setting, dict) else None
+            if setting:
+                return str(setting)
+    return None
+
+
+def configured_region() -> str | None:
+    import botocore.session
+    from botocore.exceptions import BotoCoreError
+
+    try:
+        return os.environ.get("AWS_REGION") or botocore.session.Session().get_config_variable("region") or None
+    except BotoCoreError as error:
+        raise refusal(f"the AWS configuration cannot be read: {error}.", "Mend it, or give --region.") from None

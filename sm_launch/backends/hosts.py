@@ -1,0 +1,155 @@
+"""Running a rehearsal's launchers, one a host, and standing in for SageMaker when one of them ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from sm_launch.backends.container import Container
+from sm_launch.entry_points import processes
+from sm_launch.entry_points.reasons import signal_name
+from sm_launch.entry_points.relay import Relay
+from sm_launch.entry_points.report import REASON_MARK
+from sm_launch.entry_points.supervisor import STOPPED
+
+# After a host has failed, the others get this long to end by themselves.
+_LINGER_SECONDS = 6.0
+
+
+@dataclass
+class Ending:
+    failure: str | None = None
+    stopped: bool = False
+    reclaimed: bool = False
+
+
+@dataclass
+class Signals:
+    """The signals that this process has received."""
+
+    received: list[int] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        # Only the main thread may handle signals. One that is ignored, as under nohup, stays so.
+        in_main = threading.current_thread() is threading.main_thread()
+        numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (
+            signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+        )
+        before = {n: signal.signal(n, lambda n, frame: self.received.append(n)) for n in numbers if in_main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def run_hosts(
+    containers: Sequence[Container],
+    python: str,
+    lock: int,
+    log: Callable[[bytes], None],
+    signals: Signals,
+    reclaim_after: float | None,
+) -> Ending:
+    mark = processes.new_mark()
+    # The launchers stop when this pipe closes, which it does however this process ends.
+    lifeline, held = os.pipe()
+    launchers: list[subprocess.Popen[bytes]] = []
+    relays: list[Relay] = []
+    with signals.caught(), _free_ports() as ports:
+        try:
+            for container in containers:
+                output, output_end = os.pipe()
+                relays.append(Relay(output, "", log))
+                with open(output_end, "wb") as pipe:
+                    launcher = subprocess.Popen(
+                        container.command(python),
+                        cwd=container.code,
+                        env={**container.environment(ports), mark: "1", "SM_LAUNCH_LIFELINE": str(lifeline)},
+                        stdin=subprocess.DEVNULL,
+                        stdout=pipe,
+                        stderr=subprocess.STDOUT,
+                        pass_fds=(lifeline, lock),
+                        start_new_session=True,
+                    )
+                launchers.append(launcher)
+            reclaimed = _wait(launchers, signals, reclaim_after, log)
+        finally:
+            statuses = [launcher.poll() for launcher in launchers]
+            processes.kill_marked(mark, [launcher.pid for launcher in launchers if launcher.returncode is None])
+            os.close(lifeline)
+            os.close(held)
+            for launcher in launchers:
+                launcher.wait()
+            for relay in relays:
+                relay.wait(10)
+    if all(status == 0 for status in statuses):
+        return Ending()
+    if reclaimed:
+        return Ending(reclaimed=True)
+    if signals.received:
+        return Ending(f"Stopped by {signal_name(signals.received[0])}.", stopped=True)
+    stopped = STOPPED in statuses and all(status in (0, STOPPED) for status in statuses)
+    return Ending(_reason(containers, statuses, relays), stopped)
+
+
+def _wait(
+    launchers: list[subprocess.Popen[bytes]],
+    signals: Signals,
+    reclaim_after: float | None,
+    log: Callable[[bytes], None],
+) -> bool:
+    """Return when the launchers have ended, or are to be killed. True if that is for a rehearsed spot reclaim."""
+    began, failed, forwarded = time.monotonic(), None, False
+    while None in (statuses := [launcher.poll() for launcher in launchers]):
+        now = time.monotonic()
+        if failed is None and any(status not in (None, 0, STOPPED) for status in statuses):
+            failed = now
+        if signals.received.count(signal.SIGINT) > 1 or (failed and now - failed > _LINGER_SECONDS and not forwarded):
+            break
+        if signals.received and not forwarded:
+            forwarded = True
+            log(b"sm-launch: stopping, with time for the job to save. Press Ctrl-C again to end it at once.\n")
+            for launcher in launchers:
+                launcher.terminate()
+        if reclaim_after is not None and now - began > reclaim_after and not (forwarded or any(statuses)):
+            return True
+        time.sleep(0.02)
+    return False
+
+
+def _reason(containers: Sequence[Container], statuses: list[int | None], relays: list[Relay]) -> str:
+    files = [path for container in containers if (path := container.output / "failure").is_file()]
+    if files:
+        return min(files, key=lambda path: path.stat().st_mtime_ns).read_bytes()[:4096].decode(errors="replace")[:1024]
+    told = [line for relay in relays for line in relay.last_lines(50) if line.startswith(REASON_MARK)]
+    if told:
+        return told[0].removeprefix(REASON_MARK)
+    index, status = next((index, status) for index, status in enumerate(statuses) if status)
+    host = containers[index].host
+    if status < 0:
+        return f"{host} was lost: its launcher was killed by {signal_name(-status)}."
+    return f"The launcher on {host} exited with status {status}:\n" + "\n".join(relays[index].last_lines(5))[-900:]
+
+
+@contextlib.contextmanager
+def _free_ports() -> Iterator[tuple[int, int]]:
+    """Two ports on loopback. On Linux they stay bound, unlistened, so that no one else is given them meanwhile."""
+    with socket.socket() as first, socket.socket() as second:
+        for each in (first, second):
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind(("127.0.0.1", 0))
+        ports = first.getsockname()[1], second.getsockname()[1]
+        if sys.platform != "linux":
+            first.close()
+            second.close()
+        yield ports

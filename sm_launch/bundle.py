@@ -1,0 +1,120 @@
+"""The bundle that every backend ships: the user's source, our entry points and the manifest."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import tarfile
+import time
+from pathlib import Path
+
+from sm_launch import entry_points
+from sm_launch.entry_points.commands import TOOLKIT_VARIABLES
+from sm_launch.entry_points.manifest import LAUNCHERS, MANIFEST, OURS, PACKAGE, Manifest
+from sm_launch.errors import refusal
+from sm_launch.home import home
+from sm_launch.plan import Plan
+from sm_launch.sources import source_files
+
+# Each file's name in the bundle, and its place on disk or its content.
+Bundle = dict[str, Path | bytes]
+
+_ENTRY_POINTS = Path(entry_points.__file__).parent
+_HANDLERS = "inference.py"
+_FORWARDER = '''"""Written by sm-launch: an endpoint imports this file, and the handlers are in another."""
+
+import importlib.util
+import os
+import sys
+
+_path = os.path.join(os.path.dirname(os.path.abspath(__file__)), {path!r})
+sys.path.insert(0, os.path.dirname(_path))
+_spec = importlib.util.spec_from_file_location("sm_launch_handlers", _path)
+_handlers = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(_handlers)
+
+
+def __getattr__(name):
+    if name.endswith("_fn"):
+        return getattr(_handlers, name)
+    raise AttributeError(name)
+'''
+
+
+def collect(plan: Plan) -> Bundle:
+    bundle: Bundle = {}
+    if plan.source_dir:
+        outputs = [home(), *([Path(plan.output_dir)] if plan.output_dir else [])]
+        files = source_files(Path(plan.source_dir), plan.script, skip=outputs)
+        if plan.handlers:
+            files[plan.handlers] = Path(plan.source_dir, plan.handlers)
+        _refuse_clashes(files)
+        bundle.update(files)
+    ours: Bundle = {name: _ENTRY_POINTS / name for name in LAUNCHERS.values()}
+    if plan.handlers != _HANDLERS:
+        forwarder = _FORWARDER.format(path=plan.handlers).encode()
+        ours[_HANDLERS] = forwarder if plan.handlers else _ENTRY_POINTS / _HANDLERS
+    # Only a user's own handlers can need the user's code, or its requirements.
+    serving = [*ours, *(bundle if plan.handlers else set(bundle) & {"requirements.txt"})]
+    bundle.update(ours)
+    bundle[f"{OURS}/sm_launch/__init__.py"] = Path(__file__).with_name("__init__.py")
+    for path in sorted(_ENTRY_POINTS.rglob("*.py")):
+        bundle[f"{PACKAGE}/{path.relative_to(_ENTRY_POINTS).as_posix()}"] = path
+    if plan.handlers:
+        # They may be in the training script, which may import the checkpoint helper.
+        serving += [name for name in bundle if name.startswith(OURS)]
+    if plan.requirements:
+        bundle["requirements.txt"] = "".join(f"{line}\n" for line in plan.requirements).encode()
+    bundle[MANIFEST] = _manifest(plan, sorted(set(serving))).to_json().encode()
+    return bundle
+
+
+def size(bundle: Bundle) -> int:
+    return sum(len(content) if isinstance(content, bytes) else content.stat().st_size for content in bundle.values())
+
+
+def pack(bundle: Bundle, archive: Path) -> None:
+    with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
+        for name, content in bundle.items():
+            if isinstance(content, bytes):
+                member = tarfile.TarInfo(name)
+                member.size, member.mtime = len(content), int(time.time())
+                tar.addfile(member, io.BytesIO(content))
+            else:
+                tar.add(content, name)
+
+
+def stage(bundle: Bundle, folder: Path) -> None:
+    """Lay the bundle out in ``folder`` for the SDK to pack. Large files are linked: the SDK follows links."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for name, content in bundle.items():
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            target.write_bytes(content)
+        elif content.stat().st_size > 1 << 20 and os.name == "posix":
+            target.symlink_to(content)
+        else:
+            shutil.copy(content, target)
+
+
+def _manifest(plan: Plan, serving_files: list[str]) -> Manifest:
+    return Manifest(
+        script=plan.script,
+        options=dict(plan.options),
+        declared=dict(plan.declared),
+        workers=plan.procs,
+        xla_spawner=plan.image.xla_spawner if plan.image else None,
+        environment={name: value for name, value in plan.environment.items() if name in TOOLKIT_VARIABLES},
+        serving_files=serving_files,
+        **plan.timeouts.model_dump(),
+    )
+
+
+def _refuse_clashes(files: dict[str, Path]) -> None:
+    for name, path in files.items():
+        # A copy of our launcher, left from a hand-written estimator, is simply brought up to date.
+        if name.split("/")[0] == OURS or (name in LAUNCHERS.values() and OURS.encode() not in path.read_bytes()):
+            fix = "Rename it, or list it in .smignore."
+            raise refusal(f"{path} has a name that sm-launch uses in the bundle.", fix)

@@ -1,0 +1,70 @@
+"""What sm-launch prints. Users' text is printed as text, never read as markup."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import TextIO
+
+from rich.console import Console as RichConsole
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+# The built-in trainer's progress line.
+_STEPS = re.compile(r"\[[#-]{20}\] (\d+)/(\d+) steps(.*)")
+
+
+class Console:
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self._stream = stream or sys.stderr
+        self._rich = RichConsole(file=self._stream)
+        self._live = self._rich.is_terminal and not self._rich.is_dumb_terminal
+        self._steps: Progress | None = None
+        self._lock = threading.Lock()
+
+    def say(self, text: str = "") -> None:
+        self.log(text + "\n")
+
+    def log(self, lines: str) -> None:
+        """Print whole lines. On a terminal, the trainer's progress lines become one live bar."""
+        # A closed pipe, as after `| head`, must not end the job.
+        with self._lock, contextlib.suppress(OSError):
+            if self._live and (self._steps or _STEPS.search(lines)):
+                for line in lines.splitlines():
+                    self._show(line)
+            else:
+                encoding = self._stream.encoding or "utf-8"
+                self._stream.write(lines.encode(encoding, "backslashreplace").decode(encoding))
+                self._stream.flush()
+
+    def end_progress(self) -> None:
+        if self._steps:
+            self._steps.stop()
+            self._steps = None
+
+    @contextlib.contextmanager
+    def transfer(self, label: str, size: int) -> Iterator[Callable[[int], None]]:
+        """A bar for moving ``size`` bytes. Call what it yields with each further count."""
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
+        with Progress(*columns, console=self._rich, redirect_stdout=False, redirect_stderr=False) as bar:
+            task = bar.add_task(label, total=size)
+            yield lambda count: bar.advance(task, count)
+
+    def _show(self, line: str) -> None:
+        match = _STEPS.search(line)
+        if not match:
+            self._rich.print(Text.from_ansi(line), soft_wrap=True)
+            return
+        if not self._steps:
+            columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
+            self._steps = Progress(*columns, console=self._rich, redirect_stdout=False, redirect_stderr=False)
+            self._steps.add_task("")
+            self._steps.start()
+        done, total = int(match[1]), int(match[2])
+        description = f"{done}/{total} steps{match[3]}"
+        self._steps.update(self._steps.task_ids[0], completed=done, total=total, description=description)
+        if done >= total:
+            self.end_progress()

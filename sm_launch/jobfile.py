@@ -1,0 +1,187 @@
+"""Reading a YAML job file so that each value keeps its text and line: ``007``, ``1.10`` and ``off`` stay as typed."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from sm_launch.errors import JobError, refusal
+
+MOST_BYTES = 256 * 1024
+MOST_DEPTH = 20
+MOST_VALUES = 20_000
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_PATH_KEYS = ("source_dir", "output_dir")
+
+
+def read_job_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's values, with its paths taken from its own folder, and the origin of each dotted key."""
+    reader = _Reader(str(path))
+    values = reader.parse(_read_text(path), ())
+    if values is None:
+        raise refusal(f"the job file {path} is empty.", "Write the job in it, such as `script: train.py`.")
+    if not isinstance(values, dict):
+        raise refusal(f"the job file {path} is not a mapping of keys.", "Write lines such as `script: train.py`.")
+    _anchor_paths(values, path.parent)
+    return values, reader.origins
+
+
+def parse_value(text: str, path: tuple[str, ...], source: str) -> Any:
+    """The value of ``--set``: a list, a mapping or null as in a job file, and anything else as typed."""
+    return _Reader(source).parse(text, path) if text == "null" or text.startswith(("[", "{")) else text
+
+
+class _Reader:
+    def __init__(self, source: str) -> None:
+        self.origins: dict[str, str] = {}
+        self._source = source
+        self._count = self._size = 0
+
+    def parse(self, text: str, path: tuple[str, ...]) -> Any:
+        yaml = YAML(typ="safe", pure=True)
+        try:
+            # The parser takes quadratic time over deep brackets, so they are counted first.
+            depth = 0
+            for bracket in re.findall(r"[\[\]{}]", text):
+                depth = max(0, depth + (1 if bracket in "[{" else -1))
+                if depth > 10 * MOST_DEPTH:
+                    raise RecursionError
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                node = yaml.compose(text)
+            return None if node is None else self._value(node, path, 0)
+        except RecursionError:
+            raise refusal(f"{self._source} nests deeper than {MOST_DEPTH} levels.", "Flatten it.") from None
+        except (YAMLError, AssertionError) as error:
+            mark = getattr(error, "problem_mark", None)
+            where = f"{self._source}, line {mark.line + 1}," if mark else self._source
+            problem = str(getattr(error, "problem", None) or error).splitlines()[0]
+            fix = "Indent with spaces, and quote text that holds a colon or starts with a symbol."
+            raise refusal(f"{where} is not valid YAML: {problem}.", fix) from None
+
+    def _value(self, node: Node, path: tuple[str, ...], depth: int) -> Any:
+        self._spend(node, depth)
+        if isinstance(node, ScalarNode):
+            return None if _is_null(node) else node.value
+        is_option = path[:1] == ("hyperparameters",) and len(path) > 1
+        if isinstance(node, SequenceNode):
+            if is_option:
+                return [self._word(item, depth + 1) for item in node.value]
+            return [self._value(item, (*path, str(i)), depth + 1) for i, item in enumerate(node.value)]
+        if is_option:
+            return self._json(node, depth)
+        mapping = {}
+        for key, (key_node, value) in self._entries(node, depth).items():
+            self.origins[".".join((*path, key))] = self._at(key_node)
+            mapping[key] = self._value(value, (*path, key), depth + 1)
+        return mapping
+
+    def _word(self, node: Node, depth: int) -> str | None:
+        return self._value(node, (), depth) if isinstance(node, ScalarNode) else self._json(node, depth)
+
+    def _json(self, node: Node, depth: int) -> str:
+        self._spend(node, depth)
+        if isinstance(node, SequenceNode):
+            return "[" + ", ".join(self._json(item, depth + 1) for item in node.value) + "]"
+        if isinstance(node, MappingNode):
+            entries = self._entries(node, depth).items()
+            pairs = (f"{json.dumps(k, ensure_ascii=False)}: {self._json(v, depth + 1)}" for k, (_, v) in entries)
+            return "{" + ", ".join(pairs) + "}"
+        if _is_null(node):
+            return "null"
+        if _is_plain(node) and (_JSON_NUMBER.fullmatch(node.value) or node.value.lower() in ("true", "false")):
+            return str(node.value if node.value[-1].isdigit() else node.value.lower())
+        return json.dumps(node.value, ensure_ascii=False)
+
+    def _entries(self, node: Node, depth: int) -> dict[str, tuple[Node, Node]]:
+        merged: dict[str, tuple[Node, Node]] = {}
+        own: dict[str, tuple[Node, Node]] = {}
+        for key, value in node.value:
+            self._spend(key, depth)
+            if not isinstance(key, ScalarNode):
+                raise self._fault(key, "has a key that is not text", "Quote a value that starts with a brace.")
+            if key.value == "<<" and _is_plain(key):
+                for base in reversed(value.value if isinstance(value, SequenceNode) else [value]):
+                    if not isinstance(base, MappingNode):
+                        raise self._fault(key, "merges something that is not a mapping", "Point << at a mapping.")
+                    merged.update(self._entries(base, depth + 1))
+            elif key.value in own:
+                raise self._fault(key, f"sets {key.value} a second time", "Keep one of the two.")
+            else:
+                own[key.value] = (key, value)
+        return {**merged, **own}
+
+    def _spend(self, node: Node, depth: int) -> None:
+        """Aliases let a small file stand for a huge or endless one."""
+        self._count += 1
+        self._size += len(node.value) if isinstance(node, ScalarNode) else 0
+        if depth > MOST_DEPTH:
+            raise RecursionError
+        if self._count > MOST_VALUES or self._size > 4 * MOST_BYTES:
+            raise self._fault(
+                node, f"is past the limit of {MOST_VALUES:,} values or 1 MiB of text", "Use fewer aliases."
+            )
+        if not str(node.tag).startswith("tag:yaml.org,2002:") or "python/" in str(node.tag):
+            raise self._fault(
+                node, f"has the tag {node.tag}, which job files do not use", "Quote text that starts with !."
+            )
+
+    def _at(self, node: Node) -> str:
+        return f"{self._source}, line {node.start_mark.line + 1}"
+
+    def _fault(self, node: Node, what: str, fix: str) -> JobError:
+        return refusal(f"{self._at(node)}, {what}.", fix)
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether a scalar was written without quotes."""
+    return isinstance(node, ScalarNode) and not node.style
+
+
+def _is_null(node: Node) -> bool:
+    return _is_plain(node) and node.value in ("", "~", "null", "Null", "NULL")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise refusal(f"the job file {path} cannot be read: {error.strerror}.", "Check the path after -f.") from None
+    if len(data) > MOST_BYTES:
+        raise refusal(f"the job file {path} is over {MOST_BYTES // 1024} KiB.", "Move large values into data files.")
+    for encoding in (
+        ("utf-16",) if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else ("utf-8-sig", "cp1252")
+    ):
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise refusal(f"the job file {path} is not text.", "Save it as UTF-8.")
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    def anchored(value: Any) -> Any:
+        is_path = isinstance(value, str) and value and "://" not in value
+        return os.path.join(folder, os.path.expanduser(value)) if is_path else value
+
+    for key in _PATH_KEYS:
+        if key in values:
+            values[key] = anchored(values[key])
+    if isinstance(values.get("data"), dict):
+        values["data"] = {name: anchored(place) for name, place in values["data"].items()}
+    # These three may also be a path within source_dir, a hub's name for a model, and a program on PATH.
+    for key in ("script", "model", "python"):
+        place = anchored(values.get(key))
+        is_bare_script = key == "script" and not values.get("source_dir")
+        if isinstance(place, str) and (is_bare_script or os.path.exists(place)):
+            values[key] = place

@@ -1,0 +1,120 @@
+"""``Plan``: everything decided about a job. Run records store it, so a new field needs a default."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, computed_field
+
+from sm_launch.catalog import Image
+from sm_launch.entry_points.arguments import SCRIPT_KEY, Declared, mirror, to_words
+from sm_launch.entry_points.cluster import Cluster
+from sm_launch.entry_points.commands import ddp_command, worker_words, xla_command
+from sm_launch.entry_points.instances import INSTANCES
+from sm_launch.entry_points.manifest import LAUNCHERS, PACKAGE
+from sm_launch.errors import Finding
+from sm_launch.spec import Launcher
+
+TRAINER = f"{PACKAGE}/hf/train.py"
+MODEL_CHANNEL = "model"
+HIDDEN = "<hidden>"
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|KEY|APIKEY|CREDENTIALS?)(_|$)", re.IGNORECASE)
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Rehearsal(_Frozen):
+    hosts: int
+    workers: int
+    python: str
+    # The ids of the GPUs that the workers get, in rank order. With none they run on the CPU.
+    gpus: tuple[str, ...] = ()
+    interrupt_after: float | None = None
+
+
+class Plan(_Frozen):
+    name: str
+    backend: Literal["local", "sagemaker"]
+    launcher: Literal["ddp", "smtc"]
+    task: str | None = None
+    # The script and the handlers are paths in the bundle. No handlers means ours.
+    source_dir: str | None = None
+    script: str
+    handlers: str | None = None
+    requirements: tuple[str, ...] = ()
+    options: dict[str, str | tuple[str, ...] | None] = {}
+    declared: dict[str, Declared] = {}
+    environment: dict[str, str] = {}
+    channels: dict[str, str] = {}
+    output_dir: str | None = None
+    timeouts: Launcher = Launcher()
+    # The job at full size. Without an instance there is only the rehearsal.
+    instance: str | None = None
+    nodes: int = 1
+    procs: int | None = None
+    image: Image | None = None
+    smddp: bool = False
+    role: str | None = None
+    region: str | None = None
+    # Keywords for the SDK's estimator, by the SDK's names.
+    sagemaker: dict[str, Any] = {}
+    rehearsal: Rehearsal | None = None
+    is_default_job: bool = False
+    notes: tuple[str, ...] = ()
+    warnings: tuple[Finding, ...] = ()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def arguments(self) -> list[str]:
+        return to_words(self.options, self.declared)
+
+    @property
+    def entry_point(self) -> str:
+        return LAUNCHERS[self.launcher]
+
+    @property
+    def workers(self) -> int:
+        """Workers a host at full size."""
+        return self.procs or (INSTANCES[self.instance].gpus if self.instance else 0) or 1
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return mirror({SCRIPT_KEY: self.script, **self.options})
+
+    def commands(self) -> dict[str, str]:
+        """What each host's launcher runs: on SageMaker if the job has an instance, otherwise in the rehearsal."""
+        nodes, workers, interface = self.nodes, self.workers, "eth0"
+        if self.rehearsal and not self.instance:
+            nodes, workers, interface = self.rehearsal.hosts, self.rehearsal.workers, "lo"
+        hosts = host_names(nodes)
+        worker = worker_words(self.entry_point, self.script, self.arguments)
+        commands = {}
+        for host in hosts:
+            cluster = Cluster(hosts, host, interface, self.instance)
+            if self.image and self.image.xla_spawner:
+                command = xla_command("python", cluster, workers, worker, self.image.xla_spawner)
+            else:
+                command = ddp_command("python", cluster, workers, worker)
+            if self.smddp and self.instance:
+                # AWS's mpirun starts this once a GPU.
+                command = command._replace(words=["python", "-m", "mpi4py", self.entry_point])
+            commands[host] = command.with_choices(self.environment).as_shell()
+        return commands
+
+    def without_secrets(self) -> Plan:
+        return self.model_copy(update={"environment": _hidden(self.environment)})
+
+
+def host_names(count: int) -> tuple[str, ...]:
+    return tuple(f"algo-{number}" for number in range(1, count + 1))
+
+
+def without_secrets(request: dict[str, Any]) -> dict[str, Any]:
+    """A CreateTrainingJob body, fit to be shown or stored."""
+    return {key: _hidden(value) if key == "Environment" else value for key, value in request.items()}
+
+
+def _hidden(environment: dict[str, str]) -> dict[str, str]:
+    return {name: HIDDEN if _SECRET.search(name) else value for name, value in environment.items()}

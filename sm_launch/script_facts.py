@@ -1,0 +1,87 @@
+"""What a script's source shows without being run: its switches, its imports, and whether it serves."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sm_launch.entry_points.arguments import Declared
+
+MOST_MODULES = 200
+MOST_SOURCE_BYTES = 2 << 20
+_SWITCH_ACTIONS = ("store_true", "store_false", "store_const", "append_const", "count")
+
+
+@dataclass(frozen=True)
+class ScriptFacts:
+    declared: dict[str, Declared] = field(default_factory=dict)
+    uses_transformers: bool = False
+    has_model_fn: bool = False
+
+
+def read_script(script: Path, root: Path) -> ScriptFacts:
+    """Read ``script`` and the modules under ``root`` that it imports. The nearest declaration of an option counts."""
+    options: dict[str, Declared] = {}
+    uses_transformers = has_model_fn = False
+    queue = [script]
+    for path in queue:
+        tree = _parse(path)
+        if path == script:
+            has_model_fn = any(isinstance(node, ast.FunctionDef) and node.name == "model_fn" for node in tree.body)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Call):
+                for key, declared in _declarations(node):
+                    options.setdefault(key, declared)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                level = getattr(node, "level", 0)
+                for module in _modules(node):
+                    uses_transformers |= not level and module.split(".")[0] == "transformers"
+                    bases = list(path.parents)[level - 1 : level] if level else [script.parent, root]
+                    queue += [file for file in _files(module, bases) if file not in queue][: MOST_MODULES - len(queue)]
+    unusual = {key: declared for key, declared in options.items() if declared != Declared(f"--{key}")}
+    return ScriptFacts(unusual, uses_transformers, has_model_fn)
+
+
+def _parse(path: Path) -> ast.Module:
+    """A file that this Python cannot parse shows nothing. The job's own Python has the last word on it."""
+    try:
+        if path.stat().st_size <= MOST_SOURCE_BYTES:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+        pass
+    return ast.Module([], [])
+
+
+def _modules(node: ast.Import | ast.ImportFrom) -> list[str]:
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    return [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
+
+
+def _files(module: str, bases: list[Path]) -> Iterator[Path]:
+    for base in bases:
+        for part in module.split("."):
+            base = base / part
+            yield from (file for file in (base / "__init__.py", base.with_name(f"{part}.py")) if file.is_file())
+
+
+def _declarations(call: ast.Call) -> Iterator[tuple[str, Declared]]:
+    """The options that an argparse ``add_argument`` or a click ``option`` declares."""
+    function = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+    if function not in ("add_argument", "add_option", "option"):
+        return
+    # The last word of each keyword's source: store_true, BooleanOptionalAction, True.
+    given = {keyword.arg: ast.unparse(keyword.value).strip("'").rpartition(".")[2] for keyword in call.keywords}
+    negatable = given.get("action") == "BooleanOptionalAction"
+    switch = negatable or given.get("action") in _SWITCH_ACTIONS or given.get("is_flag") == "True"
+    texts = [arg.value for arg in call.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
+    for text in texts:
+        flag, _, off_flag = (part.strip() for part in text.partition("/"))
+        if flag.startswith("-"):
+            key = flag.lstrip("-")
+            yield key, Declared(flag, switch or bool(off_flag), f"--no-{key}" if negatable else off_flag or None)

@@ -1,0 +1,176 @@
+"""``JobSpec``: what the user said, checked for form and nothing else."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
+
+from sm_launch.entry_points.arguments import SCRIPT_KEY, to_value
+from sm_launch.entry_points.manifest import JOIN_TIMEOUT, STALL_TIMEOUT, STOP_TIMEOUT
+from sm_launch.errors import Finding, JobError, suggestion
+
+# Linux allows a command-line word 128 KiB, and macOS all of them together 1 MiB.
+MOST_ARGUMENT_BYTES = 100_000
+_DAY = 24 * 3600
+
+
+def _text(value: Any) -> Any:
+    """Numbers and paths are welcome where text is meant."""
+    value = str(value) if isinstance(value, int | float | os.PathLike) else value
+    if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
+        raise ValueError("it holds a NUL character or bytes that are not UTF-8")
+    return value
+
+
+def _option(value: Any) -> Any:
+    try:
+        value = to_value(dict(value) if isinstance(value, Mapping) else value)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(f"it cannot be written as JSON ({error})") from None
+    return tuple(map(_text, value)) if isinstance(value, tuple) else _text(value)
+
+
+def _list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _tags(value: Any) -> Any:
+    """The SDK also takes tags as a list of ``{"Key": ..., "Value": ...}``."""
+    is_sdk_list = isinstance(value, list) and all(isinstance(t, dict) and set(t) == {"Key", "Value"} for t in value)
+    return {tag["Key"]: tag["Value"] for tag in value} if is_sdk_list else value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Word = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(_list)]
+Option = Annotated[str | tuple[str, ...] | None, BeforeValidator(_option)]
+S3Uri = Annotated[str, Field(pattern=r"^s3://[a-z0-9][a-z0-9.-]+[a-z0-9](/.*)?$")]
+Seconds = Annotated[float, Field(ge=0, le=28 * _DAY)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Launcher(_Strict):
+    join_timeout: Annotated[Seconds, Field(gt=0)] = JOIN_TIMEOUT
+    stall_timeout: Seconds = STALL_TIMEOUT
+    stop_timeout: Seconds = STOP_TIMEOUT
+
+
+class JobSpec(_Strict):
+    """A job, with the keys of a job file. ``docs/jobs.md`` describes each."""
+
+    script: Word | None = None
+    source_dir: Word | None = None
+    task: Literal["mlm"] | None = None
+    model: Word | None = None
+    name: Word | None = None
+    backend: Literal["local", "sagemaker"] | None = None
+    instance: Word | None = None
+    nodes: Annotated[int, Field(ge=1, le=1000)] | None = None
+    procs: Annotated[int, Field(ge=1, le=64)] | None = None
+    role: Word | None = None
+    region: Word | None = None
+    output_dir: Word | None = None
+    python: Word | None = None
+    interrupt_after: Annotated[Seconds, Field(gt=0)] | None = None
+    data: dict[str, Word | None] = {}
+    hyperparameters: dict[str, Option] = {}
+    environment: dict[str, Text | None] = {}
+    smtc: bool = False
+    smddp: bool = False
+    spot: bool = False
+    framework: Literal["huggingface", "pytorch"] | None = None
+    transformers_version: Word | None = None
+    pytorch_version: Word | None = None
+    image: Word | None = None
+    max_run: Annotated[int, Field(ge=1, le=28 * _DAY)] = _DAY
+    max_wait: Annotated[int, Field(ge=1)] | None = None
+    volume_size: Annotated[int, Field(ge=1)] | None = None
+    input_mode: Literal["File", "FastFile", "Pipe"] | None = None
+    output_path: S3Uri | None = None
+    checkpoint_s3_uri: S3Uri | None = None
+    subnets: Words | None = None
+    security_group_ids: Words | None = None
+    volume_kms_key: Word | None = None
+    output_kms_key: Word | None = None
+    keep_alive_period_in_seconds: Annotated[int, Field(ge=0)] | None = None
+    tags: Annotated[dict[str, Text], BeforeValidator(_tags)] = {}
+    metric_definitions: tuple[dict[Literal["Name", "Regex"], Word], ...] = ()
+    launcher: Launcher = Launcher()
+
+    # Dotted key -> "job.yaml, line 9", for the values that came from a file.
+    _origins: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def _where(self, key: str) -> str:
+        """Text to put after a value in a message: its place in a job file, if it came from one."""
+        return f" ({self._origins[key]})" if key in self._origins else ""
+
+    @field_validator("hyperparameters")
+    @classmethod
+    def _check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        _check_names(options, r"[^\s=\0-][^\s=\0]*", "an option's name, which has no leading dash, space or =")
+        if SCRIPT_KEY in options:
+            raise ValueError(f"{SCRIPT_KEY} is set by sm-launch; name the script with the key script")
+        words = [word for value in options.values() for word in ([value] if isinstance(value, str) else value or ())]
+        if sum(len(word.encode()) + 1 for word in [*options, *words]) > MOST_ARGUMENT_BYTES:
+            raise ValueError(f"together they are over {MOST_ARGUMENT_BYTES:,} bytes; put large values in a file")
+        return options
+
+    @field_validator("environment")
+    @classmethod
+    def _check_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        return _check_names(variables, r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name, of letters, digits and _")
+
+    @field_validator("data")
+    @classmethod
+    def _check_channels(cls, channels: dict[str, Any]) -> dict[str, Any]:
+        return _check_names(channels, r"\w[\w.-]{0,63}", "a channel's name, of up to 64 letters, digits and _.-")
+
+
+def _check_names(mapping: dict[str, Any], pattern: str, meaning: str) -> dict[str, Any]:
+    for name in mapping:
+        if not re.fullmatch(pattern, name, re.ASCII):
+            raise ValueError(f"{name!r} is not {meaning}")
+    return mapping
+
+
+def make_spec(values: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> JobSpec:
+    """A spec from plain data, where null means the default. Refuses with every fault at once."""
+    origins = dict(origins or {})
+    known = {key: value for key, value in values.items() if value is not None or key not in JobSpec.model_fields}
+    try:
+        spec = JobSpec.model_validate(known)
+    except ValidationError as error:
+        raise JobError(*dict.fromkeys(_finding(detail, origins) for detail in error.errors())) from None
+    spec._origins.update(origins)
+    return spec
+
+
+def local_path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
+
+
+def _finding(detail: Mapping[str, Any], origins: Mapping[str, str]) -> Finding:
+    path = [str(part) for part in detail["loc"][:2]]
+    key = ".".join(path)
+    origin = origins.get(key) or origins.get(path[0])
+    where = f" ({origin})" if origin else ""
+    if detail["type"] == "extra_forbidden":
+        keys = (Launcher if path[0] == "launcher" and len(path) > 1 else JobSpec).model_fields
+        fix = suggestion(path[-1], keys, "A script's own options go under hyperparameters.")
+        return Finding("error", f"there is no job key {key}{where}.", fix)
+    if detail["type"] == "value_error":
+        return Finding("error", f"{key}{where}: {detail['ctx']['error']}.", "Correct it and run again.")
+    advice = {
+        "string_pattern_mismatch": "Give an S3 location such as s3://bucket/prefix",
+        "dict_type": "Give a mapping of names to values",
+        "model_type": "Give a mapping of names to values",
+    }.get(detail["type"], detail["msg"].replace("Input should be", "It must be"))
+    return Finding("error", f"{key} cannot be {str(detail['input'])[:80]!r}{where}.", f"{advice}.")

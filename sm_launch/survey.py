@@ -1,0 +1,139 @@
+"""Everything that ``resolve`` needs from disk and the environment, read once beforehand."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sm_launch import aws_config, names, sample
+from sm_launch.entry_points.launch import visible_gpus
+from sm_launch.errors import refusal, suggestion
+from sm_launch.plan import MODEL_CHANNEL
+from sm_launch.script_facts import ScriptFacts, read_script
+from sm_launch.spec import JobSpec, local_path
+
+
+@dataclass(frozen=True)
+class Survey:
+    stamp: str
+    python: str = sys.executable
+    source_dir: str | None = None
+    script: str | None = None
+    handlers: str | None = None
+    has_requirements: bool = False
+    facts: ScriptFacts = field(default_factory=ScriptFacts)
+    channels: dict[str, str] = field(default_factory=dict)
+    uses_sample: bool = False
+    output_dir: str | None = None
+    role: str | None = None
+    region: str | None = None
+    gpus: tuple[str, ...] = ()
+
+
+def survey(spec: JobSpec) -> Survey:
+    channels = {
+        name: channel_place(place, name, spec._where(f"data.{name}")) for name, place in spec.data.items() if place
+    }
+    uses_sample = not spec.script and not channels
+    if uses_sample:
+        channels["train"] = str(sample.sample_text())
+    if spec.model and not spec.script and _is_place(spec.model):
+        channels[MODEL_CHANNEL] = channel_place(spec.model, MODEL_CHANNEL, spec._where("model"))
+    root, script = _find_script(spec) if spec.script else (None, None)
+    facts = read_script(script, root) if root and script else ScriptFacts()
+    return Survey(
+        stamp=names.new_stamp(),
+        python=_find_python(spec),
+        source_dir=str(root) if root else None,
+        script=script.relative_to(root).as_posix() if root and script else None,
+        handlers=_find_handlers(root, script, facts) if root and script else None,
+        has_requirements=bool(root and (root / "requirements.txt").is_file()),
+        facts=facts,
+        channels=channels,
+        uses_sample=uses_sample,
+        output_dir=_check_output_dir(spec),
+        role=spec.role or (aws_config.configured_role() if spec.instance else None),
+        region=spec.region or (aws_config.configured_region() if spec.instance else None),
+        gpus=tuple(visible_gpus()) if spec.procs else (),
+    )
+
+
+def channel_place(place: str, channel: str, where: str = "") -> str:
+    """An S3 location as it is, or the absolute path of local data that exists."""
+    if place.startswith("s3://"):
+        return place
+    what = f"the data of the channel {channel}{where}"
+    if "://" in place.removeprefix("file://"):
+        raise refusal(f"{what} is {place}, which is neither a path nor in S3.", "Download it, and give its path.")
+    path = local_path(place)
+    if not (os.path.isfile(path) or os.path.isdir(path)):
+        raise refusal(f"{what} is not at {place}.", _nearest(path))
+    if not os.access(path, os.R_OK):
+        raise refusal(f"{what}, {place}, cannot be read.", "Check its permissions.")
+    if not (any(path.iterdir()) if path.is_dir() else path.stat().st_size):
+        raise refusal(f"{what}, {place}, is empty.", "Check the path.")
+    return str(path)
+
+
+def _is_place(model: str) -> bool:
+    """Anything else is a name on the hub."""
+    return model.startswith(("s3://", "/", ".", "~")) or os.path.exists(model)
+
+
+def _find_script(spec: JobSpec) -> tuple[Path, Path]:
+    script = local_path(spec.script or "")
+    root = local_path(spec.source_dir) if spec.source_dir else script.parent
+    if spec.source_dir:
+        if not os.path.isdir(root):
+            raise refusal(
+                f"the source folder {spec.source_dir} is not there{spec._where('source_dir')}.", _nearest(root)
+            )
+        if not (os.path.isfile(script) and script.is_relative_to(root)) and os.path.isfile(root / str(spec.script)):
+            script = local_path(str(root / str(spec.script)))
+    if not os.path.isfile(script):
+        state = "is a folder" if os.path.isdir(script) else "is not there"
+        raise refusal(f"the script {spec.script} {state}{spec._where('script')}.", _nearest(script))
+    if script.suffix != ".py":
+        raise refusal(f"the script {spec.script} is not a .py file.", "Name a Python script; a job file goes after -f.")
+    if not script.is_relative_to(root):
+        if not script.parent.resolve().is_relative_to(root.resolve()):
+            raise refusal(
+                f"the script {spec.script} is outside the source folder {root}.", "Give a folder that holds it."
+            )
+        script = root / script.parent.resolve().relative_to(root.resolve()) / script.name
+    return root, script
+
+
+def _find_handlers(root: Path, script: Path, facts: ScriptFacts) -> str | None:
+    candidates = [root / "inference.py", script.with_name("inference.py"), *[script] * facts.has_model_fn]
+    return next((path.relative_to(root).as_posix() for path in candidates if path.is_file()), None)
+
+
+def _find_python(spec: JobSpec) -> str:
+    found = shutil.which(os.path.expanduser(spec.python)) if spec.python else sys.executable
+    if not found:
+        raise refusal(f"the interpreter {spec.python} is not there{spec._where('python')}.", "Give a Python's path.")
+    return os.path.abspath(found)
+
+
+def _check_output_dir(spec: JobSpec) -> str | None:
+    if not spec.output_dir:
+        return None
+    if "://" in spec.output_dir:
+        raise refusal(f"output_dir is {spec.output_dir}, not a local folder.", "For a place in S3, set output_path.")
+    path = local_path(spec.output_dir)
+    existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise refusal(f"the model cannot be put in {path}: {existing} is no folder to write in.", "Choose another.")
+    return str(path)
+
+
+def _nearest(path: Path) -> str:
+    try:
+        neighbours = [name for name in os.listdir(path.parent) if name != path.name]
+    except OSError:
+        neighbours = []
+    return suggestion(path.name, neighbours[:5000], "Check the path.")
