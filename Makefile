@@ -1,0 +1,47 @@
+# Every target builds .venv on first use. `make train` takes the variables that the README lists.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: train test test-engines lint bench clean
+
+# A variable given on the command line, as one quoted word. Those of the environment are ignored: names such as
+# DATA and NODES mean other things there.
+given = $(if $(filter command line,$(origin $1)),$(value $1))
+quoted = '$(subst ','\'',$(call given,$1))'
+option = $(if $(call given,$1),$2 $(call quoted,$1))
+switch = $(if $(filter-out 0 no false,$(call given,$1)),$2)
+unexport ARGS SCRIPT DATA ROLE
+
+train: $(READY)
+	@$(BIN)/sm-launch train $(call option,SCRIPT) $(call option,INSTANCE,--instance) $(call option,NODES,--nodes) \
+		$(call option,DATA,--data) $(call option,ROLE,--role) $(call option,BACKEND,--backend) \
+		$(call switch,SMTC,--smtc) $(call switch,SPOT,--spot) $(call given,ARGS)
+
+test: $(READY)
+	$(BIN)/pytest --ignore tests/engines -n 2 --dist worksteal
+
+test-engines: $(READY)
+	$(BIN)/pytest tests/engines -n 2 --dist loadfile
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.launcher
+	$(BIN)/python -m benchmarks.mlm
+
+clean:
+	rm -rf $(VENV) .engines build dist *.egg-info
+
+$(READY): setup.cfg constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 10) else "sm-launch needs Python 3.10 or later: make PYTHON=python3.11 ...")'
+	@echo "Installing sm-launch and its tools into $(VENV); this happens once." >&2
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -m pip install --constraint constraints.txt --editable '.[local,dev]' >$(VENV)/install.log 2>&1 \
+		|| { tail -n 30 $(VENV)/install.log >&2; exit 1; }
+	@touch $@
