@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Callable
+
+import torch.nn.functional as F
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,8 @@ class Family:
     attention_norm: str
     feed_forward: tuple[str, ...]
     output_norm: str
-    # From the whole model:
-    head: tuple[str, ...]
+    # From the whole model, up to the projection onto the vocabulary. A function stands where no module does:
+    head: tuple[str | Callable, ...]
     # The configuration's name for the width of the feed-forward block:
     inner_size: str
 
@@ -34,10 +37,10 @@ _BERT = Family(
     attention_norm="attention.output.LayerNorm",
     feed_forward=("intermediate", "output.dense", "output.dropout"),
     output_norm="output.LayerNorm",
-    head=("cls",),
+    head=("cls.predictions.transform",),
     inner_size="intermediate_size",
 )
-_ROBERTA = replace(_BERT, head=("lm_head",))
+_ROBERTA = replace(_BERT, head=("lm_head.dense", F.gelu, "lm_head.layer_norm"))
 _DISTILBERT = Family(
     layers="transformer.layer",
     query="attention.q_lin",
@@ -48,7 +51,7 @@ _DISTILBERT = Family(
     attention_norm="sa_layer_norm",
     feed_forward=("ffn.lin1", "ffn.activation", "ffn.lin2", "ffn.dropout"),
     output_norm="output_layer_norm",
-    head=("vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"),
+    head=("vocab_transform", "activation", "vocab_layer_norm"),
     inner_size="hidden_dim",
 )
 

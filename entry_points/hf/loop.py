@@ -32,8 +32,10 @@ class TokenTrainer(Trainer):
         def batches(examples: Examples, rows: int) -> Batches:
             return Batches(examples, (rows, static_length) if static_length else None)
 
-        if model.config.model_type in FAMILIES and args.ddp_find_unused_parameters is None:
-            args.ddp_find_unused_parameters = False  # these use every weight, and the search costs time at each step
+        # An untied BERT keeps a bias that nothing reads.
+        uses_every_weight = model.config.model_type in FAMILIES and model.config.tie_word_embeddings
+        if uses_every_weight and args.ddp_find_unused_parameters is None:
+            args.ddp_find_unused_parameters = False  # the search costs time at each step
         if hasattr(model, "should_save_on_this_rank"):
             # Transformers 5 writes weights on rank 0 alone, in spite of save_on_each_node.
             model.should_save_on_this_rank = lambda is_main_process: is_main_process

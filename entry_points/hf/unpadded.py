@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from operator import attrgetter
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from sm_launch.entry_points.hf.attend import Packing, attend
-from sm_launch.entry_points.hf.cpu_ops import dropout
+from sm_launch.entry_points.hf.cpu_ops import TiedLookup, dropout
 from sm_launch.entry_points.hf.families import FAMILIES, Family
 
 
@@ -19,7 +19,12 @@ def forward(model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, w
     family = FAMILIES[model.config.model_type]
     real = attention_mask.bool()
     tokens = Packing(real)
-    hidden = _embed(model, input_ids, tokens)
+    words, projection = model.get_input_embeddings(), model.get_output_embeddings()
+    if words.weight is projection.weight and words.weight.device.type == "cpu":
+        hidden, table = TiedLookup.apply(words.weight, tokens.pack(input_ids), words.padding_idx)
+    else:
+        hidden, table = words(tokens.pack(input_ids)), projection.weight
+    hidden = _add_positions(model.base_model.embeddings, hidden, input_ids, tokens)
     layers = attrgetter(family.layers)(model.base_model)
     heads = model.config.num_attention_heads
     recompute = model.training and _checkpoints_activations(model)
@@ -28,21 +33,16 @@ def forward(model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, w
         outputs = Packing(wanted) if layer is layers[-1] else tokens
         arguments = (layer, family, heads, hidden, tokens, outputs)
         hidden = checkpoint(_layer, *arguments, use_reentrant=False) if recompute else _layer(*arguments)
-    return _through(model, family.head, hidden)
+    return F.linear(_through(model, family.head, hidden), table, projection.bias)
 
 
-def _embed(model: Any, input_ids: torch.Tensor, tokens: Packing) -> torch.Tensor:
-    embeddings = model.base_model.embeddings
-    words, places = embeddings.word_embeddings, embeddings.position_embeddings
+def _add_positions(embeddings: Any, hidden: torch.Tensor, input_ids: torch.Tensor, tokens: Packing) -> torch.Tensor:
+    places = embeddings.position_embeddings
     if places.padding_idx is None:
         positions = tokens.columns
     else:  # RoBERTa counts from its padding row, and passes over padding tokens
         counted = input_ids != places.padding_idx
         positions = tokens.pack(counted.cumsum(1) * counted + places.padding_idx)
-    # Where the head shares this table, a sparse gradient is added straight into the head's dense one.
-    # That saves filling and adding a second gradient of the vocabulary's size.
-    sparse = words.weight is model.get_output_embeddings().weight and words.weight.device.type == "cpu"
-    hidden = F.embedding(tokens.pack(input_ids), words.weight, words.padding_idx, sparse=sparse)
     if hasattr(embeddings, "token_type_embeddings"):
         hidden = hidden + embeddings.token_type_embeddings.weight[0]
     return _through(embeddings, ("LayerNorm", "dropout"), hidden + places(positions))
@@ -61,9 +61,9 @@ def _layer(layer: Any, family: Family, heads: int, hidden: torch.Tensor, tokens:
     return attrgetter(family.output_norm)(layer)(hidden + _through(layer, family.feed_forward, hidden))
 
 
-def _through(owner: Any, names: Sequence[str], hidden: torch.Tensor) -> torch.Tensor:
-    for name in names:
-        module = attrgetter(name)(owner)
+def _through(owner: Any, parts: Sequence[str | Callable], hidden: torch.Tensor) -> torch.Tensor:
+    for part in parts:
+        module: Any = attrgetter(part)(owner) if isinstance(part, str) else part
         if isinstance(module, torch.nn.Dropout):
             hidden = dropout(hidden, module.p if module.training else 0.0)
         else:

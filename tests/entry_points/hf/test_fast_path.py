@@ -39,7 +39,7 @@ def assert_matches_stock(model, layout):
     def outcome(logits):
         loss = F.cross_entropy(logits, labels, reduction="sum")
         # allow_unused is left off: DDP waits for a gradient of every weight.
-        return logits, [gradient.to_dense() for gradient in torch.autograd.grad(loss, list(model.parameters()))]
+        return logits, torch.autograd.grad(loss, list(model.parameters()))
 
     stock = outcome(model(input_ids=input_ids, attention_mask=real.long()).logits[wanted])
     torch.testing.assert_close(outcome(unpadded.forward(model, input_ids, real.long(), wanted)), stock)
@@ -71,12 +71,8 @@ def test_each_dropout_acts_where_the_stock_one_does(model_type):
         assert_matches_stock(model, [[True, False, True], [False, True]])
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_no_gradient_is_sparse(tied):
-    model = make_model("distilbert", tie_word_embeddings=tied)
-    ids = torch.tensor([[5, 6, 7]])
-    unpadded.forward(model, ids, torch.ones_like(ids), ids == 6).sum().backward()
-    assert [name for name, weight in model.named_parameters() if weight.grad.is_sparse] == []
+def test_a_head_with_weights_of_its_own_matches_too():
+    assert_matches_stock(make_model("distilbert", tie_word_embeddings=False), [[True, False, True], [False, True]])
 
 
 def test_dense_layers_see_no_padding_and_the_head_only_labelled_tokens():
@@ -85,11 +81,11 @@ def test_dense_layers_see_no_padding_and_the_head_only_labelled_tokens():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_hook(lambda _, __, out, name=name: rows.update({name: out.shape[:-1].numel()}))
     ids = torch.tensor([[5, 6, 7, 8, 9], [5, 6, 0, 0, 0]])
-    unpadded.forward(model, ids, (ids != 0).long(), ids == 6)
+    assert unpadded.forward(model, ids, (ids != 0).long(), ids == 6).shape == (2, 40)
     last = "distilbert.transformer.layer.2."
     few = {last + name for name in ("attention.q_lin", "attention.out_lin", "ffn.lin1", "ffn.lin2")}
-    few |= {"vocab_transform", "vocab_projector"}
-    assert len(rows) == 20
+    few |= {"vocab_transform"}
+    assert len(rows) == 19
     assert rows == {name: 2 if name in few else 7 for name in rows}
 
 
