@@ -8,9 +8,22 @@ from typing import Any
 
 import boto3
 import sagemaker
+import sagemaker.utils
 from jsonschema import ValidationError
+from sagemaker.config import validate_sagemaker_config
 
 from sm_launch.errors import refusal
+
+
+def _validate_once(settings: dict[str, Any]) -> None:
+    if repr(settings) not in _valid_settings:
+        validate_sagemaker_config(settings)
+        _valid_settings.add(repr(settings))
+
+
+# The SDK checks its defaults against their schema at each of a job's many look-ups, which adds up to seconds.
+_valid_settings: set[str] = set()
+sagemaker.utils.validate_sagemaker_config = _validate_once
 
 
 class _BotoSession(boto3.Session):
@@ -61,12 +74,16 @@ class RecordingSession(_Session):
 
 
 def make_session(region: str | None) -> sagemaker.Session:
+    """A session with the credentials that boto3's default session has, or would have."""
     default = boto3.DEFAULT_SESSION
-    if default and default.region_name and region in (None, default.region_name):
-        return _Session(_BotoSession(botocore_session=default._session))
+    region = region or (default.region_name if default else None)
     if region is None:
         raise refusal("no AWS region is set.", "Give --region (or region=), or set AWS_DEFAULT_REGION.")
-    session = _BotoSession(region_name=region)
-    if default and default.get_credentials():
-        session._session._credentials = default.get_credentials()
+    if default and default.region_name == region:
+        session = _BotoSession.__new__(_BotoSession)
+        vars(session).update(vars(default))
+    else:
+        session = _BotoSession(region_name=region)
+        if default:
+            session._session._credentials = default.get_credentials()
     return _Session(session)

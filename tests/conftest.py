@@ -1,10 +1,16 @@
+import copy
+import logging
 import os
 import runpy
 import tempfile
+import time
+import urllib.request
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from tests.support import processes_of
 
 GUARD = Path(__file__).parent / "guard"
 
@@ -66,3 +72,49 @@ def public_data():
 def missing(reason):
     """Skip on a developer's machine; in CI a missing component is a failure."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def nothing_left(home):
+    """Fails the test if any process that it started is still there at its end."""
+    yield
+    deadline = time.monotonic() + 3
+    while (left := processes_of(home)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    commands = [process.cmdline() for process in left]
+    for process in left:
+        process.kill()
+    assert not commands
+
+
+@pytest.fixture(scope="session")
+def moto_server():
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def aws(moto_server, monkeypatch):
+    """A fresh moto account. Holds each SageMaker request of this process by operation, checked against the API."""
+    import boto3
+    import botocore.handlers
+
+    from tests.service_model import assert_within_limits
+
+    urllib.request.urlopen(urllib.request.Request(f"{moto_server}/moto-api/reset", method="POST")).close()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto_server)
+    monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)
+    requests = {}
+
+    def record(params, model, **_):
+        assert_within_limits(model.name, params)
+        requests[model.name] = copy.deepcopy(params)
+
+    handlers = [*botocore.handlers.BUILTIN_HANDLERS, ("provide-client-params.sagemaker", record)]
+    monkeypatch.setattr(botocore.handlers, "BUILTIN_HANDLERS", handlers)
+    return requests

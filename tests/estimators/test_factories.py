@@ -1,0 +1,253 @@
+import io
+import json
+import tarfile
+
+import boto3
+import pytest
+import sagemaker.huggingface
+import sagemaker.pytorch
+import sagemaker.session
+from sagemaker.tuner import ContinuousParameter, HyperparameterTuner
+from sagemaker.workflow.parameters import ParameterFloat, ParameterString
+from sagemaker.workflow.pipeline import Pipeline
+from sagemaker.workflow.pipeline_context import PipelineSession
+from sagemaker.workflow.steps import TrainingStep
+
+from sm_launch import JobError, JobSpec, make_estimator
+from tests.service_model import assert_within_limits
+from tests.support import ROLE, write
+
+HF, PT = sagemaker.huggingface.HuggingFace, sagemaker.pytorch.PyTorch
+
+
+@pytest.fixture(autouse=True)
+def no_pause_between_polls(monkeypatch):
+    wait = sagemaker.session._wait_until
+    monkeypatch.setattr(sagemaker.session, "_wait_until", lambda check, poll: wait(check, 0))
+
+
+@pytest.fixture
+def script(tmp_path):
+    return write(tmp_path / "src" / "train.py", "print('training')")
+
+
+def decoded(request):
+    return {key: json.loads(value) for key, value in request["HyperParameters"].items()}
+
+
+def read_s3(uri):
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return boto3.client("s3").get_object(Bucket=bucket, Key=key)["Body"].read()
+
+
+def uploaded_bundle(request):
+    with tarfile.open(fileobj=io.BytesIO(read_s3(decoded(request)["sagemaker_submit_directory"]))) as tar:
+        return {member.name: tar.extractfile(member).read() for member in tar if member.isfile()}
+
+
+# fmt: off
+JOBS = [
+    (dict(instance="ml.g5.xlarge"), PT, "pytorch-training:2.8.0-gpu", "pytorch-inference:2.6.0-gpu"),
+    (dict(instance="ml.m5.xlarge", nodes=2), PT, "pytorch-training:2.8.0-cpu", "pytorch-inference:2.6.0-cpu"),
+    (dict(instance="ml.p3.8xlarge", nodes=4), PT, "pytorch-training:2.5.1-gpu", "pytorch-inference:2.5.1-gpu"),
+    (dict(instance="ml.g5.12xlarge", framework="huggingface"), HF,
+     "huggingface-pytorch-training:2.8.0-transformers4.56.2", "huggingface-pytorch-inference:2.6.0-transformers4.51.3"),
+    (dict(instance="ml.p3.2xlarge", nodes=3, framework="huggingface"), HF,
+     "huggingface-pytorch-training:2.5.1-transformers4.49.0", "huggingface-pytorch-inference:2.6.0-transformers4.49.0"),
+    (dict(instance="ml.p3.8xlarge", smtc=True, framework="huggingface"), HF,
+     "trcomp-training:1.11.0-transformers4.21.1", "huggingface-pytorch-inference:1.13.1-transformers4.26.0"),
+    (dict(instance="ml.p3.2xlarge", smtc=True, transformers_version="4.11"), HF,
+     "trcomp-training:1.9.0-transformers4.11.0", "huggingface-pytorch-inference:1.9.0-transformers4.11.0"),
+    (dict(instance="ml.p3.16xlarge", nodes=2, smtc=True, transformers_version="4.17.0"), HF,
+     "trcomp-training:1.10.2-transformers4.17.0", "huggingface-pytorch-inference:1.10.2-transformers4.17.0"),
+    (dict(instance="ml.g5.48xlarge", nodes=2, smtc=True), PT, "trcomp-training:1.13.1", "pytorch-inference:1.13.1"),
+    (dict(instance="ml.g4dn.xlarge", smtc=True, pytorch_version="1.12"), PT,
+     "trcomp-training:1.12.0", "pytorch-inference:1.12.0"),
+    (dict(instance="ml.p4d.24xlarge", nodes=2, smddp=True), PT, "pytorch-training:2.2.0", "pytorch-inference:2.2.0"),
+    (dict(instance="ml.p3.16xlarge", smddp=True, framework="huggingface"), HF,
+     "training:2.0.0-transformers4.28.1", "huggingface-pytorch-inference:2.0.0-transformers4.28.1"),
+    (dict(instance="ml.g5.xlarge", image="123456789012.dkr.ecr.us-east-1.amazonaws.com/own:1"), PT,
+     "own:1", "pytorch-inference:2.6.0-gpu"),
+    (dict(instance="ml.p3.8xlarge", smtc=True, script=None), HF,
+     "trcomp-training:1.11.0-transformers4.21.1", "huggingface-pytorch-inference:2.6.0-transformers4.51.3"),
+    (dict(instance="ml.m5.xlarge", script=None), PT,
+     "pytorch-training:2.8.0-cpu", "huggingface-pytorch-inference:2.6.0-transformers4.51.3-cpu"),
+]
+# fmt: on
+GPUS = {"ml.p3.2xlarge": "1", "ml.p3.8xlarge": "4", "ml.p3.16xlarge": "8", "ml.g5.48xlarge": "8", "ml.g4dn.xlarge": "1"}
+
+
+@pytest.mark.parametrize(("job", "kind", "training_image", "serving_image"), JOBS)
+def test_fit_then_bare_deploy(aws, script, job, kind, training_image, serving_image):
+    estimator = make_estimator(**{"script": script, "role": ROLE, **job})
+    assert isinstance(estimator, kind)
+    estimator.fit({"train": "s3://bucket/data"}, wait=False)
+
+    request = aws["CreateTrainingJob"]
+    hyperparameters = decoded(request)
+    assert training_image in request["AlgorithmSpecification"]["TrainingImage"]
+    assert request["ResourceConfig"]["InstanceCount"] == job.get("nodes", 1)
+    assert hyperparameters["sagemaker_program"] == ("smtc_launcher.py" if job.get("smtc") else "ddp_launcher.py")
+    assert {hyperparameters["sagemaker_program"], hyperparameters["training_script"]} <= uploaded_bundle(request).keys()
+    assert hyperparameters.get("sagemaker_training_compiler_enabled") == job.get("smtc")
+    assert hyperparameters.get("sagemaker_distributed_dataparallel_enabled") == job.get("smddp")
+    assert "sagemaker_pytorch_xla_multi_worker_enabled" not in hyperparameters
+    assert request.get("Environment", {}).get("GPU_NUM_DEVICES") == (GPUS[job["instance"]] if "smtc" in job else None)
+
+    predictor = estimator.deploy()
+    container = aws["CreateModel"]["PrimaryContainer"]
+    assert serving_image in container["Image"]
+    assert container["Environment"]["SAGEMAKER_PROGRAM"] == "inference.py"
+    assert container["ModelDataUrl"] == estimator.model_data
+    endpoint = boto3.client("sagemaker").describe_endpoint(EndpointName=predictor.endpoint_name)
+    assert endpoint["EndpointStatus"] == "InService"
+
+
+def test_the_oracle_sees_what_moto_lets_through():
+    with pytest.raises(AssertionError, match="breaks"):
+        assert_within_limits("DescribeTrainingJob", {"TrainingJobName": "under_score"})
+    with pytest.raises(AssertionError, match="too large"):
+        assert_within_limits("DescribeTrainingJob", {"TrainingJobName": "a" * 64})
+
+
+def test_settings_and_sdk_keywords_reach_the_request(aws, script):
+    estimator = make_estimator(
+        JobSpec(script=str(script), instance="g5.xlarge", volume_size=50),
+        role=ROLE,
+        volume_size=200,
+        instance_count=2,
+        subnets=["subnet-1"],
+        security_group_ids=["sg-1"],
+        output_kms_key="alias/output",
+        volume_kms_key="alias/volume",
+        tags={"team": "nlp"},
+        keep_alive_period_in_seconds=600,
+        input_mode="FastFile",
+        max_retry_attempts=3,
+        encrypt_inter_container_traffic=True,
+    )
+    estimator.fit("s3://bucket/data", wait=False)
+    request = aws["CreateTrainingJob"]
+    assert request["ResourceConfig"] == {
+        "InstanceType": "ml.g5.xlarge",
+        "InstanceCount": 2,
+        "VolumeSizeInGB": 200,
+        "VolumeKmsKeyId": "alias/volume",
+        "KeepAlivePeriodInSeconds": 600,
+    }
+    assert request["VpcConfig"] == {"Subnets": ["subnet-1"], "SecurityGroupIds": ["sg-1"]}
+    assert request["OutputDataConfig"]["KmsKeyId"] == "alias/output"
+    assert request["Tags"] == [{"Key": "team", "Value": "nlp"}]
+    assert request["AlgorithmSpecification"]["TrainingInputMode"] == "FastFile"
+    assert request["RetryStrategy"] == {"MaximumRetryAttempts": 3}
+    assert request["EnableInterContainerTrafficEncryption"] is True
+    assert [channel["ChannelName"] for channel in request["InputDataConfig"]] == ["training"]
+
+
+def test_each_spot_job_has_its_own_name_and_checkpoints(aws, tmp_path):
+    script = write(tmp_path / f"my_very.long {'x' * 80}.py", "")
+    estimator = make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE, spot=True, max_run=600)
+    places = set()
+    for _ in range(2):
+        estimator.fit(wait=False)
+        request = aws["CreateTrainingJob"]
+        assert request["EnableManagedSpotTraining"] is True
+        assert request["StoppingCondition"] == {"MaxRuntimeInSeconds": 600, "MaxWaitTimeInSeconds": 1200}
+        assert request["CheckpointConfig"]["S3Uri"].endswith(f"/{request['TrainingJobName']}/checkpoints")
+        places.add(request["CheckpointConfig"]["S3Uri"])
+    assert len(places) == 2
+
+
+def test_local_data_and_model_are_uploaded(aws, tmp_path):
+    write(tmp_path / "data" / "part" / "a.txt", "one")
+    validation, model = write(tmp_path / "held.txt", "two"), write(tmp_path / "model" / "config.json", "{}").parent
+    estimator = make_estimator(model=model, data={"train": tmp_path / "data"}, instance="ml.g5.xlarge", role=ROLE)
+    estimator.fit({"validation": str(validation)}, wait=False)
+    channels = aws["CreateTrainingJob"]["InputDataConfig"]
+    uris = {channel["ChannelName"]: channel["DataSource"]["S3DataSource"]["S3Uri"] for channel in channels}
+    assert read_s3(uris["train"] + "part/a.txt") == b"one"
+    assert read_s3(uris["validation"] + "held.txt") == b"two"
+    assert read_s3(uris["model"] + "config.json") == b"{}"
+
+
+def test_changes_before_fit_are_shipped(aws, script):
+    estimator = make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE, hyperparameters={"a": 1, "b": "x"})
+    estimator.set_hyperparameters(a=0.5, b="two words; ls", c="text")
+    estimator.environment = {"NCCL_DEBUG": "INFO"}
+    script.write_text("print('edited')")
+    estimator.fit(wait=False)
+    request = aws["CreateTrainingJob"]
+    assert {k: v for k, v in decoded(request).items() if len(k) == 1} == {"a": 0.5, "c": "text"}
+    files = uploaded_bundle(request)
+    manifest = json.loads(files["_sm_launch/manifest.json"])
+    assert manifest["options"] == {"a": "0.5", "b": "two words; ls", "c": "text"}
+    assert manifest["environment"] == {"NCCL_DEBUG": "INFO"}
+    assert files["train.py"] == b"print('edited')"
+
+
+def test_hyperparameters_past_the_limits_travel_in_the_manifest(aws, script):
+    options = {"long": "x" * 5000, **{f"option{number}": number for number in range(150)}}
+    make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE, hyperparameters=options).fit(wait=False)
+    manifest = json.loads(uploaded_bundle(aws["CreateTrainingJob"])["_sm_launch/manifest.json"])
+    assert manifest["options"] == {key: str(value) for key, value in options.items()}
+
+
+@pytest.mark.parametrize("job", [{}, {"smtc": True}, {"script": None}, {"script": None, "smtc": True}])
+def test_an_attached_job_deploys(aws, script, job):
+    # The SDK reads a key from every job's description, and moto gives one only if it was set.
+    job = {"script": script, "instance": "ml.g5.xlarge", "role": ROLE, "output_kms_key": "alias/key", **job}
+    estimator = make_estimator(**job)
+    estimator.fit(wait=False)
+    attached = type(estimator).attach(estimator.latest_training_job.name, estimator.sagemaker_session)
+    attached.deploy(1, "ml.m5.xlarge")
+    assert "-inference:" in aws["CreateModel"]["PrimaryContainer"]["Image"]
+
+
+def test_a_tuner_ships_the_bundle(aws, script):
+    estimator = make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE, hyperparameters={"lr": 0.1, "n": 2})
+    metrics = [{"Name": "loss", "Regex": "loss=(.+)"}]
+    tuner = HyperparameterTuner(estimator, "loss", {"lr": ContinuousParameter(1e-5, 1e-3)}, metrics, max_jobs=2)
+    tuner.fit({"train": "s3://bucket/data"}, wait=False)
+    static = aws["CreateHyperParameterTuningJob"]["TrainingJobDefinition"]["StaticHyperParameters"]
+    assert "lr" not in static
+    assert static["n"] == "2"
+    assert "ddp_launcher.py" in uploaded_bundle({"HyperParameters": static})
+
+
+def test_a_pipeline_takes_parameters(aws, script):
+    boto3.client("s3").create_bucket(Bucket="pipelines")
+    session = PipelineSession(default_bucket="pipelines")
+    rate, instance = ParameterFloat("rate", 0.1), ParameterString("instance", "ml.g5.xlarge")
+    estimator = make_estimator(
+        script=script, instance=instance, role=ROLE, spot=True, hyperparameters={"lr": rate}, sagemaker_session=session
+    )
+    with pytest.warns(UserWarning, match="PipelineSession"):
+        step = TrainingStep("train", step_args=estimator.fit({"train": "s3://bucket/data"}))
+    pipeline = Pipeline("p", parameters=[rate, instance], steps=[step], sagemaker_session=session)
+    arguments = json.loads(pipeline.definition())["Steps"][0]["Arguments"]
+    assert arguments["ResourceConfig"]["InstanceType"] == {"Get": "Parameters.instance"}
+    assert "Parameters.rate" in json.dumps(arguments["HyperParameters"]["lr"])
+    assert "PipelineExecutionId" in json.dumps(arguments["CheckpointConfig"])
+    assert "CreateTrainingJob" not in aws
+
+
+def test_telemetry_is_off_without_a_defaults_file(aws, script, monkeypatch):
+    monkeypatch.delenv("SAGEMAKER_USER_CONFIG_OVERRIDE")
+    monkeypatch.delenv("SAGEMAKER_ADMIN_CONFIG_OVERRIDE")
+    monkeypatch.setattr("sagemaker.telemetry.telemetry_logging._send_telemetry_request", lambda *_: pytest.fail("sent"))
+    make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE).fit(wait=False)
+    assert "CreateTrainingJob" in aws
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"instnace": "x"}, "Did you mean instance"),
+        ({"role": None}, "needs an execution role"),
+        ({"instance_type": "ml.g5.xlarge"}, "the same setting"),
+        ({"script": None, "smtc": True, "transformers_version": "4.17"}, "4.21.1 or later"),
+    ],
+)
+def test_refusals(script, keywords, message):
+    with pytest.raises(JobError, match=message):
+        make_estimator(**{"script": script, "instance": "ml.g5.xlarge", "role": ROLE, **keywords})

@@ -1,0 +1,95 @@
+import io
+import tarfile
+
+import pytest
+
+from sm_launch import JobError, bundle, sources
+from sm_launch.api import prepare
+from sm_launch.backends.files import hand_over, unpack
+from sm_launch.spec import make_spec
+from tests.support import write
+
+OURS = {"ddp_launcher.py", "smtc_launcher.py", "inference.py"}
+
+
+def shipped(tmp_path, script, **job):
+    bundle.pack(prepare(make_spec({"script": script, **job})).contents, tmp_path / "bundle.tar.gz")
+    with tarfile.open(tmp_path / "bundle.tar.gz") as tar:
+        assert all(member.isfile() for member in tar)
+        files = {member.name: tar.extractfile(member).read() for member in tar}
+    return {name: data for name, data in files.items() if name not in OURS and not name.startswith("_sm_launch/")}
+
+
+def test_ignore_files_and_what_is_never_shipped(tmp_path):
+    repository = tmp_path / "repository"
+    root = repository / "src"
+    left_out = """.env .env.local .git/config env/pyvenv.cfg env/lib/x.py __pycache__/a.pyc .mypy_cache/x big.bin a.log
+        private/key deep/local.txt out/model.bin""".split()
+    kept = ["train.py", "keep.log", "local.txt", "deep/code.py", "café 東京.txt"]
+    for name in [*left_out, *kept]:
+        write(root / name, "")
+    write(repository / ".git" / "HEAD", "")
+    write(repository / ".gitignore", "*.log\r\n/local.txt\n!\n")
+    (root / ".smignore").write_bytes("*.bin\nprivate/\n!keep.log\ntrain.py\n.*ignore".encode("utf-16"))
+    write(root / "deep" / ".gitignore", "local.txt")
+    (root / ".git" / "config").rename(root / "__pycache__" / "config")
+    (root / ".git").rmdir()
+    assert sorted(shipped(tmp_path, root / "train.py", output_dir=root / "out")) == sorted(kept)
+
+
+def test_a_source_folder_that_its_repository_ignores_is_still_shipped(tmp_path):
+    write(tmp_path / "repository" / ".git" / "HEAD", "")
+    write(tmp_path / "repository" / ".gitignore", "scratch/")
+    write(tmp_path / "repository" / "scratch" / "helper.py", "")
+    assert set(shipped(tmp_path, write(tmp_path / "repository" / "scratch" / "a.py", ""))) == {"a.py", "helper.py"}
+
+
+def test_links_are_packed_as_their_targets(tmp_path):
+    script = write(tmp_path / "src" / "train.py", "")
+    write(tmp_path / "src" / ".git" / "config", "")
+    (tmp_path / "src" / "lib").symlink_to(write(tmp_path / "elsewhere" / "a.py", "A").parent)
+    (tmp_path / "src" / "b.py").symlink_to(tmp_path / "elsewhere" / "a.py")
+    (tmp_path / "src" / "settings").symlink_to(write(tmp_path / ".env", "SECRET=1"))
+    assert shipped(tmp_path, script) == {"train.py": b"", "lib/a.py": b"A", "b.py": b"A"}
+
+
+@pytest.mark.parametrize(("target", "message"), [("nowhere", "link to nothing"), (".", "link to a folder above")])
+def test_a_bad_link_is_refused(tmp_path, target, message):
+    (tmp_path / "link").symlink_to(target)
+    with pytest.raises(JobError, match=message):
+        shipped(tmp_path, write(tmp_path / "train.py", ""))
+
+
+def test_a_users_file_is_never_replaced_by_ours(tmp_path):
+    write(tmp_path / "ddp_launcher.py", "print('mine')")
+    with pytest.raises(JobError, match="a name that sm-launch uses"):
+        shipped(tmp_path, write(tmp_path / "train.py", ""))
+
+
+def test_a_huge_folder_is_refused(tmp_path):
+    with open(tmp_path / "sparse", "wb") as file:
+        file.truncate(sources.MOST_BYTES + 1)
+    with pytest.raises(JobError, match="5 GiB"):
+        shipped(tmp_path, write(tmp_path / "train.py", ""))
+
+
+def test_the_trainer_ships_only_the_pins_that_its_image_lacks():
+    def pins(instance):
+        return prepare(make_spec({"instance": instance})).contents.get("requirements.txt", b"")
+
+    assert b"transformers==4.56.2" in pins("ml.m5.large")
+    assert pins("ml.g5.xlarge") == b""
+
+
+def test_unpacking_never_writes_outside(tmp_path):
+    with tarfile.open(tmp_path / "archive.tar", "w") as tar:
+        tar.addfile(tarfile.TarInfo("../outside"), io.BytesIO())
+    with pytest.raises(tarfile.TarError, match="outside"):
+        unpack(tmp_path / "archive.tar", tmp_path / "folder")
+    assert not (tmp_path / "outside").exists()
+
+
+def test_a_model_never_overwrites_another(tmp_path):
+    places = [hand_over(write(tmp_path / "new" / "w", text).parent, tmp_path / "out", "run") for text in "abc"]
+    assert places == [tmp_path / "out", tmp_path / "out" / "run", tmp_path / "out" / "run-2"]
+    assert [(place / "w").read_text() for place in places] == ["a", "b", "c"]
