@@ -39,7 +39,7 @@ class Checkpoints:
         self._ranks = Ranks()
         self._host = os.environ.get("SM_CURRENT_HOST") or socket.gethostname()
         self._good: set[int] = set()
-        self._spared: set[int] = set()
+        self._spared: int | None = None
         self._signalled = self._stopping = False
         self._saved = self._agreed = time.monotonic()
         self._steps_apart = self._steps_left = 1
@@ -121,7 +121,7 @@ class Checkpoints:
             return
         oldest_kept = sorted(self._good)[-self._keep]
         for step in self._steps():
-            if step < oldest_kept and step not in self._spared and (self._path(step) / seals.BEGUN).exists():
+            if step < oldest_kept and step != self._spared and (self._path(step) / seals.BEGUN).exists():
                 shutil.rmtree(self._path(step), ignore_errors=True)
 
     def _on_each_host(self, action: Callable[..., Any], *arguments: Any) -> list[tuple[str, Any]]:

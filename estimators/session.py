@@ -80,8 +80,8 @@ def make_session(region: str | None) -> sagemaker.Session:
     if region is None:
         raise refusal("no AWS region is set.", "Give --region (or region=), or set AWS_DEFAULT_REGION.")
     if default and default.region_name == region:
-        session = _BotoSession.__new__(_BotoSession)
-        vars(session).update(vars(default))
+        session = copy.copy(default)
+        session.__class__ = _BotoSession
     else:
         session = _BotoSession(region_name=region)
         if default:

@@ -14,7 +14,7 @@ HOSTS = 2
 OPTIONS = {
     "max_steps": "24",
     "per_device_train_batch_size": "8",
-    "max_seq_length": "128",
+    "max_seq_length": "64",
     "learning_rate": "5e-5",
     "max_eval_examples": "128",
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from sm_launch.entry_points.hf import hardware, renames, spot
+from sm_launch.entry_points.hf import hardware, renames, saving
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.job import Job
 from sm_launch.entry_points.hf.requirements import release
@@ -55,16 +55,13 @@ def _defaults(given: dict[str, Any], job: Job, known: set[str]) -> dict[str, Any
     evaluation = given.get(eval_option, "steps" if "eval_steps" in given else "no")
     defaults = {
         eval_option: evaluation,
-        "save_strategy": "steps" if "save_steps" in given else "no",
-        "save_on_each_node": True,  # hosts share no disk
+        "save_strategy": "steps" if "save_steps" in given or job.spot else "no",
         "disable_tqdm": True,
         "log_level": "error",
         "log_level_replica": "error",
         "logging_nan_inf_filter": False,  # it hides divergence, and waits for the GPU at each batch
         "report_to": "none",
     }
-    if job.spot:
-        defaults.update(spot.DEFAULTS)
     if given.get("load_best_model_at_end"):
         if evaluation == "no" and eval_option in given:
             raise UsageError("--load_best_model_at_end needs evaluations. Set --eval_strategy to steps or epoch.")
@@ -96,4 +93,4 @@ def fit_to_run(args: TrainingArguments, given: dict[str, Any], job: Job, total_s
     if "logging_steps" not in given:
         args.logging_steps = min(math.ceil(total_steps / 60), 50)
     if job.spot and "save_steps" not in given and not args.load_best_model_at_end:
-        args.save_steps = spot.save_steps(total_steps)
+        args.save_steps = saving.spot_save_steps(total_steps)

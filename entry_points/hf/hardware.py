@@ -58,6 +58,30 @@ def add_up(numbers: Sequence[float], args: TrainingArguments) -> list[float]:
     return sums.tolist()
 
 
+def copy_from_first(model: torch.nn.Module, args: TrainingArguments) -> None:
+    """Give every worker rank 0's weights."""
+    if args.world_size == 1:
+        return
+    weights = [parameter.data for parameter in model.parameters()]
+    if args.device.type == "xla":
+        import torch_xla.core.xla_model as xm
+
+        # The compiler's torch-xla has no broadcast.
+        xm.all_reduce(xm.REDUCE_SUM, [weight.mul_(float(args.process_index == 0)) for weight in weights])
+        return
+    for weight in weights:
+        dist.broadcast(weight, 0)
+
+
+def compilations(device: torch.device) -> int:
+    """How many graphs XLA has compiled so far."""
+    if device.type != "xla":
+        return 0
+    from torch_xla.debug import metrics
+
+    return (metrics.metric_data("CompileTime") or [0])[0]
+
+
 def end_graph(device: torch.device) -> None:
     """Run what XLA has recorded, so that each batch reuses one compiled graph."""
     if device.type == "xla":

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+from pathlib import Path
 from typing import Any, Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerState, TrainingArguments
 
 from sm_launch.entry_points.hf import hardware
 from sm_launch.entry_points.hf.batches import IGNORED, Batches, Examples, Schedule, Share
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.families import FAMILIES
+from sm_launch.entry_points.hf.saving import Saver
 
 
 class TokenTrainer(Trainer):
@@ -36,9 +39,6 @@ class TokenTrainer(Trainer):
         uses_every_weight = model.config.model_type in FAMILIES and model.config.tie_word_embeddings
         if uses_every_weight and args.ddp_find_unused_parameters is None:
             args.ddp_find_unused_parameters = False  # the search costs time at each step
-        if hasattr(model, "should_save_on_this_rank"):
-            # Transformers 5 writes weights on rank 0 alone, in spite of save_on_each_node.
-            model.should_save_on_this_rank = lambda is_main_process: is_main_process
         super().__init__(
             model=model,
             args=args,
@@ -72,6 +72,21 @@ class TokenTrainer(Trainer):
         if self.args.max_steps > 0:
             return self.args.max_steps
         return math.ceil(self.args.num_train_epochs * self.schedule.steps_per_epoch)
+
+    def run(self, saver: Saver, checkpoint: Path | None) -> float:
+        """Train from the checkpoint to the end, and return the seconds that it took."""
+        self._saver = saver
+        self.add_callback(saver)
+        if checkpoint and (checkpoint / "trainer_state.json").is_file():
+            self.state: Any = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
+        if self.state.global_step >= self.total_steps:
+            # Resumed at its last step, the Trainer would take one step too many.
+            self._load_from_checkpoint(str(checkpoint))
+            return 0.0
+        return self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None).metrics["train_runtime"]
+
+    def _save_checkpoint(self, *args: Any, **keywords: Any) -> None:
+        self._saver.save(self.state, functools.partial(super()._save_checkpoint, *args, **keywords))
 
     def get_train_dataloader(self) -> Any:
         args = self.args

@@ -23,6 +23,7 @@ class Options:
     max_eval_examples: int | None = None
     mlm_probability: float = 0.15
     fast_path: str = "auto"
+    save_seconds: float | None = None
     # Transformers 5's name. The trainer orders its own batches, so it holds on every release.
     train_sampling_strategy: str = "random"
 
@@ -35,6 +36,7 @@ _CHOICES = {
 _POSITIVE = (
     "max_seq_length",
     "max_eval_examples",
+    "save_seconds",
     "per_device_train_batch_size",
     "per_device_eval_batch_size",
     "gradient_accumulation_steps",

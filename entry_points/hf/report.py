@@ -12,6 +12,8 @@ from typing import Any
 import huggingface_hub.utils
 import transformers
 
+from sm_launch.entry_points.hf import hardware
+
 _CELLS = 20
 
 
@@ -34,6 +36,7 @@ class Report(transformers.TrainerCallback):
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
         self._last_progress = -math.inf
+        self._compilations = 0
 
     def say(self, *lines: str) -> None:
         if self._speaks:
@@ -56,6 +59,11 @@ class Report(transformers.TrainerCallback):
             control.should_log = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        # Each compilation takes seconds or minutes, so a count that keeps growing is what to look for in a slow job.
+        compilations = hardware.compilations(args.device) if "loss" in logs else 0
+        if compilations > self._compilations:
+            self._compilations = compilations
+            self.say(f"XLA has compiled {compilations} graphs by step {state.global_step}.")
         now = time.monotonic()
         if "loss" in logs and (now - self._last_progress >= 1 or state.global_step >= state.max_steps):
             self._last_progress = now

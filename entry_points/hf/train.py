@@ -20,7 +20,7 @@ if release(transformers.__version__) < OLDEST:
         "Choose a newer image, or train with your own script."
     )
 
-from sm_launch.entry_points.hf import arguments, corpus, fast_path, hardware, options, pretrained, spot
+from sm_launch.entry_points.hf import arguments, corpus, fast_path, hardware, options, pretrained, saving
 from sm_launch.entry_points.hf.job import Job
 from sm_launch.entry_points.hf.loop import TokenTrainer, data_seed
 from sm_launch.entry_points.hf.mlm import MaskedExamples
@@ -58,20 +58,23 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     arguments.fit_to_run(args, given, job, trainer.total_steps)
 
     before = trainer.measure()
-    checkpoint = spot.resume_point(args, job.spot, trainer.total_steps)
+    seconds = saving.timer_seconds(ours.save_seconds, given, job.spot)
+    saver = saving.Saver(args, seconds, trainer.schedule.steps_per_epoch, report)
+    checkpoint = saver.resume_point()
     report.say(
         f"Training for {trainer.total_steps:,} steps of {trainer.schedule.step_size} examples "
-        f"on {args.world_size} x {args.device.type}" + (f", resuming from {checkpoint}." if checkpoint else ".")
+        f"on {args.world_size} x {args.device.type}."
     )
-    result = trainer.train(resume_from_checkpoint=checkpoint)
+    runtime = trainer.run(saver, checkpoint)
+    saver.load_best(trainer)
 
     metrics = {
         "eval_loss_before": before["eval_loss"],
         **trainer.measure(),
         "train_loss": trainer.mean_train_loss(),
-        "train_runtime": result.metrics["train_runtime"],
+        "train_runtime": runtime,
         "train_examples": len(training),
-        "global_step": result.global_step,
+        "global_step": trainer.state.global_step,
         "fast_path": obstacle is None,
     }
     report.finish(metrics, job.output_dir)

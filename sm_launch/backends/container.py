@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +64,7 @@ class Container:
         start = ["-m", entry_point.removesuffix(".py")] if (self.code / "setup.py").exists() else [entry_point]
         return [python, *start, *self._toolkit_arguments()]
 
-    def environment(self, ports: tuple[int, int]) -> dict[str, str]:
+    def environment(self, python: str, ports: tuple[int, int]) -> dict[str, str]:
         rehearsal = self._rehearsal
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED) or k.startswith(_INHERITED)
@@ -82,6 +84,7 @@ class Container:
             "MASTER_PORT": str(ports[0]),
             "SM_LAUNCH_CONTROL_PORT": str(ports[1]),
             "SM_LAUNCH_PROCS": str(rehearsal.workers),
+            "SM_DLC_TORCH_VERSION": _torch_version(python),
             "SM_LAUNCH_REHEARSAL": "1",
         }
 
@@ -166,6 +169,12 @@ class Container:
             **{f"hp_{key}": value for key, value in self._options.items()},
         }
         return {f"SM_{name.upper()}": as_variable(value) for name, value in variables.items()}
+
+
+@functools.cache
+def _torch_version(python: str) -> str:
+    probe = [python, "-c", "import importlib.metadata as m; print(m.version('torch'))"]
+    return subprocess.run(probe, capture_output=True, text=True).stdout.strip()
 
 
 def _cores() -> int:

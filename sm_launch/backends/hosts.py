@@ -74,7 +74,7 @@ def run_hosts(
                     launcher = subprocess.Popen(
                         container.command(python),
                         cwd=container.code,
-                        env={**container.environment(ports), mark: "1", "SM_LAUNCH_LIFELINE": str(lifeline)},
+                        env={**container.environment(python, ports), mark: "1", "SM_LAUNCH_LIFELINE": str(lifeline)},
                         stdin=subprocess.DEVNULL,
                         stdout=pipe,
                         stderr=subprocess.STDOUT,

@@ -1,14 +1,14 @@
 """The built-in trainer on the Transformers releases in AWS's images, and its models on the serving image's."""
 
 import json
-import shutil
+import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.engines.environments import python_for
-from tests.entry_points.hf.running import assert_same_weights, flags, run_workers, write_text
+from tests.entry_points.hf.running import assert_same_weights, flags, run_workers, sync, write_text
 from tests.tiny_model import make_tiny_model
 
 COMPILER = "transformers-4.21.1"
@@ -101,11 +101,22 @@ def test_a_spot_job_resumes_to_the_same_bits(image, tmp_path, channels):
     words = flags(model=model, max_steps=9, gradient_accumulation_steps=2, save_steps=5, max_seq_length=24)
     environment = {**channels, "SM_LAUNCH_SPOT": 1, "SM_LAUNCH_STATIC_SHAPES": int(image == COMPILER)}
     unbroken = run_workers(tmp_path / "unbroken", words, environment, hosts=2, python=python_for(image))
-    for name in (f"host-{host}/checkpoints/checkpoint-5" for host in range(2)):
-        shutil.copytree(unbroken.folder / name, tmp_path / "resumed" / name)
+    for host in range(2):
+        sync(unbroken.folder, host, 5, tmp_path / "resumed")
     resumed = run_workers(tmp_path / "resumed", words, environment, hosts=2, python=python_for(image))
-    assert "checkpoint-5." in resumed.outputs[0]
+    assert "resuming from checkpoint-5" in resumed.outputs[0]
+    assert resumed.metrics["train_loss"] == unbroken.metrics["train_loss"]
     assert_same_weights(resumed, unbroken, 0)
+
+
+@pytest.mark.parametrize("image", [COMPILER, IMAGES[-1]])
+def test_the_best_model_is_loaded_on_hosts_that_share_no_disk(image, tmp_path, channels):
+    # Asked for the highest loss, the best is the first evaluation's.
+    words = flags(model=make_tiny_model(tmp_path / "tiny"), max_steps=12, learning_rate=3e-3, eval_steps=2)
+    words += flags(load_best_model_at_end=True, greater_is_better=True)
+    run = run_workers(tmp_path / "run", words, channels, hosts=2, python=python_for(image))
+    *during, final = re.findall(r"metric eval_loss=(\S+)", run.outputs[0])
+    assert final == during[0] != during[-1]
 
 
 @pytest.mark.parametrize("image", IMAGES[1:])

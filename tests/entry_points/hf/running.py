@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -33,6 +34,13 @@ def write_text(folder, lines, seed=0):
 def host_folders(folder, host=0):
     names = {"SM_MODEL_DIR": "model", "SM_OUTPUT_DATA_DIR": "output", "SM_LAUNCH_CHECKPOINT_DIR": "checkpoints"}
     return {variable: str(folder / f"host-{host}" / name) for variable, name in names.items()}
+
+
+def sync(folder, host, step, restarted):
+    """Give both hosts of a restarted job what one host had saved for a step, as S3 does."""
+    for each in range(2):
+        name = f"checkpoints/checkpoint-{step}"
+        shutil.copytree(folder / f"host-{host}" / name, restarted / f"host-{each}" / name, dirs_exist_ok=True)
 
 
 @dataclass
@@ -75,6 +83,7 @@ def run_workers(folder, arguments, environment, hosts=1, workers=1, python=sys.e
                 **os.environ,
                 **{name: str(value) for name, value in {**group, **environment}.items()},
                 **host_folders(folder, rank // workers),
+                "SM_CURRENT_HOST": f"host-{rank // workers}",
                 "MASTER_ADDR": "127.0.0.1",
                 "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
                 "OMP_NUM_THREADS": "1",

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -19,7 +18,7 @@ from sm_launch.entry_points.hf.batches import IGNORED, Batches, Share
 from sm_launch.entry_points.hf.corpus import tokenize
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.mlm import MaskedExamples
-from tests.entry_points.hf.running import Run, assert_same_weights, flags, host_folders, run_workers, write_text
+from tests.entry_points.hf.running import Run, assert_same_weights, flags, host_folders, run_workers, sync, write_text
 from tests.tiny_model import make_tiny_model
 
 # Plain SGD, unclipped: Adam and clipping would both hide a loss that is scaled wrongly.
@@ -44,6 +43,7 @@ def train(tmp_path_factory, tiny_folder, channels, capsys):
         folder = tmp_path_factory.mktemp("run")
         capsys.readouterr()
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("signal.signal", lambda *_: None)  # SIGTERM must still end the tests
             for name, value in {**channels, **host_folders(folder), **(environment or {})}.items():
                 patch.setenv(name, str(value))
             script.train(flags(**{"model": tiny_folder, "use_cpu": True, **options}), folder / "scratch")
@@ -136,11 +136,12 @@ def test_a_spot_job_resumes_to_the_same_bits_on_hosts_that_share_no_disk(channel
     unbroken = run_workers(tmp_path / "unbroken", arguments, environment, hosts=2)
     # The second host was cut off one checkpoint sooner than the first, within the second epoch.
     for host, steps in enumerate([(6, 8), (6,)]):
-        for name in (f"host-{host}/checkpoints/checkpoint-{step}" for step in steps):
-            shutil.copytree(unbroken.folder / name, tmp_path / "resumed" / name)
+        for step in steps:
+            sync(unbroken.folder, host, step, tmp_path / "resumed")
     resumed = run_workers(tmp_path / "resumed", arguments, environment, hosts=2)
 
-    assert re.search(r"resuming from .*checkpoint-6\.", resumed.outputs[0])
+    assert "checkpoint-8 cannot be used: it lacks rng_state_1.pth" in resumed.outputs[0]
+    assert "resuming from checkpoint-6" in resumed.outputs[0]
     assert_same_weights(resumed, unbroken, 0)
     assert resumed.metrics["train_loss"] == unbroken.metrics["train_loss"]
 

@@ -1,0 +1,105 @@
+"""The trainer's checkpoints: when to save, what to resume from, and the best model at the end.
+
+Rank 0 alone writes weights, and hosts share no disk while they run, so nothing here expects a file on another host.
+"""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any, Callable
+
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+from sm_launch.entry_points import seals
+from sm_launch.entry_points.checkpoints import Checkpoints
+from sm_launch.entry_points.hf import hardware
+from sm_launch.entry_points.hf.errors import UsageError
+from sm_launch.entry_points.hf.report import Report
+
+_SPOT_SECONDS, _OTHER_SECONDS = 300, 1800
+_KEPT = 3
+_WEIGHTS = (".safetensors", "pytorch_model.bin", ".index.json", "config.json")
+_METRICS = ("eval_loss", "eval_accuracy")
+
+
+def spot_save_steps(total_steps: int) -> int:
+    return min(math.ceil(total_steps / 10), 500)
+
+
+def timer_seconds(wanted: float | None, given: dict[str, Any], spot: bool) -> float | None:
+    if wanted or spot:
+        return wanted or _SPOT_SECONDS
+    return None if given.get("save_strategy") == "no" else _OTHER_SECONDS
+
+
+class _Checkpoints(Checkpoints):
+    def save_once(self, step: int, best: int | None, write: Callable[[], None]) -> None:
+        self._spared = best
+        if step not in self._good:
+            with self.saving(step):
+                write()
+
+    def fault_of_weights(self, step: int) -> str | None:
+        """What is wrong with rank 0's copy of a checkpoint's weights."""
+        fault = seals.fault(self._path(step), only=_WEIGHTS) if self._ranks.rank == 0 else None
+        return self._ranks.gather(fault)[0]
+
+
+class Saver(TrainerCallback):
+    """Takes over the Trainer's pruning and its choice of the best model, which both trust any folder that they see."""
+
+    def __init__(self, args: TrainingArguments, seconds: float | None, steps_per_epoch: int, report: Report) -> None:
+        self._args, self._steps_per_epoch, self._report = args, steps_per_epoch, report
+        self._metric = None
+        if args.load_best_model_at_end:
+            name = args.metric_for_best_model or "loss"
+            self._metric = name if name.startswith("eval_") else f"eval_{name}"
+            if self._metric not in _METRICS:
+                raise UsageError(f"--metric_for_best_model takes loss or accuracy, not {name!r}.")
+        self._sign = -1 if args.greater_is_better else 1
+        self._checkpoints = _Checkpoints(args.output_dir, every_seconds=seconds, keep=args.save_total_limit or _KEPT)
+        args.load_best_model_at_end, args.metric_for_best_model, args.save_total_limit = False, None, None
+
+    def resume_point(self) -> Path | None:
+        """The job's own newest checkpoint, or else the one that the user named."""
+        named = str(self._args.resume_from_checkpoint or "false")
+        return self._checkpoints.latest() or (None if named.lower() in ("true", "false") else Path(named))
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        control.should_save |= self._checkpoints.due()
+        if control.should_save:
+            # A resumed run would lack the losses since the last log, and the evaluation that ends this epoch.
+            control.should_log = True
+            by_epoch = (getattr(args, "eval_strategy", None) or args.evaluation_strategy) == "epoch"
+            control.should_evaluate |= by_epoch and state.global_step % self._steps_per_epoch == 0
+
+    def save(self, state: TrainerState, write: Callable[[], None]) -> None:
+        self._checkpoints.save_once(state.global_step, self._best(state), write)
+
+    def on_evaluate(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        control.should_save |= self._best(state) == state.global_step
+
+    def load_best(self, trainer: Any) -> None:
+        """Put the best evaluated weights into every rank's model, if the user asked for that."""
+        for value, step in self._ranking(trainer.state):
+            if step == trainer.state.global_step:
+                return
+            fault = self._checkpoints.fault_of_weights(step)
+            if fault:
+                self._report.say(f"warning: the best model, checkpoint-{step}, cannot be used: {fault}")
+                continue
+            if self._args.process_index == 0:
+                trainer._load_from_checkpoint(str(Path(self._args.output_dir, f"checkpoint-{step}")))
+            hardware.copy_from_first(trainer.model, self._args)
+            self._report.say(f"Keeping the best model, from step {step} ({self._metric}={self._sign * value:.4f}).")
+            return
+
+    def _best(self, state: TrainerState) -> int | None:
+        return next((step for _, step in self._ranking(state)), None)
+
+    def _ranking(self, state: TrainerState) -> list[tuple[float, int]]:
+        """The evaluated steps, best first. The log is the record, since it is saved with each checkpoint."""
+        entries = [entry for entry in state.log_history if self._metric in entry]
+        scores = {(self._sign * entry[self._metric], entry["step"]) for entry in entries}
+        return sorted(score for score in scores if math.isfinite(score[0]))
