@@ -22,12 +22,17 @@ _writing = threading.Lock()
 def emit(data: bytes) -> None:
     """Write whole lines to standard output. A reader that went away is no reason to stop the job."""
     with _writing, contextlib.suppress(OSError):
-        view = memoryview(data)
+        view = memoryview(_defused(data))
         while view:
             try:
                 view = view[os.write(1, view) :]
             except BlockingIOError:
                 select.select([], [1], [])
+
+
+def _defused(data: bytes) -> bytes:
+    """AWS's PyTorch toolkit reports success for a failed job if it finds this name in the output."""
+    return data.replace(b"gloo::EnforceNotMet", b"gloo EnforceNotMet")
 
 
 def say(text: str) -> None:
@@ -52,8 +57,7 @@ class FailureFile:
 
     def write(self, reason: str) -> None:
         reason = reason[:MOST_REASON]
-        # AWS's PyTorch toolkit reports success if it finds gloo's name for this error on standard error.
-        line = " ".join(reason.splitlines()).replace("gloo::EnforceNotMet", "gloo EnforceNotMet")
+        line = _defused(" ".join(reason.splitlines()).encode(errors="replace")).decode()
         if self._path and self._reserve:
             with contextlib.suppress(OSError):
                 with open(os.open(self._reserve, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:

@@ -19,6 +19,7 @@ class Environment:
     pins: tuple[str, ...]
     # None is an overlay: this Python, with the pins in front of this environment's packages, torch among them.
     python: str | None = None
+    conda: tuple[str, ...] = ()
 
 
 ENVIRONMENTS = {
@@ -26,6 +27,10 @@ ENVIRONMENTS = {
     "transformers-4.49.0": Environment(requirements("2.5.1", None)),
     "transformers-4.56.2": Environment(requirements("2.8.0", None)),
     "serving": Environment(("transformers==4.51.3", "tokenizers==0.21.4", "huggingface_hub==0.36.2")),
+    "toolkit-5.1.2": Environment(("sagemaker-training==5.1.2", "sagemaker-pytorch-training==3.0.0")),
+    "toolkit-newest": Environment(("sagemaker-training>=5.1.4", "sagemaker-pytorch-training==3.0.0")),
+    # torch-xla needs the torch that it was built for, and PyPI's build of that brings gigabytes of CUDA.
+    "xla": Environment(("torch-xla==2.9.0", *requirements("2.8.0", None)), python="3.11", conda=("pytorch-cpu=2.9",)),
 }
 
 
@@ -47,12 +52,13 @@ def _build(environment: Environment, folder: Path) -> None:
     python = folder / "bin" / "python"
     if environment.python is None:
         _run(sys.executable, "-m", "venv", "--without-pip", folder)
-    elif base := _find_python(environment.python):
+    elif not environment.conda and (base := _find_python(environment.python)):
         _run(base, "-m", "venv", folder)
     elif shutil.which("micromamba"):
-        _run("micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", f"python={environment.python}", "pip")
+        packages = [f"python={environment.python}", "pip", *environment.conda]
+        _run("micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", *packages)
     else:
-        missing(f"neither python{environment.python} nor micromamba is on PATH")
+        missing(f"micromamba is needed for {folder.name}, and is not on PATH")
 
     site = Path(_run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
     if environment.python is None:
