@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import re
 import shutil
 from pathlib import Path
@@ -10,28 +11,41 @@ from . import folders
 from .job import Job
 from .report import say
 
+_CHECKPOINT = r"checkpoint-\d+"
+_NOT_THE_MODEL = re.compile(rf"{_CHECKPOINT}|runs|logs|events\.out\..*")
+_NOT_WEIGHTS = (".json", ".txt", ".md", ".log", ".csv", ".yaml", ".jinja")
 
-def has_model() -> bool:
+
+class Saved(enum.IntEnum):
+    NOTHING = 0
+    # Checkpoints, logs or settings, and no weights beside them.
+    NO_FINAL_MODEL = 1
+    MODEL = 2
+
+
+def what_is_saved() -> Saved:
     model = folders.model()
-    return bool(model and any(path.is_file() for path in model.rglob("*")))
+    files = [path.relative_to(model) for path in model.rglob("*") if path.is_file()] if model else []
+    weights = (f for f in files if not (_NOT_THE_MODEL.fullmatch(f.parts[0]) or f.suffix in _NOT_WEIGHTS))
+    return Saved.MODEL if any(weights) else Saved.NO_FINAL_MODEL if files else Saved.NOTHING
 
 
-def finish_model(job: Job, add_handlers: bool) -> None:
-    """A hand-written estimator's model folder is left as its script wrote it."""
+def finish_model(job: Job, saved: Saved, leads: bool) -> None:
+    """``saved`` is the most that any host has. A hand-written estimator's folder is left as its script wrote it."""
     model, output = folders.model(), folders.output_data()
-    if not (job.bundled and model and model.is_dir()):
+    if not (job.bundled and model and model.is_dir() and saved):
         return
-    checkpoints = [path for path in model.iterdir() if path.is_dir() and re.fullmatch(r"checkpoint-\d+", path.name)]
-    # Where checkpoints are all that the leader saved, they are the model.
-    only_checkpoints = add_handlers and len(checkpoints) == len(list(model.iterdir()))
-    if checkpoints and output and not only_checkpoints:
+    checkpoints = [path for path in model.iterdir() if path.is_dir() and re.fullmatch(_CHECKPOINT, path.name)]
+    if checkpoints and output and saved == Saved.MODEL:
         (output / "checkpoints").mkdir(parents=True, exist_ok=True)
         for path in checkpoints:
             shutil.move(str(path), str(output / "checkpoints" / path.name))
         say(f"moved {len(checkpoints)} checkpoint folders from the model to the output's checkpoints/")
-    if add_handlers:
-        for name in job.manifest.serving_files:
-            _copy_if_absent(job.launcher.parent / name, model / "code" / name)
+    elif checkpoints and leads:
+        say("warning: the model folder holds checkpoints and no final model, so they stay. Save one at its top.")
+    if leads:
+        for name, source in job.manifest.serving_files.items():
+            _copy_if_absent(job.launcher.parent / source, model / "code" / name)
 
 
 def _copy_if_absent(source: Path, target: Path) -> None:

@@ -49,7 +49,9 @@ def ddp_command(python: str, cluster: Cluster, workers: int, worker: Sequence[st
     words = [python, "-m", "torch.distributed.launch"]
     for name, value in options.items():
         words += [f"--{name}", str(value)]
-    return Command([*words, "--use_env", "--", *worker], network_variables(cluster), workers)
+    # torch reads each word as a template, in which $local_rank is the rank and $$ is one dollar sign.
+    escaped = [word.replace("$", "$$") for word in worker]
+    return Command([*words, "--use_env", "--", *escaped], network_variables(cluster), workers)
 
 
 def xla_command(python: str, cluster: Cluster, workers: int, worker: Sequence[str], spawner: str | None) -> Command:

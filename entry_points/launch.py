@@ -134,12 +134,17 @@ def _xla_folders() -> list[Path]:
     return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
 
 
-def _xla_spawner(job: Job, xla_folders: list[Path], world_size: int) -> str | None:
-    present = [
+def xla_spawners(xla_folders: list[Path]) -> list[str]:
+    """Which of AWS's spawners a torch-xla has."""
+    return [
         name
         for name, module in XLA_MODULES.items()
         if any(any((folder / "distributed").glob(module.rpartition(".")[2] + "*")) for folder in xla_folders)
     ]
+
+
+def _xla_spawner(job: Job, xla_folders: list[Path], world_size: int) -> str | None:
+    present = xla_spawners(xla_folders)
     if job.manifest.xla_spawner in present:
         return job.manifest.xla_spawner
     if not present and world_size > 1:

@@ -31,8 +31,8 @@ class Manifest:
     xla_spawner: str | None = None
     # The user's values for variables that AWS's toolkit overwrites before a launcher starts.
     environment: dict[str, str] = field(default_factory=dict)
-    # The bundle's files that an endpoint needs.
-    serving_files: list[str] = field(default_factory=list)
+    # What an endpoint needs: each file's name in the model's code/, and its name in the bundle.
+    serving_files: dict[str, str] = field(default_factory=dict)
     join_timeout: float = JOIN_TIMEOUT
     stall_timeout: float = STALL_TIMEOUT
     stop_timeout: float = STOP_TIMEOUT

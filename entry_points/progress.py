@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import sys
 import threading
 from typing import Callable, Hashable, Iterator
 
+from . import folders
+
 # A loop that only waits for something visits a few places over and over. Work keeps reaching others.
 _PLACES_OF_A_WAIT = 4
+_MOST_FILES = 5000
 
 
 @contextlib.contextmanager
 def watch_progress(seconds: float, on_progress: Callable[[], None]) -> Iterator[None]:
-    """Look every ``seconds`` (0: never) whether collectives complete, or the calling thread moves through its code."""
+    """Look every ``seconds`` (0: never) for completed collectives, written files, or a move of the calling thread."""
     done, watched = threading.Event(), threading.get_ident()
 
     def watch() -> None:
-        collectives = None
+        counts = None
         places: collections.deque[Hashable] = collections.deque(maxlen=_PLACES_OF_A_WAIT)
         while not done.wait(seconds):
-            count, place = _collectives(), _place(watched)
-            if count != collectives or place not in places:
+            now, place = (_collectives(), _last_write()), _place(watched)
+            if now != counts or place not in places:
                 with contextlib.suppress(OSError):
                     on_progress()
             if place not in places:
                 places.append(place)
-            collectives = count
+            counts = now
 
     thread = threading.Thread(target=watch, daemon=True, name="sm-launch progress")
     if seconds:
@@ -48,6 +52,15 @@ def _collectives() -> int | None:
     except Exception:
         # No torch, no group yet, or a backend that keeps no count.
         return None
+
+
+def _last_write() -> float:
+    newest = 0.0
+    for folder in folders.written():
+        with contextlib.suppress(OSError):
+            for path in itertools.islice(folder.rglob("*"), _MOST_FILES):
+                newest = max(newest, path.lstat().st_mtime)
+    return newest
 
 
 def _place(thread: int) -> Hashable:

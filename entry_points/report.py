@@ -39,6 +39,14 @@ def say(text: str) -> None:
     emit(f"sm-launch: {text}\n".encode(errors="replace"))
 
 
+def own_reason() -> list[str]:
+    """What the script wrote into the failure file itself, as SageMaker's documentation tells it to."""
+    output = folders.output()
+    with contextlib.suppress(OSError), open(output / "failure" if output else os.devnull, errors="replace") as file:
+        return [text] if (text := file.read(MOST_REASON // 2).strip()) else []
+    return []
+
+
 class FailureFile:
     """``output/failure``. Its space is taken at the start, so that a full disk can be reported."""
 

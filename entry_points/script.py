@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import ast
-import importlib.util
+import functools
 import os
 import sys
 import types
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -22,8 +23,7 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
     sys.path[:] = [*dict.fromkeys([os.path.dirname(path), os.getcwd()]), *others]
     sys.argv = [script, *arguments]
     _offer_to_argparse(local_rank, xla)
-    if "click" in _imports(tree) and importlib.util.find_spec("click"):
-        _offer_to_click(local_rank)
+    sys.meta_path.insert(0, _ClickWatcher(local_rank))
 
     # XLA's spawners import a script and call _mp_fn. Its main block may well spawn workers itself.
     by_function = xla and _has_mp_fn(tree)
@@ -52,20 +52,27 @@ def _offer_to_argparse(local_rank: int, xla: bool) -> None:
     argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign, assignment]
 
 
-def _offer_to_click(local_rank: int) -> None:
-    command = importlib.import_module("click").Command
-    parse = command.parse_args
+class _ClickWatcher:
+    """An import hook that passes the rank to click's commands (typer's too), if the script ever imports click."""
 
-    def parse_args(self: Any, context: Any, args: list[str]) -> Any:
-        flags = [flag for option in self.params for flag in option.opts if flag in _RANK_FLAGS]
-        return parse(self, context, [*(f"{flag}={local_rank}" for flag in flags[:1]), *args])
+    def __init__(self, local_rank: int) -> None:
+        self._local_rank = local_rank
 
-    command.parse_args = parse_args
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name in ("click.core", "typer._click.core") else None
+        if spec:
+            spec.loader.exec_module = functools.partial(self._load, spec.loader.exec_module)
+        return spec
 
+    def _load(self, execute: Any, module: Any) -> None:
+        execute(module)
+        make_context, rank = module.Command.make_context, self._local_rank
 
-def _imports(tree: ast.Module) -> set[str]:
-    names = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
-    return names | {node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+        def with_rank(self: Any, info_name: Any, args: list[str], *rest: Any, **keywords: Any) -> Any:
+            flags = [flag for option in self.params for flag in option.opts if flag in _RANK_FLAGS]
+            return make_context(self, info_name, [*(f"{flag}={rank}" for flag in flags[:1]), *args], *rest, **keywords)
+
+        module.Command.make_context = with_rank
 
 
 def _has_mp_fn(tree: ast.Module) -> bool:

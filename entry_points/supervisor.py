@@ -14,6 +14,7 @@ import time
 from typing import Callable, NamedTuple
 
 from . import archive, folders, reasons
+from .archive import Saved
 from .channel import Message, number
 from .cluster import Cluster
 from .commands import Command
@@ -35,6 +36,7 @@ _STACK_SECONDS = 3.0
 class Verdict(NamedTuple):
     status: int
     reason: str = ""
+    saved: Saved = Saved.NOTHING
 
 
 class Supervisor:
@@ -49,7 +51,7 @@ class Supervisor:
         self._signals: list[int] = []
         self._verdict: Verdict | None = None
         self._failures: list[tuple[bool, float, str]] = []
-        self._saved: dict[str, bool] = {}
+        self._saved: dict[str, Saved] = {}
         self._places: dict[str, str] = {}
         self._started = False
         self._beat = self._peer_progress = time.monotonic()
@@ -147,7 +149,7 @@ class Supervisor:
     def _hear(self, host: str, message: Message) -> None:
         kind, text, now = message["kind"], str(message.get("text", ""))[:MOST_REASON], time.monotonic()
         if kind == "verdict":
-            self._decide(Verdict(int(number(message, "status")) % 256, text))
+            self._decide(Verdict(int(number(message, "status")) % 256, text, _saved(message)))
         elif kind == "lost":
             sign = f"has been silent for {SILENCE_SECONDS:g} s" if message.get("silent") else "closed its connection"
             role = " (the leader)" * (host == self._cluster.leader)
@@ -163,7 +165,7 @@ class Supervisor:
         elif kind == "beat":
             self._peer_progress = max(self._peer_progress, now - number(message, "quiet"))
         elif kind == "done":
-            self._saved[host] = bool(message.get("saved"))
+            self._saved[host] = _saved(message)
         elif kind == "dump":
             self._peers.send("place", text=self._workers.dump_stacks()[:MOST_REASON])
         elif kind == "place":
@@ -180,7 +182,7 @@ class Supervisor:
     def _judge(self) -> None:
         host = self._cluster.current
         if self._workers.status == 0 and host not in self._saved:
-            self._saved[host] = archive.has_model()
+            self._saved[host] = archive.what_is_saved()
             full = reasons.full_disk()
             if full:
                 cut = f"The disk of {full} on {host} is full, so what the job saved may be cut short. {DISK_ADVICE}"
@@ -194,7 +196,7 @@ class Supervisor:
             if time.monotonic() - when > (_CONSEQUENCE_SECONDS if consequence else _GATHER_SECONDS):
                 self._decide(Verdict(1, text))
         elif len(self._saved) == len(self._cluster.hosts):
-            self._decide(Verdict(0))
+            self._decide(Verdict(0, saved=max(self._saved.values())))
         elif self._stalled():
             self._fail_stalled()
 
@@ -220,7 +222,7 @@ class Supervisor:
     def _decide(self, verdict: Verdict) -> None:
         if not self._verdict:
             self._verdict = verdict
-            self._peers.send("verdict", status=verdict.status, text=verdict.reason[:MOST_REASON])
+            self._peers.send("verdict", status=verdict.status, text=verdict.reason[:MOST_REASON], saved=verdict.saved)
             if verdict.status:
                 # Written now, since SageMaker may not wait for this host once another has failed.
                 self._failure_file.write(verdict.reason)
@@ -240,12 +242,16 @@ class Supervisor:
 
     def _finish(self, verdict: Verdict) -> int:
         if verdict.status == 0:
-            if self._leads and not any(self._saved.values()) and folders.model():
+            if self._leads and not verdict.saved and folders.model():
                 say(
                     f"warning: the job saved no model. Only what is saved in $SM_MODEL_DIR ({folders.model()}) is kept."
                 )
-            archive.finish_model(self._job, add_handlers=self._leads and any(self._saved.values()))
-        elif verdict.status == STOPPED:
+            archive.finish_model(self._job, verdict.saved, self._leads)
+        elif verdict.status == STOPPED and self._leads:
             with contextlib.suppress(OSError):
-                archive.finish_model(self._job, add_handlers=self._leads and archive.has_model())
+                archive.finish_model(self._job, archive.what_is_saved(), leads=True)
         return verdict.status
+
+
+def _saved(message: Message) -> Saved:
+    return Saved(min(int(number(message, "saved")), Saved.MODEL))

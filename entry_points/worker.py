@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Sequence
 
 from . import reasons
+from .archive import finish_model, what_is_saved
 from .channel import encode
 from .cluster import Cluster
 from .commands import network_variables
@@ -88,10 +89,8 @@ def run_alone(job: Job, cluster: Cluster, index: int | None, xla: bool, failure:
             if not failure.exists:
                 failure.write(reasons.ended(who, status, time.monotonic() - started, lines).text)
             raise
-    if local_rank == 0:
-        from .archive import finish_model
-
-        finish_model(job, add_handlers=rank == 0)
+    if rank == 0:
+        finish_model(job, what_is_saved(), leads=True)
     return 0
 
 

@@ -19,7 +19,7 @@ from .channel import MOST_BYTES, Channel, decode
 from .commands import Command
 from .reasons import Failure
 from .relay import Relay
-from .report import emit, say
+from .report import emit, own_reason, say
 from .worker import SOCKET_VARIABLE, STACK_SIGNAL
 
 # How torch.distributed.launch and torch's own spawn report the first worker that failed.
@@ -190,6 +190,7 @@ class Workers:
         fatal = [i for i, line in enumerate(lines) if line.startswith("Fatal Python error")]
         if fatal and status < 0:
             lines = [*lines[: fatal[-1]][-4:], f"It {_place(lines[fatal[-1] :], 'Current thread')}."]
+        lines = own_reason() or lines
         self._on_failure(reasons.ended(self._name(worker), status, now - self._started, lines[-5:]), now)
 
     def _blame_from_spawner(self, status: int) -> None:

@@ -52,7 +52,10 @@ class _Launched(Framework):
                 # The starting model travels as model_uri, which tuners pass on too.
                 channels.pop(MODEL_CHANNEL, None)
             if inputs is not None:
-                channels.update(inputs if isinstance(inputs, dict) else {"train" if task else "training": inputs})
+                given = inputs if isinstance(inputs, dict) else {"train" if task else "training": inputs}
+                channels = given if self._plan and self._plan.uses_sample else {**channels, **given}
+            if task and "train" not in channels:
+                raise refusal("the built-in trainer reads the channel train.", "Call fit({'train': ...}).")
             inputs = {name: self._in_s3(place, name, job_name) for name, place in channels.items()} or None
         return super().fit(inputs, wait=wait, logs=logs, job_name=job_name, **rest)
 
@@ -205,7 +208,10 @@ def build(plan: Plan, session: Any, named: bool, **passed: Any) -> Framework:
     staging = None if "source_dir" in passed else tempfile.mkdtemp(prefix="sm-launch-bundle-")
     keywords.update({"source_dir": staging, **passed})
     keywords["hyperparameters"] = {**plan.hyperparameters(), **passed.get("hyperparameters", {})}
-    keywords["environment"] = {**plan.environment, **passed.get("environment", {})} or None
+    synced = (
+        {"SM_LAUNCH_CHECKPOINT_DIR": passed["checkpoint_local_path"]} if passed.get("checkpoint_local_path") else {}
+    )
+    keywords["environment"] = {**synced, **plan.environment, **passed.get("environment", {})} or None
     try:
         estimator = (HuggingFace if image.transformers else PyTorch)(**keywords)
     except BaseException:

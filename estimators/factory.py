@@ -66,7 +66,14 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework
     if session is not None:
         job["region"] = session.boto_region_name
     spec = combine(spec, {**job, "backend": "sagemaker"})
+    if not spec.script:
+        # Data usually comes only with fit, and must not get the default job's few steps.
+        spec = combine(spec, {"task": spec.task or "mlm"})
     plan = resolve(spec, survey(spec))
+    if "instance_type" in passed and "GPU_NUM_DEVICES" not in spec.environment:
+        # Each execution may have another instance type, so the launcher has to count the GPUs.
+        environment = {name: value for name, value in plan.environment.items() if name != "GPU_NUM_DEVICES"}
+        plan = plan.model_copy(update={"environment": environment})
     for warning in plan.warnings:
         print(warning, file=sys.stderr)
     return build(plan, session or make_session(plan.region), named=spec.name is not None, **passed)

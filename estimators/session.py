@@ -42,7 +42,8 @@ class _Session(sagemaker.Session):
             super().__init__(boto_session)
         except (ValueError, ValidationError) as error:
             problem = str(error).splitlines()[0]
-            raise refusal(f"the SageMaker SDK cannot start: {problem}.", "Check its defaults file.") from None
+            fix = "Check AWS_ENDPOINT_URL." if "endpoint" in problem else "Check its defaults file."
+            raise refusal(f"the SageMaker SDK cannot start: {problem}.", fix) from None
         # The SDK's telemetry goes straight to an AWS address with the account id. It is off unless asked for.
         settings = self.sagemaker_config
         settings.setdefault("SchemaVersion", "1.0")

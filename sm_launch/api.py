@@ -71,7 +71,7 @@ def finish(record: Record, console: Console, wait: bool) -> Run:
     if wait:
         backend.follow(record, console)
     else:
-        backend.detach(record)
+        backend.detach(record, console)
     return record.run
 
 

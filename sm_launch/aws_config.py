@@ -38,10 +38,15 @@ def configured_role() -> str | None:
 
 
 def configured_region() -> str | None:
+    """Also refuses a profile that does not exist, on which every AWS client would fail."""
     import botocore.session
     from botocore.exceptions import BotoCoreError
 
     try:
-        return os.environ.get("AWS_REGION") or botocore.session.Session().get_config_variable("region") or None
+        session = botocore.session.Session()
+        session.get_scoped_config()
+        return os.environ.get("AWS_REGION") or session.get_config_variable("region") or None
     except BotoCoreError as error:
-        raise refusal(f"the AWS configuration cannot be read: {error}.", "Mend it, or give --region.") from None
+        raise refusal(
+            f"the AWS configuration cannot be read: {error}.", "Check AWS_PROFILE and ~/.aws/config."
+        ) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import shutil
 import tarfile
 import time
@@ -43,30 +44,24 @@ def __getattr__(name):
 
 
 def collect(plan: Plan) -> Bundle:
-    bundle: Bundle = {}
-    if plan.source_dir:
-        outputs = [home(), *([Path(plan.output_dir)] if plan.output_dir else [])]
-        files = source_files(Path(plan.source_dir), plan.script, skip=outputs)
-        if plan.handlers:
-            files[plan.handlers] = Path(plan.source_dir, plan.handlers)
-        _refuse_clashes(files)
-        bundle.update(files)
-    ours: Bundle = {name: _ENTRY_POINTS / name for name in LAUNCHERS.values()}
-    if plan.handlers != _HANDLERS:
-        forwarder = _FORWARDER.format(path=plan.handlers).encode()
-        ours[_HANDLERS] = forwarder if plan.handlers else _ENTRY_POINTS / _HANDLERS
-    # Only a user's own handlers can need the user's code, or its requirements.
-    serving = [*ours, *(bundle if plan.handlers else set(bundle) & {"requirements.txt"})]
-    bundle.update(ours)
-    bundle[f"{OURS}/sm_launch/__init__.py"] = Path(__file__).with_name("__init__.py")
-    for path in sorted(_ENTRY_POINTS.rglob("*.py")):
-        bundle[f"{PACKAGE}/{path.relative_to(_ENTRY_POINTS).as_posix()}"] = path
-    if plan.handlers:
-        # They may be in the training script, which may import the checkpoint helper.
-        serving += [name for name in bundle if name.startswith(OURS)]
+    sources = source_files(Path(plan.source_dir), plan.script, skip=[home()]) if plan.source_dir else {}
+    _refuse_clashes(sources)
+    launchers = {name: _ENTRY_POINTS / name for name in LAUNCHERS.values()}
+    package = {f"{PACKAGE}/{p.relative_to(_ENTRY_POINTS).as_posix()}": p for p in sorted(_ENTRY_POINTS.rglob("*.py"))}
+    package[f"{OURS}/sm_launch/__init__.py"] = Path(__file__).with_name("__init__.py")
+    bundle: Bundle = {**sources, **launchers, **package}
+
+    # The user's handlers may be in the training script, which may import the checkpoint helper.
+    needed = [*sources, *package] if plan.handlers else _needed_by_requirements(sources)
+    serving = {name: name for name in [*needed, *launchers]}
+    if not plan.handlers:
+        serving[_HANDLERS] = f"{PACKAGE}/{_HANDLERS}"
+    elif plan.handlers != _HANDLERS:
+        serving[_HANDLERS] = f"{OURS}/forwarder.py"
+        bundle[serving[_HANDLERS]] = _FORWARDER.format(path=plan.handlers).encode()
     if plan.requirements:
         bundle["requirements.txt"] = "".join(f"{line}\n" for line in plan.requirements).encode()
-    bundle[MANIFEST] = _manifest(plan, sorted(set(serving))).to_json().encode()
+    bundle[MANIFEST] = _manifest(plan, serving).to_json().encode()
     return bundle
 
 
@@ -99,7 +94,17 @@ def stage(bundle: Bundle, folder: Path) -> None:
             shutil.copy(content, target)
 
 
-def _manifest(plan: Plan, serving_files: list[str]) -> Manifest:
+def _needed_by_requirements(sources: dict[str, Path]) -> list[str]:
+    """An endpoint installs the user's requirements, and a line of them may name any other file."""
+    if "requirements.txt" not in sources:
+        return []
+    is_local = re.search(
+        rb"(?m)^\s*(-[rcef]|--(req|con|edit|find)|\.|[\w.-]+/)|file:|\.whl", sources["requirements.txt"].read_bytes()
+    )
+    return list(sources) if is_local else ["requirements.txt"]
+
+
+def _manifest(plan: Plan, serving_files: dict[str, str]) -> Manifest:
     return Manifest(
         script=plan.script,
         options=dict(plan.options),

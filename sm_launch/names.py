@@ -15,7 +15,7 @@ def is_job_name(name: str) -> bool:
 
 def is_run_name(name: str) -> bool:
     """Whether the name can be a folder's, everywhere."""
-    return len(name.encode()) <= 200 and name.isprintable() and bool(re.fullmatch(r"[^./\\ -][^/\\]*", name))
+    return name.isprintable() and len(name.encode()) <= 200 and bool(re.fullmatch(r"[^./\\ -][^/\\]*", name))
 
 
 def tidy(text: str) -> str:

@@ -62,6 +62,7 @@ class Plan(_Frozen):
     # Keywords for the SDK's estimator, by the SDK's names.
     sagemaker: dict[str, Any] = {}
     rehearsal: Rehearsal | None = None
+    uses_sample: bool = False
     is_default_job: bool = False
     notes: tuple[str, ...] = ()
     warnings: tuple[Finding, ...] = ()

@@ -63,10 +63,11 @@ def resolve(spec: JobSpec, survey: Survey) -> Plan:
         region=survey.region,
         sagemaker=_sdk_keywords(spec),
         rehearsal=rehearsal,
+        uses_sample=survey.uses_sample,
         is_default_job=is_default_job,
         warnings=image_warnings(spec, instance, image, survey.facts, survey.has_requirements),
     )
-    return plan.model_copy(update={"notes": _notes(plan, survey)})
+    return plan.model_copy(update={"notes": _notes(plan)})
 
 
 def _refuse_contradictions(spec: JobSpec) -> None:
@@ -148,7 +149,9 @@ def _rehearsal(spec: JobSpec, survey: Survey, nodes: int) -> Rehearsal:
     def from_flag(key: Literal["nodes", "procs"]) -> int | None:
         return None if key in spec._origins else getattr(spec, key)
 
-    hosts, workers = from_flag("nodes") or min(nodes, 2), from_flag("procs") or 1
+    hosts, workers = from_flag("nodes") or min(nodes, 1 if survey.xla_is_single else 2), from_flag("procs") or 1
+    if survey.xla_is_single and hosts * workers > 1:
+        raise refusal("this torch-xla lacks AWS's spawners, so it rehearses one process.", "Drop --nodes and --procs.")
     if hosts * workers > MOST_REHEARSED_WORKERS:
         raise refusal(
             f"a rehearsal has at most {MOST_REHEARSED_WORKERS} workers, not {hosts * workers}.",
@@ -161,9 +164,12 @@ def _rehearsal(spec: JobSpec, survey: Survey, nodes: int) -> Rehearsal:
     )
 
 
-def _notes(plan: Plan, survey: Survey) -> tuple[str, ...]:
+def _notes(plan: Plan) -> tuple[str, ...]:
     notes, rehearsal = [], plan.rehearsal
-    if survey.uses_sample:
+    kept_back = [key for key in plan.options if key.startswith("sagemaker_")]
+    if kept_back:
+        notes.append(f"{', '.join(kept_back)} will not reach the script: such names are for AWS's toolkit.")
+    if plan.uses_sample:
         notes.append("No data was given, so this trains on Python's language reference. Add yours with --data.")
     if rehearsal and (rehearsal.hosts, rehearsal.workers) != (plan.nodes, plan.workers):
         notes.append(

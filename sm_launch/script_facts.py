@@ -12,6 +12,7 @@ from sm_launch.entry_points.arguments import Declared
 
 MOST_MODULES = 200
 MOST_SOURCE_BYTES = 2 << 20
+_HANDLERS = ("model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn")
 _SWITCH_ACTIONS = ("store_true", "store_false", "store_const", "append_const", "count")
 
 
@@ -19,19 +20,15 @@ _SWITCH_ACTIONS = ("store_true", "store_false", "store_const", "append_const", "
 class ScriptFacts:
     declared: dict[str, Declared] = field(default_factory=dict)
     uses_transformers: bool = False
-    has_model_fn: bool = False
 
 
 def read_script(script: Path, root: Path) -> ScriptFacts:
     """Read ``script`` and the modules under ``root`` that it imports. The nearest declaration of an option counts."""
     options: dict[str, Declared] = {}
-    uses_transformers = has_model_fn = False
+    uses_transformers = False
     queue = [script]
     for path in queue:
-        tree = _parse(path)
-        if path == script:
-            has_model_fn = any(isinstance(node, ast.FunctionDef) and node.name == "model_fn" for node in tree.body)
-        for node in ast.walk(tree):
+        for node in ast.walk(_parse(path)):
             if isinstance(node, ast.Call):
                 for key, declared in _declarations(node):
                     options.setdefault(key, declared)
@@ -42,7 +39,20 @@ def read_script(script: Path, root: Path) -> ScriptFacts:
                     bases = list(path.parents)[level - 1 : level] if level else [script.parent, root]
                     queue += [file for file in _files(module, bases) if file not in queue][: MOST_MODULES - len(queue)]
     unusual = {key: declared for key, declared in options.items() if declared != Declared(f"--{key}")}
-    return ScriptFacts(unusual, uses_transformers, has_model_fn)
+    return ScriptFacts(unusual, uses_transformers)
+
+
+def has_handlers(path: Path, is_script: bool) -> bool:
+    """Whether a module's top level binds a handler's name. In a training script only ``model_fn`` is a sure sign."""
+    names = set()
+    for node in _parse(path).body:
+        if isinstance(node, ast.FunctionDef):
+            names.add(node.name)
+        elif isinstance(node, ast.ImportFrom):
+            names.update(alias.asname or alias.name for alias in node.names)
+        elif isinstance(node, ast.Assign):
+            names.update(getattr(target, "id", "") for target in node.targets)
+    return bool(names & ({"model_fn"} if is_script else {*_HANDLERS, "*"}))
 
 
 def _parse(path: Path) -> ast.Module:

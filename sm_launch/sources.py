@@ -36,6 +36,16 @@ def source_files(root: Path, script: str, skip: Iterable[Path] = ()) -> dict[str
     return files
 
 
+def is_shipped(root: Path, file: Path) -> bool:
+    """Whether the ignore files let a file under ``root`` through."""
+    rules, path = _inherited_rules(root), root
+    for part in file.relative_to(root).parts:
+        rules, path = rules + _rules_in(path), path / part
+        if _is_ignored(path, path != file, rules):
+            return False
+    return file.is_file()
+
+
 def data_files(place: Path) -> dict[str, Path]:
     """A channel's files by their names in the channel: one file, or everything in a folder."""
     if not place.is_dir():
@@ -74,6 +84,9 @@ def _is_unwanted(path: Path, is_folder: bool) -> bool:
     names = {path.name, os.path.basename(os.path.realpath(path))} if path.is_symlink() else {path.name}
     if any(_NEVER.match_file(name + "/" * is_folder) for name in names):
         return True
+    if is_folder and os.path.exists(path / "code" / "smtc_launcher.py"):
+        # An earlier run's model, unless the folder is also a package of the user's.
+        return not any(path.glob("*.py"))
     return is_folder and any(os.path.exists(path / sign) for sign in ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"))
 
 

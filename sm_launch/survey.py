@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import os
 import shutil
+import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sm_launch import aws_config, names, sample
-from sm_launch.entry_points.launch import visible_gpus
+from sm_launch.entry_points.launch import visible_gpus, xla_spawners
 from sm_launch.errors import refusal, suggestion
 from sm_launch.plan import MODEL_CHANNEL
-from sm_launch.script_facts import ScriptFacts, read_script
+from sm_launch.script_facts import ScriptFacts, has_handlers, read_script
+from sm_launch.sources import is_shipped
 from sm_launch.spec import JobSpec, local_path
+
+_FIND_XLA = "import importlib.util as u; print(u.find_spec('torch_xla').submodule_search_locations[0])"
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Survey:
     role: str | None = None
     region: str | None = None
     gpus: tuple[str, ...] = ()
+    xla_is_single: bool = False
 
 
 def survey(spec: JobSpec) -> Survey:
@@ -44,19 +49,22 @@ def survey(spec: JobSpec) -> Survey:
         channels[MODEL_CHANNEL] = channel_place(spec.model, MODEL_CHANNEL, spec._where("model"))
     root, script = _find_script(spec) if spec.script else (None, None)
     facts = read_script(script, root) if root and script else ScriptFacts()
+    region = aws_config.configured_region() if spec.instance else None
+    python = _find_python(spec)
     return Survey(
         stamp=names.new_stamp(),
-        python=_find_python(spec),
+        python=python,
+        xla_is_single=spec.smtc and _xla_is_single(python),
         source_dir=str(root) if root else None,
         script=script.relative_to(root).as_posix() if root and script else None,
-        handlers=_find_handlers(root, script, facts) if root and script else None,
+        handlers=_find_handlers(root, script) if root and script else None,
         has_requirements=bool(root and (root / "requirements.txt").is_file()),
         facts=facts,
         channels=channels,
         uses_sample=uses_sample,
         output_dir=_check_output_dir(spec),
         role=spec.role or (aws_config.configured_role() if spec.instance else None),
-        region=spec.region or (aws_config.configured_region() if spec.instance else None),
+        region=spec.region or region,
         gpus=tuple(visible_gpus()) if spec.procs else (),
     )
 
@@ -107,9 +115,19 @@ def _find_script(spec: JobSpec) -> tuple[Path, Path]:
     return root, script
 
 
-def _find_handlers(root: Path, script: Path, facts: ScriptFacts) -> str | None:
-    candidates = [root / "inference.py", script.with_name("inference.py"), *[script] * facts.has_model_fn]
-    return next((path.relative_to(root).as_posix() for path in candidates if path.is_file()), None)
+def _find_handlers(root: Path, script: Path) -> str | None:
+    candidates = [path for path in (root / "inference.py", script.with_name("inference.py")) if is_shipped(root, path)]
+    found = (path for path in [*candidates, script] if has_handlers(path, is_script=path == script))
+    return next((path.relative_to(root).as_posix() for path in found), None)
+
+
+def _xla_is_single(python: str) -> bool:
+    """Whether the interpreter has a torch-xla that lacks AWS's spawners, and so can run only one process."""
+    try:
+        folders = subprocess.run([python, "-c", _FIND_XLA], capture_output=True, text=True).stdout.splitlines()
+    except OSError:
+        return False
+    return bool(folders) and not xla_spawners([Path(folder) for folder in folders])
 
 
 def _find_python(spec: JobSpec) -> str:

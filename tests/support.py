@@ -30,6 +30,7 @@ AWKWARD = {
     "sentence": "translate this text",
     "shell": 'it\'s "x" $HOME; ls',
     "json": '{"a": [1, null]}',
+    "dollars": "$$5 in ${local_rank}",
     "empty": "",
     "negative": "-1e-5",
     "zeros": "007",

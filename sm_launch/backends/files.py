@@ -46,6 +46,10 @@ def merge(folders: Iterable[Path], target: Path, newest_wins: bool = False) -> l
                 if not newest_wins:
                     clashes += [] if filecmp.cmp(path, target / name, shallow=False) else [name.as_posix()]
                     continue
+            if path.is_symlink() and (inside := Path(os.readlink(path))).is_relative_to(folder):
+                # The host's folder is about to go.
+                path.unlink()
+                path.symlink_to(os.path.relpath(inside, path.parent))
             os.replace(path, target / name)
         shutil.rmtree(folder, ignore_errors=True)
     return clashes

@@ -37,6 +37,9 @@ class Signals:
 
     received: list[int] = field(default_factory=list)
 
+    def ending(self) -> Ending | None:
+        return Ending(f"Stopped by {signal_name(self.received[0])}.", stopped=True) if self.received else None
+
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
         # Only the main thread may handle signals. One that is ignored, as under nohup, stays so.
@@ -65,7 +68,7 @@ def run_hosts(
     lifeline, held = os.pipe()
     launchers: list[subprocess.Popen[bytes]] = []
     relays: list[Relay] = []
-    with signals.caught(), _free_ports() as ports:
+    with _free_ports() as ports:
         try:
             for container in containers:
                 output, output_end = os.pipe()
@@ -96,10 +99,8 @@ def run_hosts(
         return Ending()
     if reclaimed:
         return Ending(reclaimed=True)
-    if signals.received:
-        return Ending(f"Stopped by {signal_name(signals.received[0])}.", stopped=True)
     stopped = STOPPED in statuses and all(status in (0, STOPPED) for status in statuses)
-    return Ending(_reason(containers, statuses, relays), stopped)
+    return signals.ending() or Ending(_reason(containers, statuses, relays), stopped)
 
 
 def _wait(

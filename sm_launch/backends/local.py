@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import signal
@@ -76,7 +77,7 @@ def restart(record: Record, console: Console) -> None:
         record.update(status="InProgress", failure_reason=None)
 
 
-def detach(record: Record) -> None:
+def detach(record: Record, console: Console) -> None:
     """Leave the rehearsal to a process of its own."""
     subprocess.Popen(
         [sys.executable, "-m", __name__, record.run.name],
@@ -93,24 +94,20 @@ def follow(record: Record, console: Console) -> Run:
     plan, signals = record.plan, Signals()
     assert plan.rehearsal
     containers = [Container(plan, plan.rehearsal, record.folder, index) for index in range(plan.rehearsal.hosts)]
-    with runs.locked(plan.name) as lock, _logging(record, console) as log:
+    with signals.caught(), runs.locked(plan.name) as lock, _logging(record, console) as log:
         try:
             ending = _attempt(record, containers, lock, log, signals, plan.rehearsal.interrupt_after)
             if ending.reclaimed:
                 log(b"sm-launch: rehearsing a spot reclaim: all hosts were killed, and start again\n")
                 ending = _attempt(record, containers, lock, log, signals, None)
-        except KeyboardInterrupt:
-            signals.received.append(signal.SIGINT)
-            ending = Ending("Stopped by SIGINT.", stopped=True)
         except (overlay.InstallError, OSError) as error:
-            ending = Ending(f"The rehearsal could not be set up: {error}")
-        with signals.caught():
-            try:
-                results = _collect(record, containers, log)
-            except OSError as error:
-                results, ending = {}, Ending(ending.failure or f"The job's results could not be stored: {error}")
-            status = "Stopped" if ending.stopped else "Failed" if ending.failure else "Completed"
-            run = record.update(status=status, failure_reason=ending.failure, **results)
+            ending = signals.ending() or Ending(f"The rehearsal could not be set up: {error}")
+        try:
+            results = _collect(record, containers, log, completed=not ending.failure)
+        except OSError as error:
+            results, ending = {}, Ending(ending.failure or f"The job's results could not be stored: {error}")
+        status = "Stopped" if ending.stopped else "Failed" if ending.failure else "Completed"
+        run = record.update(status=status, failure_reason=ending.failure, **results)
     if signal.SIGINT in signals.received:
         raise KeyboardInterrupt
     return run
@@ -138,8 +135,8 @@ def _attempt(
     python = record.plan.rehearsal.python
     if not record.plan.task:
         # The built-in trainer's pins are for the image, not for this machine.
-        python = overlay.install(python, containers[0].code, record.folder / "environment", log)
-    return run_hosts(containers, python, lock, log, signals, reclaim_after)
+        python = overlay.install(python, containers[0].code, record.folder / "environment", log, signals.received)
+    return signals.ending() or run_hosts(containers, python, lock, log, signals, reclaim_after)
 
 
 def _sync_checkpoints(record: Record, containers: list[Container]) -> Path:
@@ -148,7 +145,9 @@ def _sync_checkpoints(record: Record, containers: list[Container]) -> Path:
     return synced
 
 
-def _collect(record: Record, containers: list[Container], log: Callable[[bytes], None]) -> dict[str, Any]:
+def _collect(
+    record: Record, containers: list[Container], log: Callable[[bytes], None], completed: bool
+) -> dict[str, Any]:
     """Merge the hosts' folders and pack the model, as SageMaker does when a job ends."""
     _sync_checkpoints(record, containers)
     model, output = record.folder / "model", Path(record.run.output_dir)
@@ -161,14 +160,14 @@ def _collect(record: Record, containers: list[Container], log: Callable[[bytes],
             f"sm-launch: warning: several hosts saved {names}, and SageMaker keeps only one. Save on rank 0.\n".encode()
         )
     results: dict[str, Any] = {"metrics": _read_metrics(output / "metrics.json")}
-    if any(fresh.iterdir()) or not model.exists():
+    if completed or any(fresh.iterdir()) or not model.exists():
         shutil.rmtree(model, ignore_errors=True)
         os.rename(fresh, model)
         with tarfile.open(record.folder / "model.tar.gz", "w:gz", compresslevel=1) as archive:
             for path in sorted(model.iterdir()):
                 archive.add(path, path.name)
         results["model_dir"] = str(model)
-        if record.plan.output_dir and any(model.iterdir()):
+        if completed and record.plan.output_dir and any(model.iterdir()):
             results["model_dir"] = str(files.hand_over(model, Path(record.plan.output_dir), record.run.name))
     for name in ("hosts", "environment"):
         shutil.rmtree(record.folder / name, ignore_errors=True)
@@ -178,11 +177,15 @@ def _collect(record: Record, containers: list[Container], log: Callable[[bytes],
 def _read_metrics(path: Path) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
-            # NaN is not JSON, and would break whoever reads --json.
-            metrics = json.loads(file.read(_MOST_METRICS_BYTES), parse_constant=lambda name: None)
+            metrics = json.loads(file.read(_MOST_METRICS_BYTES), parse_constant=_finite, parse_float=_finite)
     except (OSError, ValueError, RecursionError):
         return {}
     return metrics if isinstance(metrics, dict) else {}
+
+
+def _finite(text: str) -> float | None:
+    """NaN and infinity are not JSON, and would break whoever reads --json."""
+    return float(text) if math.isfinite(float(text)) else None
 
 
 @contextlib.contextmanager

@@ -95,8 +95,10 @@ def restart(record: Record, console: Console) -> None:
     _create(record, client, console, undo=before.update)
 
 
-def detach(record: Record) -> None:
+def detach(record: Record, console: Console) -> None:
     """The job needs nothing more from this machine."""
+    if record.plan.output_dir:
+        console.say(f"warning: no one waits for the job, so its model will not be put in {record.plan.output_dir}.")
 
 
 def follow(record: Record, console: Console) -> Run:

@@ -33,7 +33,13 @@ def test_twenty_kills_change_no_weight(tmp_path, home, hosts, nothing_left):
         hosts,
         "--spot",
     ]
-    job += ["--hp=max_steps=600", "--hp=save_steps=4", "--hp=gradient_accumulation_steps=2", "--hp=learning_rate=1e-3"]
+    job += [
+        "--env=OMP_NUM_THREADS=1",
+        "--hp=max_steps=500",
+        "--hp=save_steps=4",
+        "--hp=gradient_accumulation_steps=2",
+        "--hp=learning_rate=1e-3",
+    ]
     unbroken = run_json(*job)
 
     leader = home / "runs" / "killed" / "hosts" / "algo-1" / "checkpoints"
@@ -58,6 +64,7 @@ def test_twenty_kills_change_no_weight(tmp_path, home, hosts, nothing_left):
             time.sleep(draw.uniform(0, 0.15))
             while moment == "saving" and newest("sm-launch-begun") <= newest("sm-launch-seal.json"):
                 assert process.poll() is None
+                time.sleep(0.001)
         # All are frozen before any dies, so that none gets to save or to tidy up.
         victims = processes_of(home) if moment == "starting" else everyone
         for number in (signal.SIGSTOP, signal.SIGKILL):

@@ -3,14 +3,18 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
+import subprocess
+import sys
 import textwrap
 import time
 
 import psutil
 import pytest
 
+from tests.conftest import missing
 from tests.support import make_hosts, processes_of, wait_until, with_dns, write
 
 pytestmark = pytest.mark.usefixtures("nothing_left")
@@ -159,9 +163,35 @@ def test_a_hang_dumps_every_ranks_stack(launch):
 
 
 def test_a_job_that_is_quiet_but_working_is_spared(launch):
-    body = "for step in range(24): time.sleep(0.5); dist.all_reduce(torch.ones(1))"
+    body = """
+    for step in range(20): time.sleep(0.5); dist.all_reduce(torch.ones(1))
+    for step in range(20): time.sleep(0.5); open(os.environ["SM_MODEL_DIR"] + "/weights", "w").write("w")
+    """
     hosts = launch(JOINED, body, SM_LAUNCH_STALL_TIMEOUT="8")
     assert [host.wait() for host in hosts] == [0, 0], hosts[0].log
+
+
+def test_a_reason_that_the_script_wrote_itself_is_kept(launch):
+    body = "open(os.environ['SAGEMAKER_BASE_DIR'] + '/output/failure', 'w').write('no such column'); sys.exit(3)"
+    assert failed(launch(PLAIN, body, count=1)).endswith("no such column")
+
+
+def test_a_disk_that_really_fills_fails_even_a_script_that_exits_0(launch, tmp_path):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        missing("this needs Linux's user namespaces")
+    body = """
+    try:
+        open(os.environ["SM_MODEL_DIR"] + "/weights", "wb").write(bytes(8_000_000))
+    except OSError:
+        pass
+    """
+    (host,) = make_hosts(tmp_path, 1)
+    # The model and the failure file share a small disk that only this launcher sees.
+    shell = """cd "$SAGEMAKER_BASE_DIR" && mkdir small && mount -t tmpfs -o size=4m none small && cd "$OLDPWD"
+        export SM_OUTPUT_DIR="$SAGEMAKER_BASE_DIR/small" SM_MODEL_DIR="$SAGEMAKER_BASE_DIR/small"
+        "$@"; status=$?; cp "$SM_OUTPUT_DIR/failure" "$SAGEMAKER_BASE_DIR/output"; exit $status"""
+    launch(PLAIN, body, hosts=[host], python=["unshare", "-rm", "sh", "-c", shell, "sh", sys.executable])
+    assert "is full, so what the job saved may be cut short" in failed([host])
 
 
 def test_out_of_gpu_memory_says_what_to_change_in_order(launch):

@@ -59,7 +59,8 @@ def test_efa_settings_and_the_users_own(tmp_path):
 
 def test_any_spelling_of_local_rank_gets_the_right_one(tmp_path):
     script = """
-    import argparse, click, os
+    import argparse, os, typer
+    click = __import__("click")
     ranks = []
     for flags, required in [(["--local_rank"], False), (["--local-rank"], True), ([], False)]:
         parser = argparse.ArgumentParser()
@@ -70,14 +71,18 @@ def test_any_spelling_of_local_rank_gets_the_right_one(tmp_path):
     @click.command()
     @click.option("--local_rank", type=int)
     def main(local_rank):
+        ranks.append(local_rank)
+    main(standalone_mode=False)
+
+    def typed(local_rank: int = -1):
         print("ranks", *ranks, local_rank)
-    main()
+    typer.run(typed)
     """
     (host,) = make_hosts(tmp_path, 1)
     host.start(cwd=write(tmp_path / "src" / "train.py", script).parent, SM_NUM_GPUS="2")
     assert host.wait() == 0, host.log
-    assert "rank 0] ranks 0 0 0 0" in host.log
-    assert "rank 1] ranks 1 1 1 1" in host.log
+    assert "rank 0] ranks 0 0 0 0 0" in host.log
+    assert "rank 1] ranks 1 1 1 1 1" in host.log
 
 
 @pytest.mark.parametrize("folder", [".", "entry_points"])

@@ -170,6 +170,16 @@ def test_local_data_and_model_are_uploaded(aws, tmp_path):
     assert read_s3(uris["model"] + "config.json") == b"{}"
 
 
+def test_data_that_comes_with_fit_gets_a_whole_run(aws):
+    estimator = make_estimator(instance="ml.g5.xlarge", role=ROLE, spot=True, checkpoint_local_path="/opt/ml/saved")
+    with pytest.raises(JobError, match="reads the channel train"):
+        estimator.fit({"training": "s3://bucket/data"})
+    estimator.fit({"train": "s3://bucket/data"}, wait=False)
+    request = aws["CreateTrainingJob"]
+    assert "max_steps" not in request["HyperParameters"]
+    assert request["Environment"]["SM_LAUNCH_CHECKPOINT_DIR"] == request["CheckpointConfig"]["LocalPath"]
+
+
 def test_changes_before_fit_are_shipped(aws, script):
     estimator = make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE, hyperparameters={"a": 1, "b": "x"})
     estimator.set_hyperparameters(a=0.5, b="two words; ls", c="text")
@@ -218,15 +228,15 @@ def test_a_pipeline_takes_parameters(aws, script):
     boto3.client("s3").create_bucket(Bucket="pipelines")
     session = PipelineSession(default_bucket="pipelines")
     rate, instance = ParameterFloat("rate", 0.1), ParameterString("instance", "ml.g5.xlarge")
-    estimator = make_estimator(
-        script=script, instance=instance, role=ROLE, spot=True, hyperparameters={"lr": rate}, sagemaker_session=session
-    )
+    job = {"script": script, "instance": instance, "role": ROLE, "spot": True, "smtc": True}
+    estimator = make_estimator(**job, hyperparameters={"lr": rate}, sagemaker_session=session)
     with pytest.warns(UserWarning, match="PipelineSession"):
         step = TrainingStep("train", step_args=estimator.fit({"train": "s3://bucket/data"}))
     pipeline = Pipeline("p", parameters=[rate, instance], steps=[step], sagemaker_session=session)
     arguments = json.loads(pipeline.definition())["Steps"][0]["Arguments"]
     assert arguments["ResourceConfig"]["InstanceType"] == {"Get": "Parameters.instance"}
     assert "Parameters.rate" in json.dumps(arguments["HyperParameters"]["lr"])
+    assert "GPU_NUM_DEVICES" not in arguments["Environment"]
     assert "PipelineExecutionId" in json.dumps(arguments["CheckpointConfig"])
     assert "CreateTrainingJob" not in aws
 

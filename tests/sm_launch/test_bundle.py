@@ -1,15 +1,17 @@
 import io
+import json
 import tarfile
 
 import pytest
 
 from sm_launch import JobError, bundle, sources
 from sm_launch.api import prepare
-from sm_launch.backends.files import hand_over, unpack
+from sm_launch.backends.files import hand_over, merge, unpack
 from sm_launch.spec import make_spec
 from tests.support import write
 
-OURS = {"ddp_launcher.py", "smtc_launcher.py", "inference.py"}
+OURS = {"ddp_launcher.py", "smtc_launcher.py"}
+DEFAULT = "_sm_launch/sm_launch/entry_points/inference.py"
 
 
 def shipped(tmp_path, script, **job):
@@ -24,8 +26,8 @@ def test_ignore_files_and_what_is_never_shipped(tmp_path):
     repository = tmp_path / "repository"
     root = repository / "src"
     left_out = """.env .env.local .git/config env/pyvenv.cfg env/lib/x.py __pycache__/a.pyc .mypy_cache/x big.bin a.log
-        private/key deep/local.txt out/model.bin""".split()
-    kept = ["train.py", "keep.log", "local.txt", "deep/code.py", "café 東京.txt"]
+        private/key deep/local.txt out/weights out/code/smtc_launcher.py""".split()
+    kept = ["train.py", "keep.log", "models/net.py", "local.txt", "deep/code.py", "café 東京.txt"]
     for name in [*left_out, *kept]:
         write(root / name, "")
     write(repository / ".git" / "HEAD", "")
@@ -34,7 +36,7 @@ def test_ignore_files_and_what_is_never_shipped(tmp_path):
     write(root / "deep" / ".gitignore", "local.txt")
     (root / ".git" / "config").rename(root / "__pycache__" / "config")
     (root / ".git").rmdir()
-    assert sorted(shipped(tmp_path, root / "train.py", output_dir=root / "out")) == sorted(kept)
+    assert sorted(shipped(tmp_path, root / "train.py", output_dir=root / "models")) == sorted(kept)
 
 
 def test_a_source_folder_that_its_repository_ignores_is_still_shipped(tmp_path):
@@ -79,6 +81,38 @@ def test_the_trainer_ships_only_the_pins_that_its_image_lacks():
 
     assert b"transformers==4.56.2" in pins("ml.m5.large")
     assert pins("ml.g5.xlarge") == b""
+
+
+@pytest.mark.parametrize(
+    ("files", "handlers", "served"),
+    [
+        ({"inference.py": "def predict_fn(data, model): ...", "other.py": ""}, "inference.py", {"other.py"}),
+        ({"inference.py": "print('a batch tool')"}, DEFAULT, set()),
+        ({"inference.py": "from a import *", ".smignore": "inference.py"}, DEFAULT, set()),
+        (
+            {"inference.py": "print('a batch tool')", "train.py": "from a import model_fn"},
+            "_sm_launch/forwarder.py",
+            set(),
+        ),
+        ({"requirements.txt": "-r other.txt", "other.txt": ""}, DEFAULT, {"other.txt"}),
+        ({"requirements.txt": "numpy>=1.2", "other.txt": ""}, DEFAULT, set()),
+    ],
+)
+def test_what_an_endpoint_gets(tmp_path, files, handlers, served):
+    for name, text in {"train.py": "", **files}.items():
+        write(tmp_path / name, text)
+    contents = prepare(make_spec({"script": tmp_path / "train.py"})).contents
+    serving = json.loads(contents["_sm_launch/manifest.json"])["serving_files"]
+    assert set(serving.values()) <= set(contents)
+    assert serving["inference.py"] == handlers
+    assert {name for name in serving if name.startswith("other")} == served
+
+
+def test_a_link_within_a_model_survives_the_merge(tmp_path):
+    (tmp_path / "host" / "best").parent.mkdir()
+    (tmp_path / "host" / "best").symlink_to(write(tmp_path / "host" / "weights", "w"))
+    merge([tmp_path / "host"], tmp_path / "model")
+    assert (tmp_path / "model" / "best").read_text() == "w"
 
 
 def test_unpacking_never_writes_outside(tmp_path):

@@ -75,9 +75,15 @@ def test_two_hosts_of_two_workers_reach_one_process_weights(tmp_path):
 
 
 def test_a_script_that_raises_fails_with_its_exception(tmp_path):
-    run = run_json("train", write(tmp_path / "train.py", "\nraise ValueError('bad [red] value')"), status=1)
+    script = """import os; open(os.environ['SM_MODEL_DIR'] + '/partial', 'w').write('x')
+open(os.environ['SM_OUTPUT_DATA_DIR'] + '/metrics.json', 'w').write('{"a": NaN, "b": 1e999, "c": 0.5}')
+raise ValueError('bad [red] value')"""
+    run = run_json("train", write(tmp_path / "train.py", script), "--output-dir", tmp_path / "out", status=1)
+    assert not (tmp_path / "out").exists()
+    assert Path(run["model_dir"], "partial").exists()
+    assert run["metrics"] == {"a": None, "b": None, "c": 0.5}
     assert run["status"] == "Failed"
-    assert run["failure_reason"] == "algo-1, rank 0 raised ValueError: bad [red] value (train.py, line 2)"
+    assert run["failure_reason"] == "algo-1, rank 0 raised ValueError: bad [red] value (train.py, line 3)"
     assert "script.py" not in run["log"]
 
 
@@ -103,6 +109,27 @@ def test_the_archive_has_the_model_and_handlers_and_no_checkpoints(tmp_path, hom
     assert Path(run["output_dir"], "checkpoints", "checkpoint-5", "state").exists()
     assert "several hosts saved weights" in run["log"]
     assert ask(run["model_dir"], "inference", "m") == "from algo-1"
+
+
+def test_checkpoints_that_are_the_only_weights_stay_together(tmp_path):
+    script = """
+    import os, pathlib
+    for name in (f"checkpoint-5/shard-{os.environ['RANK']}", "runs/events", "config.json"):
+        path = pathlib.Path(os.environ["SM_MODEL_DIR"], name)
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    """
+    run = run_json("train", write(tmp_path / "train.py", script), "--nodes", 2)
+    assert sorted(path.name for path in Path(run["model_dir"], "checkpoint-5").iterdir()) == ["shard-0", "shard-1"]
+    assert "no final model" in run["log"]
+
+
+def test_a_stop_during_an_install_ends_pip(tmp_path):
+    write(tmp_path / "src" / "setup.py", f"import time; open({str(tmp_path / 'building')!r}, 'w'); time.sleep(600)")
+    process = start("train", write(tmp_path / "src" / "train.py", ""), log=tmp_path / "log")
+    wait_until((tmp_path / "building").exists)
+    process.terminate()
+    assert json.loads(process.communicate()[0])["status"] == "Stopped"
 
 
 def test_requirements_and_setup_py_are_installed_beside_the_users_environment(tmp_path):

@@ -56,6 +56,21 @@ def test_a_rehearsal_uses_gpus_only_when_each_worker_can_have_one():
     assert plan(found={"gpus": ("0", "1", "2")}, procs=2, nodes=2).rehearsal.gpus == ()
 
 
+def test_a_torch_xla_without_spawners_rehearses_one_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(write(tmp_path / "torch_xla" / "__init__.py", "").parent.parent))
+    assert prepare(make_spec({"smtc": True})).plan.rehearsal.hosts == 1
+    with pytest.raises(JobError, match="rehearses one process"):
+        prepare(make_spec({"smtc": True, "nodes": 2}))
+    write(tmp_path / "torch_xla" / "distributed" / "xla_spawn.py", "")
+    assert prepare(make_spec({"smtc": True})).plan.rehearsal.hosts == 2
+
+
+def test_a_profile_that_does_not_exist_is_refused(monkeypatch):
+    monkeypatch.setenv("AWS_PROFILE", "nope")
+    with pytest.raises(JobError, match="Check AWS_PROFILE"):
+        prepare(make_spec({"instance": "ml.g5.xlarge", "region": "us-east-1"}))
+
+
 def test_the_framework_follows_the_scripts_imports():
     found = {"facts": ScriptFacts(uses_transformers=True)}
     assert plan(script="a.py", instance="ml.g5.xlarge").image.framework == "pytorch"
