@@ -48,6 +48,9 @@ def main(kind: str, launcher: str, index: int | None = None) -> int:
         failure.write(str(error))
     except OSError as error:
         failure.write_os_error(error)
+    except Exception as error:
+        failure.write(f"The launcher failed: {error!r}.")
+        raise
     finally:
         failure.release()
     return 1

@@ -37,9 +37,9 @@ class _BotoSession(boto3.Session):
 class _Session(sagemaker.Session):
     sagemaker_config: dict[str, Any]
 
-    def __init__(self, boto_session: boto3.Session) -> None:
+    def __init__(self, boto_session: boto3.Session, **clients: Any) -> None:
         try:
-            super().__init__(boto_session)
+            super().__init__(boto_session, **clients)
         except (ValueError, ValidationError) as error:
             problem = str(error).splitlines()[0]
             fix = "Check AWS_ENDPOINT_URL." if "endpoint" in problem else "Check its defaults file."
@@ -50,13 +50,16 @@ class _Session(sagemaker.Session):
         for key in ("SageMaker", "PythonSDK", "Modules"):
             settings = settings.setdefault(key, {})
         settings.setdefault("TelemetryOptOut", True)
+        _valid_settings.add(repr(self.sagemaker_config))  # The SDK has checked the rest, as it loaded it.
 
 
 class RecordingSession(_Session):
     """Keeps the request that ``fit`` would send. It has made-up credentials, so it never looks for real ones."""
 
     def __init__(self, region: str, account: str, defaults: dict[str, Any] | None) -> None:
-        super().__init__(boto3.Session("unused", "unused", region_name=region))
+        # Each client takes a while to make, and a request needs none of these.
+        unused = {f"sagemaker_{name}_client": object() for name in ("runtime", "featurestore_runtime", "metrics")}
+        super().__init__(boto3.Session("unused", "unused", region_name=region), **unused)
         self.sagemaker_config = copy.deepcopy(defaults or self.sagemaker_config)
         self.sagemaker_config.setdefault("SageMaker", {})["PythonSDK"] = {"Modules": {"TelemetryOptOut": True}}
         self.request: dict[str, Any] = {}
