@@ -108,7 +108,7 @@ def side_by_side(measure: Callable[[bool], float], repeats: int) -> tuple[float,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=9)
     repeats = parser.parse_args().repeats
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

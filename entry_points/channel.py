@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import json
+import signal
 import socket
 import time
 from typing import Any, Dict
 
 Message = Dict[str, Any]
 MOST_BYTES = 16384
+# Followed by the script and its arguments, this makes a launcher one worker.
+WORKER_FLAG = "--sm_launch_worker"
+# Where a worker finds its supervisor.
+SOCKET_VARIABLE = "SM_LAUNCH_SOCKET"
+# Asks a worker for its stacks. Not SIGUSR1 or SIGUSR2 where there is a choice: Slurm users' scripts handle those.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", 32) - 1
 
 
 class Channel:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import shlex
 from typing import Mapping, NamedTuple, Sequence
 
+from .channel import WORKER_FLAG
 from .cluster import Cluster
 from .instances import INSTANCES
 
-# Followed by the script and its arguments, this makes a launcher one worker.
-WORKER_FLAG = "--sm_launch_worker"
 XLA_MODULES = {"pytorchxla": "torch_xla.distributed.xla_spawn", "sm_dist": "torch_xla.distributed.sm_dist"}
 # AWS's PyTorch toolkit sets these in every job, whatever the user asked for.
 TOOLKIT_VARIABLES = ("NCCL_SOCKET_IFNAME", "NCCL_DEBUG", "NCCL_IB_DISABLE")

@@ -1,158 +1,21 @@
-"""What a launcher does when it is run: supervise this host, or be one worker."""
+"""What a launcher does when it is run. Each role imports only its own modules: both delay the first step."""
 
 from __future__ import annotations
 
-import importlib.util
-import os
-import socket
-import subprocess
 import sys
 from pathlib import Path
-from typing import Callable
 
-from . import folders
-from .cluster import Cluster, read_cluster
-from .commands import WORKER_FLAG, XLA_MODULES, Command, ddp_command, worker_words, xla_command
-from .errors import LaunchError
-from .job import Job, read_job
-from .manifest import OURS
-from .report import FailureFile, say
+from .channel import WORKER_FLAG
 
 
 def main(kind: str, launcher: str, index: int | None = None) -> int:
     """Run the ``ddp`` or ``smtc`` launcher. ``index`` is the local rank, when an XLA spawner calls."""
     argv, xla = sys.argv[1:], kind == "smtc"
-    # Workers and supervisors import only their own modules: both are on the way to the first step.
     if WORKER_FLAG in argv:
         from .worker import run_supervised
 
         script, *arguments = argv[argv.index(WORKER_FLAG) + 1 :]
         return run_supervised(Path(launcher).parent, script, arguments, index, xla)
+    from .host import run_host
 
-    started_by_aws = index is not None or any(
-        name in os.environ for name in ("OMPI_COMM_WORLD_RANK", "TORCHELASTIC_RUN_ID", "XRT_SHARD_ORDINAL")
-    )
-    failure = FailureFile(reserve=not started_by_aws)
-    try:
-        cluster = read_cluster()
-        job = read_job(Path(os.path.abspath(launcher)), argv)
-        _prepare_environment(job, cluster, xla, started_by_aws)
-        if started_by_aws:
-            from .worker import run_alone
-
-            return run_alone(job, cluster, index, xla, failure)
-        from .supervisor import Supervisor
-
-        return Supervisor(job, cluster, failure).run(_command_builder(job, cluster, xla))
-    except LaunchError as error:
-        failure.write(str(error))
-    except OSError as error:
-        failure.write_os_error(error)
-    except Exception as error:
-        failure.write(f"The launcher failed: {error!r}.")
-        raise
-    finally:
-        failure.release()
-    return 1
-
-
-def _prepare_environment(job: Job, cluster: Cluster, xla: bool, started_by_aws: bool) -> None:
-    environment = os.environ
-    under_toolkit = job.bundled or "sagemaker_pytorch_container" in environment.get("SM_FRAMEWORK_MODULE", "")
-    if under_toolkit and not started_by_aws:
-        # These are the toolkit's choices, not the user's, and must not outrank ours.
-        for name, forced in (("NCCL_IB_DISABLE", "1"), ("NCCL_DEBUG", "WARN")):
-            if environment.get(name) == forced:
-                del environment[name]
-    environment.update(job.manifest.environment)
-    environment.update(job.hyperparameter_variables())
-    environment.setdefault("SM_CURRENT_HOST", cluster.current)
-    environment.setdefault("PYTHONUNBUFFERED", "1")
-    checkpoints = folders.checkpoints()
-    if checkpoints:
-        checkpoints.mkdir(parents=True, exist_ok=True)
-        environment["SM_LAUNCH_CHECKPOINT_DIR"] = str(checkpoints)
-    if xla:
-        environment["SM_LAUNCH_STATIC_SHAPES"] = "1"
-    if job.bundled:
-        ours = str(job.launcher.parent / OURS)
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [ours, environment.get("PYTHONPATH")]))
-        sys.path.insert(1, ours)
-
-
-def _command_builder(job: Job, cluster: Cluster, xla: bool) -> Callable[[], Command]:
-    """Refuse now what cannot start. The command itself has to wait for the leader's address."""
-    workers = _worker_count(job, xla)
-    worker = worker_words(str(job.launcher), job.script, job.arguments)
-    xla_folders = _xla_folders() if xla else []
-    if xla and not xla_folders:
-        if not os.environ.get("SM_LAUNCH_REHEARSAL"):
-            raise LaunchError(
-                "smtc_launcher needs torch-xla, and this container has none. Use a Training Compiler image "
-                "(compiler_config, with a version that has one), or train with ddp_launcher.py."
-            )
-        say("torch-xla is not installed, so this trains without XLA: the compiler itself is not rehearsed")
-    spawner = _xla_spawner(job, xla_folders, workers * len(cluster.hosts)) if xla_folders else None
-
-    def build() -> Command:
-        if xla_folders:
-            return xla_command(sys.executable, cluster, workers, worker, spawner).with_choices(os.environ)
-        command = ddp_command(sys.executable, cluster, workers, worker)
-        names = {name for _, name in socket.if_nameindex()}
-        interface = ("lo0" if "lo0" in names else "lo") if cluster.on_one_machine else cluster.interface
-        if interface and interface in names:
-            command.variables["GLOO_SOCKET_IFNAME"] = interface
-        return command.with_choices(os.environ)
-
-    return build
-
-
-def _worker_count(job: Job, xla: bool) -> int:
-    """One worker a GPU, and one on a CPU, unless the job says otherwise."""
-    if job.manifest.workers and "SM_LAUNCH_PROCS" not in os.environ:
-        return job.manifest.workers
-    for name in ("SM_LAUNCH_PROCS", *["GPU_NUM_DEVICES"] * xla, "SM_NUM_GPUS"):
-        text = os.environ.get(name)
-        if text:
-            if not text.isdecimal():
-                raise LaunchError(f"{name} is {text!r}. Set it to a whole number.")
-            return max(1, int(text))
-    return max(1, len(visible_gpus()))
-
-
-def visible_gpus() -> list[str]:
-    """The ids of the GPUs that this process may use, found without importing torch."""
-    try:
-        listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    count = sum(line.startswith("GPU ") for line in listing.splitlines())
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
-    return [name for name in allowed.split(",") if name and name != "-1"][:count]
-
-
-def _xla_folders() -> list[Path]:
-    # Importing torch_xla would start its runtime in the supervisor.
-    spec = importlib.util.find_spec("torch_xla")
-    return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
-
-
-def xla_spawners(xla_folders: list[Path]) -> list[str]:
-    """Which of AWS's spawners a torch-xla has."""
-    return [
-        name
-        for name, module in XLA_MODULES.items()
-        if any(any((folder / "distributed").glob(module.rpartition(".")[2] + "*")) for folder in xla_folders)
-    ]
-
-
-def _xla_spawner(job: Job, xla_folders: list[Path], world_size: int) -> str | None:
-    present = xla_spawners(xla_folders)
-    if job.manifest.xla_spawner in present:
-        return job.manifest.xla_spawner
-    if not present and world_size > 1:
-        raise LaunchError(
-            f"{world_size} XLA workers need AWS's xla_spawn or sm_dist, and this torch-xla has neither. "
-            "Use a Training Compiler image, or one host with one worker."
-        )
-    return present[0] if present else None
+    return run_host(launcher, argv, index, xla)

@@ -6,10 +6,10 @@ The token tells this job's hosts from strays. It is no secret, and the line carr
 from __future__ import annotations
 
 import errno
-import hashlib
 import os
 import socket
 import time
+import zlib
 from typing import Any
 
 from .channel import Channel, Message
@@ -29,7 +29,7 @@ class Peers:
         self._cluster = cluster
         self.port = read_port("SM_LAUNCH_CONTROL_PORT", min(cluster.port + 1, 65535))
         identity = [os.environ.get("TRAINING_JOB_NAME", ""), *cluster.hosts]
-        self._token = hashlib.sha256("\n".join(identity).encode()).hexdigest()[:32]
+        self._token = zlib.crc32("\n".join(identity).encode())
         self.joined: dict[str, Channel] = {}
         self._seen = {cluster.current}
         self._strangers: list[Channel] = []

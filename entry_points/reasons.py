@@ -8,8 +8,8 @@ import signal
 from typing import NamedTuple, Sequence
 
 from . import folders
-from .report import DISK_ADVICE
 
+DISK_ADVICE = "Raise volume_size, or keep fewer checkpoints."
 _MOST_DETAIL = 560
 _FULL_BELOW_BYTES = 1 << 20
 
@@ -65,6 +65,10 @@ def ended(who: str, status: int, seconds: float, last_lines: Sequence[str]) -> F
     # torch ends a host's other workers with SIGTERM when one has failed.
     consequence = status == -signal.SIGTERM or (status != -signal.SIGKILL and bool(_CONSEQUENCE.search(output)))
     return Failure(_with_advice(text, output, who), consequence)
+
+
+def os_error(host: str, error: OSError) -> str:
+    return _with_advice(f"The launcher on {host} failed: {error}.", str(error), host)
 
 
 def is_library(file: str) -> bool:

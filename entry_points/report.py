@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import select
 import sys
@@ -14,7 +13,6 @@ from . import folders
 # SageMaker shows this much of the failure file.
 MOST_REASON = 1024
 REASON_MARK = "sm-launch: failure: "
-DISK_ADVICE = "Raise volume_size, or keep fewer checkpoints."
 
 _writing = threading.Lock()
 
@@ -74,10 +72,6 @@ class FailureFile:
                 os.replace(self._reserve, self._path)
         with _writing, contextlib.suppress(OSError):
             print(REASON_MARK + line, file=sys.stderr, flush=True)
-
-    def write_os_error(self, error: OSError) -> None:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        self.write(f"The disk is full: {error}. {DISK_ADVICE}" if full else f"The launcher failed: {error}.")
 
     def release(self) -> None:
         if self._reserve:

@@ -8,9 +8,9 @@ import functools
 import os
 import sys
 import types
-from importlib.machinery import PathFinder
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 _RANK_FLAGS = {"--local_rank", "--local-rank"}
 
@@ -23,7 +23,8 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
     sys.path[:] = [*dict.fromkeys([os.path.dirname(path), os.getcwd()]), *others]
     sys.argv = [script, *arguments]
     _offer_to_argparse(local_rank, xla)
-    sys.meta_path.insert(0, _ClickWatcher(local_rank))
+    click = functools.partial(_load_click, local_rank)
+    sys.meta_path.insert(0, _ImportHooks({"click.core": click, "typer._click.core": click}))
 
     # XLA's spawners import a script and call _mp_fn. Its main block may well spawn workers itself.
     by_function = xla and _has_mp_fn(tree)
@@ -52,27 +53,31 @@ def _offer_to_argparse(local_rank: int, xla: bool) -> None:
     argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign, assignment]
 
 
-class _ClickWatcher:
-    """An import hook that passes the rank to click's commands (typer's too), if the script ever imports click."""
+class _ImportHooks:
+    """Has a function stand in for the loading of a module, if the script ever imports that module."""
 
-    def __init__(self, local_rank: int) -> None:
-        self._local_rank = local_rank
+    def __init__(self, hooks: dict[str, Callable[[Any, Any], None]]) -> None:
+        self._hooks = hooks
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = PathFinder.find_spec(name, path) if name in ("click.core", "typer._click.core") else None
-        if spec:
-            spec.loader.exec_module = functools.partial(self._load, spec.loader.exec_module)
+        spec: Any = PathFinder.find_spec(name, path) if name in self._hooks else None
+        if not (spec and isinstance(spec.loader, SourceFileLoader)):
+            return None
+        spec.loader.exec_module = functools.partial(self._hooks[name], spec.loader.exec_module)  # type: ignore[method-assign]
         return spec
 
-    def _load(self, execute: Any, module: Any) -> None:
-        execute(module)
-        make_context, rank = module.Command.make_context, self._local_rank
 
-        def with_rank(self: Any, info_name: Any, args: list[str], *rest: Any, **keywords: Any) -> Any:
-            flags = [flag for option in self.params for flag in option.opts if flag in _RANK_FLAGS]
-            return make_context(self, info_name, [*(f"{flag}={rank}" for flag in flags[:1]), *args], *rest, **keywords)
+def _load_click(local_rank: int, load: Any, module: Any) -> None:
+    """Pass the rank to any command of click's, or typer's, that has the option."""
+    load(module)
+    make_context = module.Command.make_context
 
-        module.Command.make_context = with_rank
+    def with_rank(command: Any, info_name: Any, args: list[str], *rest: Any, **keywords: Any) -> Any:
+        flags = [flag for option in command.params for flag in option.opts if flag in _RANK_FLAGS]
+        words = [*(f"{flag}={local_rank}" for flag in flags[:1]), *args]
+        return make_context(command, info_name, words, *rest, **keywords)
+
+    module.Command.make_context = with_rank
 
 
 def _has_mp_fn(tree: ast.Module) -> bool:

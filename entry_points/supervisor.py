@@ -22,7 +22,7 @@ from .errors import LaunchError
 from .job import Job
 from .peers import SILENCE_SECONDS, Peers, bind
 from .reasons import Failure
-from .report import DISK_ADVICE, MOST_REASON, FailureFile, say
+from .report import MOST_REASON, FailureFile, say
 from .workers import Workers
 
 STOPPED = 128 + signal.SIGTERM
@@ -66,6 +66,8 @@ class Supervisor:
                     self._start(build_command())
             except LaunchError as error:
                 self._decide(Verdict(1, str(error)))
+            except OSError as error:
+                self._decide(Verdict(1, reasons.os_error(self._cluster.current, error)))
             while not self._verdict:
                 self._turn()
                 self._judge()
@@ -82,6 +84,8 @@ class Supervisor:
         def wait_for(missing: Callable[[], list[str]], trouble: str, pause: float) -> None:
             nonlocal told
             while not self._verdict and (hosts := missing()):
+                if self._failures:
+                    raise LaunchError(self._failures[0][2])
                 if time.monotonic() - began > timeout:
                     raise LaunchError(
                         f"{', '.join(hosts)} did not join within {timeout:g} s ({trouble}). Check that the hosts' "
@@ -185,8 +189,8 @@ class Supervisor:
             self._saved[host] = archive.what_is_saved()
             full = reasons.full_disk()
             if full:
-                cut = f"The disk of {full} on {host} is full, so what the job saved may be cut short. {DISK_ADVICE}"
-                self._report(Failure(cut), time.monotonic())
+                cut = f"The disk of {full} on {host} is full, so what the job saved may be cut short."
+                self._report(Failure(f"{cut} {reasons.DISK_ADVICE}"), time.monotonic())
             if not self._leads:
                 self._peers.send("done", saved=self._saved[host])
         if not self._leads:

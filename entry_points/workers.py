@@ -15,12 +15,11 @@ from dataclasses import dataclass
 from typing import Callable
 
 from . import folders, processes, reasons
-from .channel import MOST_BYTES, Channel, decode
+from .channel import MOST_BYTES, SOCKET_VARIABLE, STACK_SIGNAL, Channel, decode
 from .commands import Command
 from .reasons import Failure
 from .relay import Relay
 from .report import emit, own_reason, say
-from .worker import SOCKET_VARIABLE, STACK_SIGNAL
 
 # How torch.distributed.launch and torch's own spawn report the first worker that failed.
 _SPAWNER_REPORT = re.compile(

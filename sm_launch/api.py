@@ -10,7 +10,6 @@ from typing import Any
 from sm_launch import bundle, runs
 from sm_launch.console import Console
 from sm_launch.describe import describe_plan, headline
-from sm_launch.errors import refusal
 from sm_launch.plan import Plan
 from sm_launch.resolve import resolve
 from sm_launch.runs import Record, Run
@@ -58,8 +57,7 @@ def start(prepared: Prepared, console: Console) -> Record:
 
 def restart(name: str, console: Console) -> Record:
     record = runs.load(name)
-    if record.run.status == "Completed":
-        raise refusal(f"the run {name} has completed.", f"Its model is at {record.run.model_dir}.")
+    record.refuse_if_completed()
     record.restore_secrets()
     _backend(record.plan).restart(record, console)
     console.say(f"Resuming {name} from the checkpoints in {record.run.checkpoint_dir}")

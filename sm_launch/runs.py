@@ -69,6 +69,10 @@ class Record:
         write_atomically(self.folder / "run.json", json.dumps(data, indent=1))
         return self.run
 
+    def refuse_if_completed(self) -> None:
+        if self.run.status == "Completed":
+            raise refusal(f"the run {self.run.name} has completed.", f"Its model is at {self.run.model_dir}.")
+
     def restore_secrets(self) -> None:
         """Take the values that the record does not hold from this process's environment."""
         hidden = list(self.secrets)

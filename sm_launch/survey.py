@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sm_launch import aws_config, names, sample
-from sm_launch.entry_points.launch import visible_gpus, xla_spawners
+from sm_launch.entry_points.host import visible_gpus, xla_spawners
 from sm_launch.errors import refusal, suggestion
 from sm_launch.plan import MODEL_CHANNEL
 from sm_launch.script_facts import ScriptFacts, has_handlers, read_script

@@ -74,6 +74,7 @@ def restart(record: Record, console: Console) -> None:
     record.plan = record.plan.model_copy(update={"rehearsal": unbroken})
     # The hosts of a run whose sm-launch was killed take a few seconds to save and end.
     with runs.locked(record.run.name, patience=12):
+        runs.load(record.run.name).refuse_if_completed()
         record.update(status="InProgress", failure_reason=None)
 
 

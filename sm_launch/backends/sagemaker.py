@@ -86,7 +86,7 @@ def restart(record: Record, console: Console) -> None:
         raise refusal(f"the run {record.run.name} is still going.", "Wait for it to end, or stop it.")
     if status == "Completed":
         record.update(status="Completed")
-        raise refusal(f"the run {record.run.name} has completed.", f"Its model is at {record.run.model_dir}.")
+        record.refuse_if_completed()
     before = dataclasses.replace(record)
     name = names.stamped(names.unstamped(record.run.name), names.new_stamp())
     hyperparameters = {**record.request["HyperParameters"], "sagemaker_job_name": json.dumps(name)}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
+import gc
 import json
 import sys
 
@@ -17,6 +19,9 @@ _UsageError = typer.BadParameter.__mro__[1]
 
 
 def main() -> None:
+    # Importing the SDK makes millions of objects, none of them garbage, which Python would search again and again.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     arguments = sys.argv[1:] or ["--help"]
     try:
         sys.exit(app(arguments, prog_name="sm-launch", standalone_mode=False) or 0)

@@ -67,6 +67,15 @@ def test_a_host_that_never_comes_is_named(launch, tmp_path, absent):
     )
 
 
+def test_a_host_that_dies_while_others_are_awaited_ends_the_wait(launch, tmp_path):
+    leader, follower = launch(PLAIN, "", hosts=make_hosts(tmp_path, 3)[:2])
+    wait_until(lambda: "hosts:" in leader.log and "hosts:" in follower.log)
+    time.sleep(1)
+    follower.process.kill()
+    follower.wait()
+    assert failed([leader], seconds=30).startswith("127.0.0.2 was lost")
+
+
 def test_a_name_that_never_resolves_is_named(launch, tmp_path):
     hosts, dns = make_hosts(tmp_path, names=["algo-1", "algo-2"])[:1], with_dns(tmp_path)
     write(tmp_path / "dns" / "algo-1", "")

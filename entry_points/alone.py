@@ -1,0 +1,55 @@
+"""A worker with no supervisor, because AWS's own runner has started one process a GPU."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import time
+
+from . import reasons
+from .archive import finish_model, what_is_saved
+from .cluster import Cluster
+from .commands import network_variables
+from .job import Job
+from .report import FailureFile, say
+from .script import run_script
+from .worker import explain, own_local_rank
+
+_MPI_NAMES = {"RANK": "RANK", "LOCAL_RANK": "LOCAL_RANK", "WORLD_SIZE": "SIZE", "LOCAL_WORLD_SIZE": "LOCAL_SIZE"}
+
+
+def run_alone(job: Job, cluster: Cluster, index: int | None, xla: bool, failure: FailureFile) -> int:
+    """Be the worker that AWS's runner (mpirun, torchrun or the XLA spawner) has started."""
+    environment = os.environ
+    if "OMPI_COMM_WORLD_RANK" in environment:
+        for ours, theirs in _MPI_NAMES.items():
+            if f"OMPI_COMM_WORLD_{theirs}" in environment:
+                environment[ours] = environment[f"OMPI_COMM_WORLD_{theirs}"]
+        environment.setdefault("MASTER_ADDR", environment.get("SMDATAPARALLEL_SERVER_ADDR", cluster.leader))
+        environment.setdefault("MASTER_PORT", str(cluster.port))
+    for name, value in network_variables(cluster).items():
+        environment.setdefault(name, value)
+    local_rank = own_local_rank(index)
+    per_host = int(environment.get("GPU_NUM_DEVICES") or 1)
+    rank = int(environment.get("RANK") or environment.get("XRT_SHARD_ORDINAL") or cluster.index * per_host + local_rank)
+    if local_rank == 0:
+        cluster.unresolved()
+        say(cluster.describe())
+    faulthandler.enable()
+    who, started = f"{cluster.current}, rank {rank}", time.monotonic()
+    try:
+        run_script(job.launcher.parent, job.script, job.arguments, local_rank, xla)
+    except Exception as error:
+        reason = reasons.raised(who, *explain(error))
+        if not failure.exists:
+            failure.write(reason.text)
+        return 1
+    except SystemExit as stop:
+        if stop.code:
+            status, lines = (stop.code, []) if isinstance(stop.code, int) else (1, [str(stop.code)])
+            if not failure.exists:
+                failure.write(reasons.ended(who, status, time.monotonic() - started, lines).text)
+            raise
+    if rank == 0:
+        finish_model(job, what_is_saved(), leads=True)
+    return 0
