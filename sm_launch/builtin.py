@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sm_launch import sample, zero
+from sm_launch import sample
 from sm_launch.entry_points.hf import extras
 from sm_launch.entry_points.hf.requirements import requirements, tensorboard_requirements
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan
 from sm_launch.spec import JobSpec, make_spec
+from sm_launch.steps import zero
 
 DEFAULT_TASK = "mlm"
 TENSORBOARD_VARIABLE = "SM_LAUNCH_TENSORBOARD_DIR"

@@ -33,6 +33,18 @@ class Rehearsal(_Frozen):
     interrupt_after: float | None = None
 
 
+class Trials(_Frozen):
+    """A job that its launchers repeat."""
+
+    # The logs are named <stamp>_<n>.log.
+    stamp: str
+    # One a trial.
+    seeds: tuple[int, ...]
+    # The script's option that takes the seed, if it has one.
+    seed_option: str | None = None
+    clears_caches: bool = False
+
+
 class ChannelData(_Frozen):
     """What a check found in one of the built-in trainer's channels."""
 
@@ -76,6 +88,7 @@ class Plan(_Frozen):
     inputs: dict[str, str] = {}
     output_dir: str | None = None
     timeouts: Launcher = Launcher()
+    trials: Trials | None = None
     # The job at full size. Without an instance there is only the rehearsal.
     instance: str | None = None
     nodes: int = 1

@@ -5,13 +5,14 @@ from __future__ import annotations
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
-from sm_launch import builtin, catalog, inputs, metrics, money, names, nccl, rules, sample, scaling, sharding, zero
+from sm_launch import builtin, catalog, metrics, money, names, rules, sample
 from sm_launch.choose_image import choose_image
 from sm_launch.compiling import Compiling, choose_compiling
 from sm_launch.entry_points.instances import Instance
 from sm_launch.errors import Finding, collecting, refusal
 from sm_launch.plan import TRAINER, Plan, Rehearsal
 from sm_launch.spec import JobSpec
+from sm_launch.steps import inputs, nccl, scaling, sharding, throughput, trials, zero
 from sm_launch.survey import Survey, choose_backend
 
 MOST_REHEARSED_WORKERS = 32
@@ -76,7 +77,7 @@ def resolve(spec: JobSpec, survey: Survey) -> Plan:
         warnings=(*found, *compiling.warnings),
     )
     plan = plan.adding(notes=_notes(plan))
-    for step in (inputs, scaling, nccl, sharding, zero):
+    for step in (inputs, scaling, nccl, sharding, zero, throughput, trials):
         refused: list[Finding] = []
         with collecting(refused):
             plan = step.apply(plan, spec, survey)

@@ -18,6 +18,7 @@ from sm_launch.errors import CHECK_NAMES, Finding, JobError, suggestion
 MOST_ARGUMENT_BYTES = 100_000
 _DAY = 24 * 3600
 MOST_RUN_SECONDS = 28 * _DAY
+MOST_TRIALS = 100
 
 
 def _text(value: Any) -> Any:
@@ -110,6 +111,9 @@ class JobSpec(_Strict):
     nccl: dict[str, Text | None] = {}
     spot: bool = False
     budget: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    trials: Annotated[int, Field(ge=1, le=MOST_TRIALS)] | None = None
+    clear_caches: bool = False
+    throughput_run: bool = False
     skip_checks: Words = ()
     framework: Literal["huggingface", "pytorch"] | None = None
     transformers_version: Word | None = None

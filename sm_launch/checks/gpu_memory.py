@@ -10,7 +10,7 @@ from pathlib import Path
 from sm_launch.errors import Finding
 from sm_launch.model_shapes import find_shape
 from sm_launch.plan import MODEL_CHANNEL, Plan
-from sm_launch.sharding import advice
+from sm_launch.steps.sharding import advice
 from sm_launch.workload import GIB, Choice, Typed, workload_of
 
 _PLAIN: Choice = None, "none"

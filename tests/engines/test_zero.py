@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from sm_launch import zero
 from sm_launch.plan import Plan, Rehearsal
+from sm_launch.steps import zero
 from tests.engines.environments import python_for
 from tests.entry_points.hf.running import SGD, Materials, assert_same_weights, run_cases
 

@@ -2,13 +2,13 @@ import re
 
 import pytest
 
-from sm_launch import sharding
 from sm_launch.entry_points.instances import INSTANCES
 from sm_launch.errors import JobError
 from sm_launch.memory_estimate import Step, estimate
 from sm_launch.model_shapes import shape_by_name, shape_for
 from sm_launch.resolve import resolve
 from sm_launch.spec import make_spec
+from sm_launch.steps import sharding
 from sm_launch.survey import Survey
 
 A10G, L40S, A100S = "ml.g5.xlarge", "ml.g6e.4xlarge", "ml.p4d.24xlarge"
