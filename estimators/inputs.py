@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from sm_launch import bundle
+from sm_launch.analysis.program import read_program
 from sm_launch.checks.job import Job
 from sm_launch.checks.review import downloaded, offline_findings, refuse_errors, with_findings
 from sm_launch.console import Console
 from sm_launch.describe import describe_cost, describe_data
 from sm_launch.errors import Finding, collecting
 from sm_launch.plan import Plan
-from sm_launch.program import read_program
 from sm_launch.spec import JobSpec
 from sm_launch.survey import channel_place
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from sm_launch.analysis.facts import ScriptFacts
 from sm_launch.catalog import TRAINING_IMAGES, Framework, Image, has_kernels, has_smddp
 from sm_launch.entry_points.hf.requirements import OLDEST, release
 from sm_launch.entry_points.instances import Instance
 from sm_launch.errors import refusal
-from sm_launch.script_facts import ScriptFacts
 from sm_launch.spec import JobSpec
 
 

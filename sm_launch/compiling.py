@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from sm_launch.analysis.facts import ScriptFacts
 from sm_launch.catalog import Image
 from sm_launch.entry_points.hf.requirements import release
 from sm_launch.errors import Finding, refusal
-from sm_launch.script_facts import ScriptFacts
 from sm_launch.spec import JobSpec
 
 _BACKEND_VARIABLE = "ACCELERATE_DYNAMO_BACKEND"

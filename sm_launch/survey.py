@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Literal
 
 from sm_launch import aws_config, downloads, names, prices, sample
+from sm_launch.analysis.facts import ScriptFacts, has_handlers, read_script
+from sm_launch.analysis.program import Program, read_program
 from sm_launch.catalog import instance_named
 from sm_launch.entry_points.host import visible_gpus, xla_spawners
 from sm_launch.entry_points.manifest import input_channel
@@ -18,8 +20,6 @@ from sm_launch.errors import Finding, collecting, refusal, suggestion
 from sm_launch.memory_estimate import ModelShape
 from sm_launch.model_shapes import shape_for
 from sm_launch.plan import MODEL_CHANNEL, Price
-from sm_launch.program import Program, read_program
-from sm_launch.script_facts import ScriptFacts, has_handlers, read_script
 from sm_launch.sources import holds_data, is_shipped
 from sm_launch.spec import JobSpec, local_path
 

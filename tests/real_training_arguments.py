@@ -1,4 +1,4 @@
-"""Prints the installed Transformers' TrainingArguments in the terms of sm_launch/training_arguments.py, as JSON."""
+"""Prints the installed Transformers' TrainingArguments in the terms of analysis/training_arguments.py, as JSON."""
 
 import argparse
 import contextlib
@@ -53,7 +53,7 @@ def annotations():
 
 
 def assert_table_agrees(real):
-    from sm_launch.training_arguments import Release
+    from sm_launch.analysis.training_arguments import Release
 
     release = Release.nearest(real["release"], is_sure=True)
     assert release.is_sure, f"{real['release']} is not in the table"

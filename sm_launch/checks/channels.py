@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from sm_launch.checks import flow
-from sm_launch.checks.flow import last_name, text_of
+from sm_launch.analysis import flow
+from sm_launch.analysis.flow import last_name, text_of
 from sm_launch.checks.job import Job
 from sm_launch.errors import Finding
 

@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from sm_launch.checks import flow, gpu_memory
+from sm_launch.analysis import flow
+from sm_launch.analysis.program import Program
+from sm_launch.checks import gpu_memory
 from sm_launch.checks.job import Job
 from sm_launch.errors import Finding
-from sm_launch.program import Program
 from sm_launch.workload import TRUE
 
 _FIRST_WITH_BF16 = (8, 0)

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from sm_launch.analysis.flow import last_name, text_of
+from sm_launch.analysis.program import Program
 from sm_launch.checks import channels
-from sm_launch.checks.flow import last_name, text_of
 from sm_launch.checks.job import Job
 from sm_launch.errors import Finding
-from sm_launch.program import Program
 
 # These distribute, checkpoint and save only through names that the patterns below know. Any other library might.
 _KNOWN_LIBRARIES = frozenset(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from sm_launch.analysis.program import Program
 from sm_launch.bundle import Bundle
 from sm_launch.plan import Plan
-from sm_launch.program import Program
 
 
 @dataclass(frozen=True)

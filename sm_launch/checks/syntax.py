@@ -16,11 +16,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sm_launch.checks import flow
+from sm_launch.analysis import flow
+from sm_launch.analysis.program import MOST_MODULES, MOST_SOURCE_BYTES
 from sm_launch.checks.job import Job
 from sm_launch.errors import Finding
 from sm_launch.plan import Plan
-from sm_launch.program import MOST_MODULES, MOST_SOURCE_BYTES
 
 Version = tuple[int, int]
 _OLDEST, _NEWEST = (3, 7), (3, 14)

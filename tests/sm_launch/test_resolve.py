@@ -5,11 +5,11 @@ from sagemaker import image_uris
 from sagemaker.pytorch import TrainingCompilerConfig
 
 from sm_launch import JobError, catalog, names
+from sm_launch.analysis.facts import ScriptFacts
 from sm_launch.api import prepare
 from sm_launch.checks.review import refuse_errors
 from sm_launch.entry_points.instances import INSTANCES
 from sm_launch.resolve import resolve
-from sm_launch.script_facts import ScriptFacts
 from sm_launch.spec import make_spec
 from sm_launch.survey import Survey
 from tests import service_model

@@ -4,11 +4,11 @@ import venv
 import pytest
 
 from sm_launch import JobError
+from sm_launch.analysis.facts import ScriptFacts
 from sm_launch.backends import local
 from sm_launch.checks.review import refuse_errors
 from sm_launch.entry_points import reasons
 from sm_launch.resolve import resolve
-from sm_launch.script_facts import ScriptFacts
 from sm_launch.spec import make_spec
 from sm_launch.steps import zero
 from sm_launch.survey import Survey

@@ -1,4 +1,4 @@
-"""The options check through a whole review. test_options_truth.py holds its verdicts against the real parsers."""
+"""The options check through a whole review. analysis/test_against_parsers.py tests its verdicts."""
 
 import dataclasses
 import io
@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from sm_launch.analysis.training_arguments_table import RELEASES
 from sm_launch.catalog import TRAINING_IMAGES
 from sm_launch.checks import options
 from sm_launch.checks.review import draft, review
 from sm_launch.console import Console
 from sm_launch.spec import make_spec
-from sm_launch.training_arguments_table import RELEASES
 from tests import real_training_arguments
 from tests.support import write
 

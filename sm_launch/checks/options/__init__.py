@@ -5,17 +5,17 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Iterator
 
+from sm_launch.analysis.parsers import Option, Parse, Parser
+from sm_launch.analysis.program import Program
+from sm_launch.analysis.trace import trace
+from sm_launch.analysis.training_arguments import releases_with
 from sm_launch.checks.job import Job
-from sm_launch.checks.options_mentions import Mentions
-from sm_launch.checks.options_release import of_trainer, release_of
-from sm_launch.checks.options_values import fault_of, has_stray_flag, may_be_default
+from sm_launch.checks.options.mentions import Mentions
+from sm_launch.checks.options.release import of_trainer, release_of
+from sm_launch.checks.options.values import fault_of, has_stray_flag, may_be_default
 from sm_launch.entry_points.arguments import is_for_script, to_words
 from sm_launch.entry_points.hf.renames import RENAMED
 from sm_launch.errors import CheckName, Finding
-from sm_launch.parsers import Option, Parse, Parser
-from sm_launch.program import Program
-from sm_launch.trace import trace
-from sm_launch.training_arguments import releases_with
 
 _RANK_FLAGS = {"--local_rank", "--local-rank"}
 _OTHER_NAMES = {a: b for old, new, _ in RENAMED for a, b in ((old, new), (new, old))} | {"warmup_ratio": "warmup_steps"}

@@ -6,9 +6,9 @@ import dataclasses
 import re
 from typing import Any
 
-from sm_launch.parsers import Kind, Option, Parser
-from sm_launch.trace_state import State
-from sm_launch.trace_values import MISSING, UNKNOWN, Call, Class, name_of
+from sm_launch.analysis.parsers import Kind, Option, Parser
+from sm_launch.analysis.trace_state import State
+from sm_launch.analysis.trace_values import MISSING, UNKNOWN, Call, Class, name_of
 
 KINDS: dict[str, Kind] = {"str": "str", "int": "int", "float": "float", "bool": "bool"}
 _STOCK = re.compile(r"transformers\.(.*\.)?(Seq2Seq)?TrainingArguments")

@@ -14,13 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sm_launch.entry_points.script import has_mp_fn
-from sm_launch.parsers import Parse
-from sm_launch.program import Program
-from sm_launch.trace_calls import Calls
-from sm_launch.trace_expressions import truth
-from sm_launch.trace_state import Finished
-from sm_launch.trace_values import (
+from sm_launch.analysis.parsers import Parse
+from sm_launch.analysis.program import Program
+from sm_launch.analysis.trace_calls import Calls
+from sm_launch.analysis.trace_expressions import truth
+from sm_launch.analysis.trace_state import Finished
+from sm_launch.analysis.trace_values import (
     MISSING,
     UNKNOWN,
     Call,
@@ -33,7 +32,8 @@ from sm_launch.trace_values import (
     Words,
     name_of,
 )
-from sm_launch.training_arguments import Release
+from sm_launch.analysis.training_arguments import Release
+from sm_launch.entry_points.script import has_mp_fn
 
 MOST_NESTED_CALLS = 12
 

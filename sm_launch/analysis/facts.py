@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sm_launch.analysis.program import Program, parse
+from sm_launch.analysis.trace import trace
+from sm_launch.analysis.training_arguments import Release
+from sm_launch.analysis.training_arguments_table import RELEASES
 from sm_launch.entry_points.arguments import Declared
-from sm_launch.program import Program, parse
-from sm_launch.trace import trace
-from sm_launch.training_arguments import Release
-from sm_launch.training_arguments_table import RELEASES
 
 _HANDLERS = ("model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn")
 _SWITCH_ACTIONS = ("store_true", "store_false", "store_const", "append_const", "count")

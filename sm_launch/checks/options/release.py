@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+from sm_launch.analysis.training_arguments import Release
+from sm_launch.analysis.training_arguments_table import RELEASES
 from sm_launch.checks.job import Job
 from sm_launch.entry_points.arguments import to_words
 from sm_launch.entry_points.hf import extras
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.options import Options, parse_for
 from sm_launch.errors import Finding, suggestion
-from sm_launch.training_arguments import Release
-from sm_launch.training_arguments_table import RELEASES
 
 # Any other package may bring a newer Transformers with it.
 _LEAVE_IT_ALONE = """accelerate boto3 datasets deepspeed einops evaluate jiwer matplotlib nltk numpy pandas pillow

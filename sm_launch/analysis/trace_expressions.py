@@ -8,8 +8,8 @@ import operator
 import re
 from typing import Any
 
-from sm_launch.trace_state import State
-from sm_launch.trace_values import (
+from sm_launch.analysis.trace_state import State
+from sm_launch.analysis.trace_values import (
     MISSING,
     MOST_ITEMS,
     SCALARS,

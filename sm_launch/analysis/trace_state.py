@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from sm_launch.parsers import Option, Parse, Parser
-from sm_launch.program import Program
-from sm_launch.trace_values import (
+from sm_launch.analysis.parsers import Option, Parse, Parser
+from sm_launch.analysis.program import Program
+from sm_launch.analysis.trace_values import (
     MISSING,
     SCALARS,
     UNKNOWN,
@@ -28,7 +28,7 @@ from sm_launch.trace_values import (
     Super,
     Words,
 )
-from sm_launch.training_arguments import Release
+from sm_launch.analysis.training_arguments import Release
 
 MOST_STEPS = 60_000
 MOST_PARSES = 20

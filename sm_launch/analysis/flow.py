@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from sm_launch.program import Program
+from sm_launch.analysis.program import Program
 
 # Decorators that call their function, and let its exceptions through.
 _PLAIN_DECORATORS = {"command", "option", "argument", "main", "record", "no_grad", "inference_mode", "cache", "wrap"}

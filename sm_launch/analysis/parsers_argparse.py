@@ -6,10 +6,10 @@ import argparse
 import re
 from typing import Any
 
-from sm_launch.parsers import Exclusive, Option
-from sm_launch.parsers_dataclasses import KINDS, add_dataclass
-from sm_launch.trace_state import State
-from sm_launch.trace_values import MISSING, UNKNOWN, Call, Handle, Instance, Outside, name_of
+from sm_launch.analysis.parsers import Exclusive, Option
+from sm_launch.analysis.parsers_dataclasses import KINDS, add_dataclass
+from sm_launch.analysis.trace_state import State
+from sm_launch.analysis.trace_values import MISSING, UNKNOWN, Call, Handle, Instance, Outside, name_of
 
 _SWITCHES = ("store_true", "store_false", "store_const", "append_const", "count", "help", "version")
 _CLASSES = re.compile(r"argparse\.ArgumentParser|transformers\.(.*\.)?HfArgumentParser|trl\.(.*\.)?TrlParser")

@@ -7,9 +7,9 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+from sm_launch.analysis.parsers import Kind, Option
+from sm_launch.analysis.training_arguments_table import CHOICES, DASHES_SINCE, FIELDS, RELEASES
 from sm_launch.entry_points.hf.requirements import release as numbers
-from sm_launch.parsers import Kind, Option
-from sm_launch.training_arguments_table import CHOICES, DASHES_SINCE, FIELDS, RELEASES
 
 
 class Field(NamedTuple):

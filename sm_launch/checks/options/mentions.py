@@ -8,8 +8,8 @@ import functools
 import re
 from pathlib import Path
 
+from sm_launch.analysis.program import Program
 from sm_launch.checks.job import Job
-from sm_launch.program import Program
 
 _MOST_CONFIGS = 200
 _MOST_CONFIG_CHARACTERS = 100_000

@@ -7,9 +7,9 @@ import dataclasses
 import re
 from typing import Any
 
-from sm_launch import parsers_argparse, parsers_click
-from sm_launch.trace_expressions import Expressions
-from sm_launch.trace_values import (
+from sm_launch.analysis import parsers_argparse, parsers_click
+from sm_launch.analysis.trace_expressions import Expressions
+from sm_launch.analysis.trace_values import (
     MISSING,
     MOST_ITEMS,
     UNKNOWN,

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+from sm_launch.analysis.parsers import Option
 from sm_launch.errors import CheckName, suggestion
-from sm_launch.parsers import Option
 
 _TRUTHS = ("true", "false", "yes", "no", "t", "f", "y", "n", "1", "0")
 _MEANT_AS_FALSE = ("false", "no", "off", "0", "f", "n", "none")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sm_launch.parsers import Exclusive, Option, Parser
+from sm_launch.analysis.parsers import Exclusive, Option, Parser
 
 # The undecided branches that the trace is in. Code in the empty region runs for certain.
 Region = tuple[int, ...]

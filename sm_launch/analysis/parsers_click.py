@@ -6,10 +6,10 @@ import ast
 import dataclasses
 from typing import Any
 
-from sm_launch.parsers import Kind, Option
-from sm_launch.parsers_dataclasses import without_none
-from sm_launch.trace_state import State
-from sm_launch.trace_values import MISSING, UNKNOWN, Call, Function, Handle, Outside, name_of
+from sm_launch.analysis.parsers import Kind, Option
+from sm_launch.analysis.parsers_dataclasses import without_none
+from sm_launch.analysis.trace_state import State
+from sm_launch.analysis.trace_values import MISSING, UNKNOWN, Call, Function, Handle, Outside, name_of
 
 _KINDS: dict[str, Kind] = {
     "str": "str", "int": "int", "float": "float", "bool": "yes-no", "click.STRING": "str", "click.INT": "int",
