@@ -28,13 +28,13 @@ def run_host(launcher: str, argv: list[str], index: int | None, xla: bool) -> in
         cluster = read_cluster()
         job = read_job(Path(os.path.abspath(launcher)), argv)
         _prepare_environment(job, cluster, xla, started_by_aws)
+        if started_by_aws and job.manifest.trials:
+            raise LaunchError("Trials cannot be repeated under AWS's own runner. Drop distribution=, or the trials.")
         if started_by_aws:
             from .alone import run_alone
 
             return run_alone(job, cluster, index, xla, failure)
-        from .supervisor import Supervisor
-
-        return Supervisor(job, cluster, failure).run(_command_builder(job, cluster, xla))
+        return _supervise(job, cluster, xla, failure)
     except LaunchError as error:
         failure.write(str(error))
     except OSError as error:
@@ -45,6 +45,19 @@ def run_host(launcher: str, argv: list[str], index: int | None, xla: bool) -> in
     finally:
         failure.release()
     return 1
+
+
+def _supervise(job: Job, cluster: Cluster, xla: bool, failure: FailureFile) -> int:
+    from .interruptions import Interruptions
+    from .rounds import Round
+    from .supervisor import Supervisor
+
+    build, interruptions = _command_builder(job, cluster, xla), Interruptions(cluster.current)
+    if job.manifest.trials:
+        from .trials import Trials
+
+        return Trials(job, build, job.manifest.trials, cluster, failure).run(interruptions)
+    return Supervisor(Round(job, build), cluster, failure, interruptions).run().status
 
 
 def _prepare_environment(job: Job, cluster: Cluster, xla: bool, started_by_aws: bool) -> None:
@@ -71,10 +84,9 @@ def _prepare_environment(job: Job, cluster: Cluster, xla: bool, started_by_aws: 
         sys.path.insert(1, ours)
 
 
-def _command_builder(job: Job, cluster: Cluster, xla: bool) -> Callable[[], Command]:
+def _command_builder(job: Job, cluster: Cluster, xla: bool) -> Callable[[Job], Command]:
     """Refuse now what cannot start. The command itself has to wait for the leader's address."""
     workers = _worker_count(job, xla)
-    worker = worker_words(str(job.launcher), job.script, job.arguments)
     xla_folders = _xla_folders() if xla else []
     if xla and not xla_folders:
         if not os.environ.get("SM_LAUNCH_REHEARSAL"):
@@ -85,7 +97,8 @@ def _command_builder(job: Job, cluster: Cluster, xla: bool) -> Callable[[], Comm
         say("torch-xla is not installed, so this trains without XLA: the compiler itself is not rehearsed")
     spawner = _xla_spawner(job, xla_folders, workers * len(cluster.hosts)) if xla_folders else None
 
-    def build() -> Command:
+    def build(job: Job) -> Command:
+        worker = worker_words(str(job.launcher), job.script, job.arguments)
         if xla_folders:
             return xla_command(sys.executable, cluster, workers, worker, spawner).with_choices(os.environ)
         command = ddp_command(sys.executable, cluster, workers, worker)

@@ -47,7 +47,8 @@ def as_variable(data: Any) -> str:
     return json.dumps(data, sort_keys=True, separators=(",", ":"))
 
 
-def read_job(launcher: Path, argv: Sequence[str]) -> Job:
+def read_job(launcher: Path, argv: Sequence[str], forced: dict[str, str] | None = None) -> Job:
+    """The options in ``forced`` outrank all others."""
     manifest = read_manifest(launcher.parent)
     hyperparameters = _read_hyperparameters()
     named, words = from_toolkit(argv)
@@ -58,7 +59,7 @@ def read_job(launcher: Path, argv: Sequence[str]) -> Job:
     )
     options = overridden(settings.options, hyperparameters)
     inputs = _staged({key: options.get(key) for key in settings.inputs})
-    options.update(inputs)
+    options.update({**inputs, **(forced or {})})
     # With a manifest, the toolkit's words are only the hyperparameters again, perhaps mangled by a shell.
     if manifest and hyperparameters:
         named, words = None, to_words(options, settings.declared)

@@ -24,6 +24,14 @@ STOP_TIMEOUT = 110.0
 
 
 @dataclass
+class TrialSet:
+    stamp: str
+    seeds: list[int]
+    seed_option: str | None = None
+    clears_caches: bool = False
+
+
+@dataclass
 class Manifest:
     script: str = "train.py"
     options: dict[str, Value] = field(default_factory=dict)
@@ -39,6 +47,7 @@ class Manifest:
     join_timeout: float = JOIN_TIMEOUT
     stall_timeout: float = STALL_TIMEOUT
     stop_timeout: float = STOP_TIMEOUT
+    trials: TrialSet | None = None
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=1)
@@ -57,6 +66,7 @@ def read_manifest(code: Path) -> Manifest | None:
         if data.pop("version") != VERSION:
             raise ValueError("it is of another format version")
         data["declared"] = {key: Declared(*row) for key, row in data["declared"].items()}
+        data["trials"] = data.get("trials") and TrialSet(**data["trials"])
         return Manifest(**data)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise LaunchError(f"{path} cannot be read: {error}. Submit the job again to build a new bundle.") from None

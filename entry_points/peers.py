@@ -20,13 +20,16 @@ from .errors import LaunchError
 SILENCE_SECONDS = 15.0
 _HELLO_SECONDS = 5.0
 _MOST_STRANGERS = 64
+_MOST_NOTE = 400
 
 
 class Peers:
     """``poll`` returns ``(host, message)`` pairs, with a message of the kind ``lost`` for a host that went away."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, note: str = "") -> None:
         self._cluster = cluster
+        # What each host had to say as it joined.
+        self.notes = {cluster.current: note}
         self.port = read_port("SM_LAUNCH_CONTROL_PORT", min(cluster.port + 1, 65535))
         identity = [os.environ.get("TRAINING_JOB_NAME", ""), *cluster.hosts]
         self._token = zlib.crc32("\n".join(identity).encode())
@@ -105,13 +108,14 @@ class Peers:
             channel.close()
             return []
         self._seen.add(host)
-        self.joined[host] = channel
+        self.joined[host], self.notes[host] = channel, str(hello.get("note", ""))[:_MOST_NOTE]
         if self._listener:
             self._greet(channel, host)
         return [(host, message) for message in messages[1:]]
 
     def _greet(self, channel: Channel, host: str) -> None:
-        channel.send("hello", host=self._cluster.current, to=host, token=self._token)
+        own = self._cluster.current
+        channel.send("hello", host=own, to=host, token=self._token, note=self.notes[own][:_MOST_NOTE])
 
 
 def bind(cluster: Cluster, port: int) -> socket.socket:

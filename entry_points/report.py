@@ -7,6 +7,8 @@ import os
 import select
 import sys
 import threading
+from pathlib import Path
+from typing import BinaryIO
 
 from . import folders
 from .secrecy import own_mask
@@ -18,11 +20,28 @@ REASON_MARK = "sm-launch: failure: "
 _MOST_READ = 1 << 16
 
 _writing = threading.Lock()
+_copies: list[BinaryIO] = []
+
+
+def copy_log_to(path: Path | None) -> None:
+    """From now on the log goes into this file as well, and no longer into the one before."""
+    with _writing:
+        while _copies:
+            _copies.pop().close()
+        if path:
+            _copies.append(path.open("wb", buffering=0))
+
+
+def _copy(data: bytes) -> None:
+    for file in _copies:
+        with contextlib.suppress(OSError):
+            file.write(data)
 
 
 def emit(data: bytes) -> None:
     """Write whole lines to standard output. A reader that went away is no reason to stop the job."""
     with _writing, contextlib.suppress(OSError):
+        _copy(data)
         view = memoryview(_defused(data))
         while view:
             try:
@@ -53,6 +72,8 @@ class FailureFile:
 
     def __init__(self, reserve: bool) -> None:
         output = folders.output()
+        # Put before each reason.
+        self.heading = ""
         self._path = output / "failure" if output else None
         self._reserve = output / f".failure-{os.getpid()}" if output else None
         if reserve and output and self._reserve:
@@ -71,7 +92,7 @@ class FailureFile:
                 self.write(told)
 
     def write(self, reason: str) -> None:
-        reason = own_mask().text(reason)[:MOST_REASON]
+        reason = own_mask().text(self.heading + reason)[:MOST_REASON]
         line = _defused(" ".join(reason.splitlines()).encode(errors="replace")).decode()
         if self._path and self._reserve:
             with contextlib.suppress(OSError):
@@ -80,6 +101,7 @@ class FailureFile:
                     file.truncate()
                 os.replace(self._reserve, self._path)
         with _writing, contextlib.suppress(OSError):
+            _copy(f"{REASON_MARK}{line}\n".encode())
             print(REASON_MARK + line, file=sys.stderr, flush=True)
 
     def release(self) -> None:

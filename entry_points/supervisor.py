@@ -9,9 +9,8 @@ from __future__ import annotations
 import contextlib
 import os
 import selectors
-import signal
 import time
-from typing import Callable, NamedTuple
+from typing import Callable
 
 from . import archive, folders, reasons
 from .archive import Saved
@@ -19,13 +18,14 @@ from .channel import Message, number
 from .cluster import Cluster
 from .commands import Command
 from .errors import LaunchError
-from .job import Job
+from .interruptions import Interruptions
 from .peers import SILENCE_SECONDS, Peers, bind
 from .reasons import Failure
 from .report import MOST_REASON, FailureFile, say
+from .rounds import STOPPED as STOPPED
+from .rounds import Round, Verdict
 from .workers import Workers
 
-STOPPED = 128 + signal.SIGTERM
 # How long the leader waits for an earlier failure than the one it has: briefly, unless that one is a consequence.
 _GATHER_SECONDS, _CONSEQUENCE_SECONDS = 0.5, 3.0
 _FAILURE_GRACE_SECONDS = 3.0
@@ -33,37 +33,26 @@ _ORPHAN_GRACE_SECONDS = 8.0
 _STACK_SECONDS = 3.0
 
 
-class Verdict(NamedTuple):
-    status: int
-    reason: str = ""
-    saved: Saved = Saved.NOTHING
-
-
 class Supervisor:
-    def __init__(self, job: Job, cluster: Cluster, failure_file: FailureFile) -> None:
-        self._job, self._cluster, self._failure_file = job, cluster, failure_file
+    def __init__(self, work: Round, cluster: Cluster, failure_file: FailureFile, interruptions: Interruptions) -> None:
+        self._round, self._job, self._cluster = work, work.job, cluster
+        self._failure_file, self._interruptions = failure_file, interruptions
         self._leads = cluster.current == cluster.leader
-        self._peers = Peers(cluster)
+        self._peers = Peers(cluster, work.note)
         self._workers = Workers(cluster.current, self._report)
-        # A pipe that whoever started us holds open for as long as they live.
-        self._lifeline = int(os.environ.pop("SM_LAUNCH_LIFELINE", "-1"))
-        self._orphaned = False
-        self._signals: list[int] = []
         self._verdict: Verdict | None = None
         self._failures: list[tuple[bool, float, str]] = []
         self._saved: dict[str, Saved] = {}
         self._places: dict[str, str] = {}
-        self._started = False
+        self._order: Message | None = None
         self._beat = self._peer_progress = time.monotonic()
 
-    def run(self, build_command: Callable[[], Command]) -> int:
-        for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(each, lambda received, frame: self._signals.append(received))
+    def run(self) -> Verdict:
         try:
             try:
                 self._join()
                 if not self._verdict:
-                    self._start(build_command())
+                    self._start(self._round.begin(self._order or {}))
             except LaunchError as error:
                 self._decide(Verdict(1, str(error)))
             except OSError as error:
@@ -75,7 +64,8 @@ class Supervisor:
         finally:
             self._peers.close()
             self._workers.close()
-        return self._finish(self._verdict)
+        self._finish(self._verdict)
+        return self._verdict
 
     def _join(self) -> None:
         cluster, timeout = self._cluster, self._job.manifest.join_timeout
@@ -89,7 +79,7 @@ class Supervisor:
                 if time.monotonic() - began > timeout:
                     raise LaunchError(
                         f"{', '.join(hosts)} did not join within {timeout:g} s ({trouble}). Check that the hosts' "
-                        "security group lets them reach each other, or raise launcher.join_timeout."
+                        "security group or firewall lets them reach each other, or raise launcher.join_timeout."
                     )
                 if time.monotonic() - told > 10:
                     told = time.monotonic()
@@ -111,14 +101,15 @@ class Supervisor:
             wait_for(lambda: [host for host in cluster.hosts[1:] if host not in self._peers.joined], absent, 0.5)
             bind(cluster, cluster.port).close()
             if not self._verdict:
-                self._peers.send("start")
+                self._order = self._round.order(self._peers.notes)
+                self._peers.send("start", **self._order)
         else:
             wait_for(unreached, f"no answer on port {self._peers.port}", 0.02)
-            while not (self._started or self._verdict):
+            while not (self._order or self._verdict):
                 self._turn()
 
     def _start(self, command: Command) -> None:
-        self._started, self._peer_progress = True, time.monotonic()
+        self._peer_progress = time.monotonic()
         say(f"{self._cluster.current} starts {command.workers} worker" + "s" * (command.workers > 1))
         output = folders.output_data()
         if output:
@@ -130,18 +121,12 @@ class Supervisor:
 
     def _turn(self, pause: float = 0.05) -> None:
         """Wait a moment for news, and take it in."""
-        watched = [each.fileno() for each in (*self._peers.sockets, *self._workers.sockets)]
-        watched += [self._lifeline] * (self._lifeline >= 0 and not self._orphaned)
         with selectors.DefaultSelector() as selector:
-            for descriptor in watched:
-                selector.register(descriptor, selectors.EVENT_READ)
-            readable = [key.fd for key, _ in selector.select(pause)]
-        if self._lifeline in readable:
-            self._orphaned = True
-            self._decide(Verdict(STOPPED, "Stopped because sm-launch itself ended."))
-        if self._signals:
-            name = reasons.signal_name(self._signals[0])
-            self._decide(Verdict(STOPPED, f"Stopped by {name} on {self._cluster.current}."))
+            for each in (*self._peers.sockets, *self._workers.sockets):
+                selector.register(each, selectors.EVENT_READ)
+            selector.select(pause)
+        if reason := self._interruptions.reason():
+            self._decide(Verdict(STOPPED, reason))
         self._workers.poll()
         for host, message in self._peers.poll():
             self._hear(host, message)
@@ -153,17 +138,18 @@ class Supervisor:
     def _hear(self, host: str, message: Message) -> None:
         kind, text, now = message["kind"], str(message.get("text", ""))[:MOST_REASON], time.monotonic()
         if kind == "verdict":
-            self._decide(Verdict(int(number(message, "status")) % 256, text, _saved(message)))
+            status = int(number(message, "status")) % 256
+            self._decide(Verdict(status, text, _saved(message), bool(message.get("is_result"))))
         elif kind == "lost":
             sign = f"has been silent for {SILENCE_SECONDS:g} s" if message.get("silent") else "closed its connection"
             role = " (the leader)" * (host == self._cluster.leader)
-            lost = f"{host}{role} was lost: its launcher {sign}. The instance failed or was reclaimed; resume the job."
+            lost = f"{host}{role} was lost: its launcher {sign}. The machine failed or was taken back; resume the job."
             if self._leads:
                 self._report(Failure(lost), now)
             else:
                 self._decide(Verdict(1, lost))
         elif kind == "start":
-            self._started = True
+            self._order = message
         elif kind == "failure":
             self._report(Failure(text, bool(message.get("consequence"))), now - number(message, "ago"))
         elif kind == "beat":
@@ -200,7 +186,7 @@ class Supervisor:
             if time.monotonic() - when > (_CONSEQUENCE_SECONDS if consequence else _GATHER_SECONDS):
                 # First, since SageMaker may not wait for this host once another has failed.
                 archive.finish_failed_model(self._job)
-                self._decide(Verdict(1, text))
+                self._decide(Verdict(1, text, is_result=self._round.failure_is_result()))
         elif len(self._saved) == len(self._cluster.hosts):
             self._decide(Verdict(0, saved=max(self._saved.values())))
         elif self._stalled():
@@ -228,8 +214,9 @@ class Supervisor:
     def _decide(self, verdict: Verdict) -> None:
         if not self._verdict:
             self._verdict = verdict
-            self._peers.send("verdict", status=verdict.status, text=verdict.reason[:MOST_REASON], saved=verdict.saved)
-            if verdict.status:
+            status, reason, saved, is_result = verdict
+            self._peers.send("verdict", status=status, text=reason[:MOST_REASON], saved=saved, is_result=is_result)
+            if status and not is_result:
                 # Written now, since SageMaker may not wait for this host once another has failed.
                 self._failure_file.write(verdict.reason)
 
@@ -241,12 +228,13 @@ class Supervisor:
         grace = self._job.manifest.stop_timeout if verdict.status == STOPPED else _FAILURE_GRACE_SECONDS
         # The leader's spawner serves torch's store, which workers on other hosts may need while they save.
         while self._workers.running or (self._leads and self._peers.joined):
-            if time.monotonic() - began > (min(grace, _ORPHAN_GRACE_SECONDS) if self._orphaned else grace):
+            grace = min(grace, _ORPHAN_GRACE_SECONDS) if self._interruptions.orphaned else grace
+            if time.monotonic() - began > grace:
                 say(f"workers that are still running after {time.monotonic() - began:.0f} s are killed")
                 return
             self._turn()
 
-    def _finish(self, verdict: Verdict) -> int:
+    def _finish(self, verdict: Verdict) -> None:
         if verdict.status == 0:
             if self._leads and not verdict.saved and folders.model():
                 say(
@@ -256,7 +244,6 @@ class Supervisor:
         elif verdict.status == STOPPED and self._leads:
             with contextlib.suppress(OSError):
                 archive.finish_model(self._job, archive.what_is_saved(), leads=True)
-        return verdict.status
 
 
 def _saved(message: Message) -> Saved:

@@ -139,6 +139,8 @@ class Workers:
             self._spawner.wait()
         for relay in [*self._spawner_relays, *(worker.relay for worker in self._workers)]:
             relay.wait(2)
+        for each in self.sockets:
+            each.close()
 
     def _admit(self) -> None:
         while True:

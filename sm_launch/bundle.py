@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sm_launch import entry_points
 from sm_launch.entry_points.commands import TOOLKIT_VARIABLES
-from sm_launch.entry_points.manifest import LAUNCHERS, MANIFEST, OURS, PACKAGE, Manifest
+from sm_launch.entry_points.manifest import LAUNCHERS, MANIFEST, OURS, PACKAGE, Manifest, TrialSet
 from sm_launch.errors import refusal
 from sm_launch.home import home
 from sm_launch.plan import Plan
@@ -115,6 +115,7 @@ def _manifest(plan: Plan, serving_files: dict[str, str]) -> Manifest:
         xla_spawner=plan.image.xla_spawner if plan.image else None,
         environment={name: value for name, value in plan.environment.items() if name in TOOLKIT_VARIABLES},
         serving_files=serving_files,
+        trials=TrialSet(**plan.trials.model_dump(mode="json")) if plan.trials else None,
         **plan.timeouts.model_dump(),
     )
 

@@ -1,0 +1,40 @@
+"""One start of the workers, and how it ends. A plain job has one round, and a job with trials has one a trial."""
+
+from __future__ import annotations
+
+import signal
+from typing import Callable, NamedTuple
+
+from .archive import Saved
+from .channel import Message
+from .commands import Command
+from .job import Job
+
+STOPPED = 128 + signal.SIGTERM
+
+
+class Verdict(NamedTuple):
+    status: int
+    reason: str = ""
+    saved: Saved = Saved.NOTHING
+    # The workers failed, and the job has not.
+    is_result: bool = False
+
+
+class Round:
+    # What this host tells the leader as it joins.
+    note = ""
+
+    def __init__(self, job: Job, build_command: Callable[[Job], Command]) -> None:
+        self.job, self._build_command = job, build_command
+
+    def order(self, notes: dict[str, str]) -> Message:
+        """What the leader tells all hosts once they have joined, given each one's note."""
+        return {}
+
+    def begin(self, order: Message) -> Command:
+        return self._build_command(self.job)
+
+    def failure_is_result(self) -> bool:
+        """Asked of the leader."""
+        return False
