@@ -8,7 +8,8 @@ from typing import Any
 from sm_launch import sample
 from sm_launch.entry_points.hf import extras
 from sm_launch.entry_points.hf.requirements import requirements, tensorboard_requirements
-from sm_launch.errors import refusal
+from sm_launch.errors import Finding, refusal
+from sm_launch.layers import PRESET
 from sm_launch.plan import Plan
 from sm_launch.spec import JobSpec, make_spec
 from sm_launch.steps import zero
@@ -58,6 +59,21 @@ def refuse_without_data(plan: Plan) -> None:
         raise refusal(f"the task {plan.task} needs data: the sample text serves only mlm and causal-lm.", fix)
 
 
+def missing_checkpoint(plan: Plan, spec: JobSpec) -> list[Finding]:
+    """A preset with a target asks for starting weights by naming that input without a path."""
+    is_asked = "checkpoint" in spec.inputs and spec._origins.get("inputs.checkpoint", "").startswith(PRESET)
+    if not (plan.task and is_asked and extras.has_target(plan.options)):
+        return []
+    if spec.inputs["checkpoint"] or plan.options.get("checkpoint"):
+        return []
+    message = (
+        f"the input checkpoint{spec._where('inputs.checkpoint')} is not given, so training starts from "
+        f"{plan.options['model']}, and its time to the target compares with no run from a phase-1 checkpoint."
+    )
+    fix = "Add --input checkpoint=PATH, or --set inputs.checkpoint=null if that is meant."
+    return [Finding("warning", message, fix, "options")]
+
+
 def with_requirements(plan: Plan, file_names: Sequence[str] | None) -> Plan:
     """The plan with what its container has to install to read these files, or with None, any files."""
     image = plan.image
@@ -72,7 +88,7 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None) -> Plan:
     else:
         lines = [*requirements(image.torch, image.transformers), *packages_for(file_names, python)]
         lines += tensorboard_requirements(image.torch, image.transformers)
-    lines += [*extras.requirements(plan.options, image.torch, image.transformers), *zero.requirements(plan)]
+    lines += [*extras.requirements(plan.options, image.torch), *zero.requirements(plan)]
     if plan.task == "sft":
         lines.append("jinja2>=3.1")  # for chat templates
     return plan.model_copy(update={"requirements": tuple(lines)})

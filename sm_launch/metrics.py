@@ -17,6 +17,10 @@ _KINDS: dict[str, type] = {
     "fast_path": bool,
     "diverged": int,
     "stopped_early": int,
+    "target_reached": bool,
+    **dict.fromkeys("eval_mlm_accuracy_before eval_mlm_accuracy time_to_target".split(), float),
+    **dict.fromkeys("samples_trained samples_to_target".split(), int),
+    "throughput_samples_per_second": float,
 }
 # Each metric's name and pattern. The curve `loss` comes from the progress line.
 DEFINITIONS = {**{name: f"metric {name}={_NUMBER}" for name in _KINDS}, "loss": f"[0-9] steps loss={_NUMBER}"}

@@ -80,7 +80,7 @@ def _resized(config: dict[str, Any], options: Typed) -> dict[str, Any]:
         "num_attention_heads": new_heads,
         "num_hidden_layers": options.number("num_layers"),
         "intermediate_size": options.number("inner_size") or inner * new_width // (width or 1),
-        "max_position_embeddings": options.number("max_seq_length"),
+        "max_position_embeddings": options.number("num_positions") or options.number("max_seq_length"),
     }
     resized = {**config, **{key: size for key, size in sizes.items() if size}}
     if (new_width, new_heads) != (width, heads):

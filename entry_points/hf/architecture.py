@@ -47,8 +47,9 @@ def _resize(source: Source, options: Options) -> None:
         group = old_heads // (getattr(config, "num_key_value_heads", None) or old_heads)
         keys = heads if heads % group else heads // group
         sizes.update(head_dim=width // heads, word_embed_proj_dim=width, num_key_value_heads=keys)
-    if options.max_seq_length:
+    positions = options.num_positions or options.max_seq_length
+    if positions:
         unused = config.pad_token_id + 1 if "roberta" in config.model_type else 0  # its positions start after that row
-        sizes.update(max_position_embeddings=options.max_seq_length + unused, n_ctx=options.max_seq_length)
-        source.tokenizer.model_max_length = source.tokenizer.init_kwargs["model_max_length"] = options.max_seq_length
+        sizes.update(max_position_embeddings=positions + unused, n_ctx=positions)
+        source.tokenizer.model_max_length = source.tokenizer.init_kwargs["model_max_length"] = positions
     config.update({name: size for name, size in sizes.items() if hasattr(config, name)})

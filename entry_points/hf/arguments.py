@@ -15,18 +15,19 @@ from sm_launch.entry_points.hf import hardware, renames, saving
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.job import Job
 from sm_launch.entry_points.hf.requirements import release
+from sm_launch.entry_points.zero import _PRECISIONS
 
-_PRECISIONS = ("fp16", "bf16", "tf32", "fp16_full_eval", "bf16_full_eval")
 
-
-def build(given: dict[str, Any], job: Job, stops_early: bool = False) -> tuple[TrainingArguments, list[str]]:
+def build(
+    given: dict[str, Any], job: Job, stops_early: bool = False, by_samples: bool = False
+) -> tuple[TrainingArguments, list[str]]:
     """The arguments, and notes on what was overruled. On return this process has joined the other workers."""
     known = set(TrainingArguments.__dataclass_fields__)
     cpu_option = "use_cpu" if "use_cpu" in known else "no_cuda"
     kind = hardware.device_kind(cpu_wanted=given.get(cpu_option, False))
     if stops_early:
         given = {"load_best_model_at_end": True, **given}
-    values = {**_defaults(given, job, known, stops_early), **given}
+    values = {**_defaults(given, job, known, stops_early, by_samples), **given}
     values["report_to"] = [name for name in _reporters(given) if name not in ("tensorboard", "none")] or "none"
     notes = []
 
@@ -84,7 +85,7 @@ def _reporters(given: dict[str, Any]) -> list[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _defaults(given: dict[str, Any], job: Job, known: set[str], stops_early: bool) -> dict[str, Any]:
+def _defaults(given: dict[str, Any], job: Job, known: set[str], stops_early: bool, by_samples: bool) -> dict[str, Any]:
     eval_option = "eval_strategy" if "eval_strategy" in known else "evaluation_strategy"
     evaluation = given.get(eval_option, "steps" if "eval_steps" in given else "no")
     defaults = {
@@ -95,7 +96,7 @@ def _defaults(given: dict[str, Any], job: Job, known: set[str], stops_early: boo
         "log_level_replica": "error",
         "logging_nan_inf_filter": False,  # it hides divergence, and waits for the GPU at each batch
     }
-    if given.get("load_best_model_at_end") or stops_early:
+    if (given.get("load_best_model_at_end") or stops_early) and not by_samples:
         if evaluation == "no" and eval_option in given:
             option = "early_stopping_patience" if stops_early else "load_best_model_at_end"
             raise UsageError(f"--{option} needs evaluations. Set --eval_strategy to steps or epoch.")

@@ -86,6 +86,11 @@ class Schedule:
         count = len(self.examples.lengths)
         return count // self.step_size if self.drop_last else math.ceil(count / self.step_size)
 
+    def samples(self, steps: int) -> int:
+        """How many examples all workers have seen after so many steps. An epoch's last step may be short."""
+        epochs, rest = divmod(steps, self.steps_per_epoch)
+        return epochs * min(len(self.examples.lengths), self.steps_per_epoch * self.step_size) + rest * self.step_size
+
     def shares(self, epoch: int) -> Iterator[Share]:
         order = self._order(epoch)
         counts = self.examples.label_counts(epoch)

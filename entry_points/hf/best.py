@@ -53,7 +53,7 @@ class Best(TrainerCallback):
         return self._patience is not None and waited >= self._patience
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        control.should_evaluate |= self.wanted and state.global_step >= state.max_steps
+        control.should_evaluate |= self.wanted and control.should_training_stop
 
     def on_evaluate(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         control.should_save |= self._saves and self.step(state) == state.global_step

@@ -27,8 +27,8 @@ class Watch(TrainerCallback):
 
     weights: Callable[[], dict[str, torch.Tensor]]
 
-    def __init__(self, best: Best, scratch: Path) -> None:
-        self._best, self._copy = best, scratch / "best.pt"
+    def __init__(self, best: Best, scratch: Path, copies_best: bool = True) -> None:
+        self._best, self._copy, self._copies_best = best, scratch / "best.pt", copies_best
         self._copied_step: int | None = None
         self._this_step: Any = 0
         self._unread: list[tuple[int, torch.Tensor]] = []
@@ -54,7 +54,7 @@ class Watch(TrainerCallback):
         if not math.isfinite(given["metrics"]["eval_loss"]):
             raise Diverged(state.global_step, given["metrics"]["eval_loss"])
         # With load_best_model_at_end each best is a checkpoint. Otherwise its weights alone are put aside.
-        is_new_best = self._best.step(state) == state.global_step
+        is_new_best = self._copies_best and self._best.step(state) == state.global_step
         if is_new_best and not self._best.wanted and 0 < state.global_step < state.max_steps:
             self._copied_step = state.global_step
             weights = self.weights()

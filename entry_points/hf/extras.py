@@ -11,15 +11,18 @@ LORA_SINCE = (4, 49, 0)
 
 def modules(options: Mapping[str, Any]) -> list[str]:
     """What a rehearsal's interpreter has to be able to import. The options are as typed."""
-    return ["peft"] * wants_lora(options) + ["pytorch_optimizer"] * wants_lamb(options)
+    needs = {"peft": wants_lora, "pytorch_optimizer": wants_lamb, "mlperf_logging": has_target}
+    return [name for name, wanted in needs.items() if wanted(options)]
 
 
-def requirements(options: Mapping[str, Any], torch_version: str, transformers_version: str | None) -> list[str]:
+def requirements(options: Mapping[str, Any], torch_version: str) -> list[str]:
     torch, lines = release(torch_version), []
     if wants_lora(options) and torch >= (2, 0):  # older images keep a Transformers on which LoRA is refused
         lines.append("peft==0.17.1")
     if wants_lamb(options):  # the newer one would replace an older torch
         lines.append("pytorch-optimizer==4.1.0" if torch >= (2, 1) else "pytorch-optimizer==2.12.0")
+    if has_target(options):
+        lines.append("mlperf-logging==4.1.68")
     return lines
 
 
@@ -32,6 +35,12 @@ def wants_lora(options: Mapping[str, Any]) -> bool:
 
 def wants_lamb(options: Mapping[str, Any]) -> bool:
     return options.get("optim") == "lamb"
+
+
+def has_target(options: Mapping[str, Any]) -> bool:
+    return any(
+        name.replace("-", "_") == "target_mlm_accuracy" and options[name] not in (None, "None") for name in options
+    )
 
 
 def lora_obstacle(transformers_version: str) -> str | None:

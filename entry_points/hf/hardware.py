@@ -83,6 +83,16 @@ def copy_from_first(model: torch.nn.Module, args: TrainingArguments) -> None:
         dist.broadcast(weight, 0)
 
 
+def exchange_in_16_bits(model: Any, args: TrainingArguments) -> bool:
+    """Have DDP all-reduce gradients in the type that the passes use. Returns whether it will."""
+    if not (isinstance(model, torch.nn.parallel.DistributedDataParallel) and (args.fp16 or args.bf16)):
+        return False
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks as hooks
+
+    model.register_comm_hook(None, hooks.fp16_compress_hook if args.fp16 else hooks.bf16_compress_hook)
+    return True
+
+
 def compilations(device: torch.device) -> int:
     """How many graphs XLA or torch.compile has compiled so far."""
     if device.type != "xla":

@@ -18,6 +18,7 @@ from sm_launch.entry_points.hf.best import Best
 from sm_launch.entry_points.hf.divergence import Watch
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.fast.families import FAMILIES
+from sm_launch.entry_points.hf.goal import Goal
 from sm_launch.entry_points.hf.passes import Passes
 from sm_launch.entry_points.hf.prepare import Prepared
 from sm_launch.entry_points.hf.recipe import RecipeTrainer
@@ -62,6 +63,7 @@ class TokenTrainer(RecipeTrainer):
         # With this, every release divides the loss by the accumulation steps and by nothing else.
         self.model_accepts_loss_kwargs = False
         self._passes, self._scores = passes, functools.partial(Scores, head, data.label_names)
+        self._has_stepped = False
         self._evaluated: tuple[int, dict[str, float]] = (-1, {})
         group = {"workers": args.world_size, "rank": args.process_index}
         self.eval_schedule = Schedule(validation, args.per_device_eval_batch_size, strategy="group_by_length", **group)
@@ -88,22 +90,27 @@ class TokenTrainer(RecipeTrainer):
 
     def start(self, report: Report) -> None:
         """Called once the arguments are settled, before the first evaluation."""
+        self._report = report
 
-    def run(self, saver: Saver, best: Best, watch: Watch, checkpoint: Path | None) -> float:
+    def run(self, saver: Saver, best: Best, goal: Goal, watch: Watch, checkpoint: Path | None) -> float:
         """Train from the checkpoint to the end, and return the seconds that it took. Raises `Diverged`."""
-        self._saver, self._watch = saver, watch
-        watch.weights = self.trained_weights
-        for callback in (best, saver, watch):
+        self._saver, self._goal = saver, goal
+        for callback in (best, saver):
             self.add_callback(callback)
         if checkpoint:
             self.check_resumable(checkpoint)
         if checkpoint and (checkpoint / "trainer_state.json").is_file():
             self.state: Any = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
-        if self.state.global_step >= self.total_steps or best.out_of_patience(self.state):
+        if self.state.global_step >= self.total_steps or best.out_of_patience(self.state) or goal.is_over(self.state):
             # Resumed at its last step, the Trainer would take one step too many.
             assert checkpoint
             self.restore(checkpoint)
             return 0.0
+        return self.take_steps(watch, checkpoint)
+
+    def take_steps(self, watch: Watch, checkpoint: Path | None = None) -> float:
+        self._watch, watch.weights = watch, self.trained_weights
+        self.add_callback(watch)
         return self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None).metrics["train_runtime"]
 
     def check_resumable(self, checkpoint: Path) -> None:
@@ -177,6 +184,12 @@ class TokenTrainer(RecipeTrainer):
         return loader
 
     def compute_loss(self, model: Any, inputs: dict[str, torch.Tensor], *_: Any, **__: Any) -> torch.Tensor:
+        if self._recipe.allreduce_16bit and not self._has_stepped and self.args.world_size > 1:
+            # Releases wrap the model in DDP at different places, and all before this.
+            took = hardware.exchange_in_16_bits(model, self.args)
+            why_not = "--allreduce_16bit does nothing here: it needs DDP on GPUs, with fp16 or bf16."
+            self._report.say("Gradients are all-reduced in 16 bits." if took else why_not)
+        self._has_stepped = True
         loss = self._passes.loss(model, inputs, self.args.label_smoothing_factor)
         self._watch.note(loss)
         return loss
@@ -199,11 +212,17 @@ class TokenTrainer(RecipeTrainer):
         if self._evaluated[0] == self.state.global_step:  # asked for by the step, and again by the epoch's end
             self.control.should_evaluate = False
         else:
+            self._goal.before_evaluation(self.state)
             metrics = self.measure()
             self._evaluated = self.state.global_step, metrics
             self.log(dict(metrics))
             self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return self._evaluated[1]
+
+    def last_measure(self) -> dict[str, float]:
+        """`measure`, unless this step has been evaluated already."""
+        step, metrics = self._evaluated
+        return dict(metrics) if step == self.state.global_step else self.measure()
 
     def mean_train_loss(self) -> float:
         """The mean over all logged steps, also those before a resume, which releases count in different ways."""

@@ -18,13 +18,14 @@ class MaskedExamples:
     It lets every worker know a whole step's count without masking the others' examples or asking them.
     """
 
-    def __init__(self, corpus: Corpus, tokenizer: Any, probability: float, seed: int) -> None:
+    def __init__(self, corpus: Corpus, tokenizer: Any, probability: float, seed: int, most: int | None = None) -> None:
         self.corpus = corpus
         self.lengths = corpus.lengths
         self.pad_id = tokenizer.pad_token_id
         self._mask_id = tokenizer.mask_token_id
         self._probability = probability
         self._seed = seed
+        self._most = most
         self._ordinary = np.ones(len(tokenizer), dtype=bool)
         self._ordinary[tokenizer.all_special_ids] = False
         self._replacements = np.flatnonzero(self._ordinary)
@@ -38,7 +39,7 @@ class MaskedExamples:
             counts = np.random.default_rng([self._seed, epoch, 1]).binomial(self._maskable, self._probability)
             if not counts.any():  # a handful of words must still give a loss
                 counts[self._maskable.argmax()] = 1
-            self._counts = epoch, counts
+            self._counts = epoch, counts.clip(0, self._most)
         return self._counts[1]
 
     def example(self, index: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:

@@ -24,6 +24,7 @@ class Options:
     max_seq_length: int | None = None
     max_eval_examples: int | None = None
     mlm_probability: float = 0.15
+    max_predictions_per_seq: int | None = None
     text_column: str | None = None
     label_column: str | None = None
     prompt_column: str | None = None
@@ -38,11 +39,19 @@ class Options:
     hidden_size: int | None = None
     num_heads: int | None = None
     inner_size: int | None = None
+    num_positions: int | None = None
     dropout: float | None = None
     freeze_below: int = 0
     warmup_tokens: int | None = None
     max_tokens: int | None = None
     min_lr_ratio: float | None = None
+    start_warmup_step: int | None = None
+    target_mlm_accuracy: float | None = None
+    max_samples_termination: int | None = None
+    eval_iter_start_samples: int | None = None
+    eval_iter_samples: int | None = None
+    allreduce_16bit: bool = False
+    throughput_run: bool = False
     lora_r: int = 0
     lora_alpha: float | None = None
     lora_dropout: float = 0.0
@@ -75,10 +84,13 @@ _POSITIVE = (
     "gradient_accumulation_steps",
     "num_train_epochs",
     "max_tokens",
+    "max_predictions_per_seq",
+    "max_samples_termination",
+    "eval_iter_samples",
     "lora_alpha",
     *contradictions.SIZES,
 )
-_NOT_NEGATIVE = ("lora_r", "freeze_below", "warmup_tokens")
+_NOT_NEGATIVE = ("lora_r", "freeze_below", "warmup_tokens", "warmup_steps", "eval_iter_start_samples")
 # Each of these would be ignored, or would change the batches behind the trainer's back.
 _UNSUPPORTED = ("auto_find_batch_size", "deepspeed", "fsdp", "sharded_ddp", "push_to_hub", "ignore_data_skip")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -117,6 +129,8 @@ def parse_for(
         values.setdefault("adam_epsilon", 1e-6)  # the paper's
     if "min_lr_ratio" in values:
         values.setdefault("lr_scheduler_type", "cosine")
+    if values.get("throughput_run"):
+        values.update(max_steps=contradictions.THROUGHPUT_STEPS, save_strategy="no")
     ours = {name: values.pop(name) for name in own if name in values}
     options = Options(**ours, lamb=lamb, epochs_given="num_train_epochs" in values)
     return options, values, notes
@@ -198,8 +212,9 @@ def _check(values: dict[str, Any]) -> None:
             raise UsageError(f"--{name} must be at least 0 and below 1, not {values[name]}.")
     if not 0 <= values.get("min_lr_ratio", 0) <= 1:
         raise UsageError(f"--min_lr_ratio must be between 0 and 1, not {values['min_lr_ratio']}.")
-    if not 0 < values.get("mlm_probability", 1) <= 1:
-        raise UsageError(f"--mlm_probability must be above 0 and at most 1, not {values['mlm_probability']}.")
+    for name in ("mlm_probability", "target_mlm_accuracy"):
+        if not 0 < values.get(name, 1) <= 1:
+            raise UsageError(f"--{name} must be above 0 and at most 1, not {values[name]}.")
     for name in _UNSUPPORTED:
         if values.get(name):
             raise UsageError(f"the built-in trainer does not support --{name}. Leave it out, or use your own script.")

@@ -15,8 +15,17 @@ from sm_launch.entry_points.hf.fast import memory
 class Passes:
     """`wrap` is torch.compile or the identity. The `model` of each call may be DDP's wrapper around this one."""
 
-    def __init__(self, model: Any, head: str, fast: bool, device: torch.device, wrap: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        head: str,
+        fast: bool,
+        device: torch.device,
+        wrap: Callable[[Any], Any],
+        most_labels: int | None = None,
+    ) -> None:
         self.unpadded = None
+        self._labelled = stock.LabelledOnly(model, most_labels) if most_labels and not fast else None
         if fast:
             from sm_launch.entry_points.hf.fast.unpadded import Unpadded
 
@@ -42,6 +51,8 @@ class Passes:
     def predict(self, model: Any, batch: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """The summed loss, and predictions on the device. `of_labels` picks from them once they are on the host."""
         loss, outcome = self._forward(model, batch, 1.0, 0.0)
+        if self._labelled:
+            return loss, self._labelled.spread(outcome.argmax(-1), batch["labels"])
         return loss, outcome if self.unpadded else outcome.argmax(-1)
 
     def of_labels(self, predictions: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -50,5 +61,6 @@ class Passes:
         return predictions[labels != IGNORED if predictions.dim() == 2 else (labels != IGNORED).any(1)]
 
     def _forward(self, model: Any, batch: dict[str, torch.Tensor], scale: Any, smoothing: float) -> Any:
-        arguments = (batch["input_ids"], batch["attention_mask"], batch["labels"], scale, smoothing)
+        labels = self._labelled.choose(batch["labels"]) if self._labelled else batch["labels"]
+        arguments = (batch["input_ids"], batch["attention_mask"], labels, scale, smoothing)
         return model(*arguments) if self.unpadded else stock.forward(model, *arguments)

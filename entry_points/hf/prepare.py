@@ -55,7 +55,17 @@ class Prepared:
     max_length: int
 
 
-def prepare(job: Job, task: Task, source: Source, options: Options, length: int, seed: int, report: Report) -> Prepared:
+def prepare(
+    job: Job,
+    task: Task,
+    source: Source,
+    options: Options,
+    length: int,
+    seed: int,
+    report: Report,
+    eval_seed: int | None = None,
+) -> Prepared:
+    """`eval_seed` chooses the validation examples and their masks, in place of `seed`."""
     context = length if options.from_scratch and task.name == "causal-lm" else None
 
     def read(channel: str, path: Path) -> tuple[Corpus, Summary]:
@@ -78,7 +88,8 @@ def prepare(job: Job, task: Task, source: Source, options: Options, length: int,
         )
         return tokens, summary
 
-    random, most = np.random.default_rng(seed), options.max_eval_examples
+    eval_seed = seed if eval_seed is None else eval_seed
+    random, most = np.random.default_rng(eval_seed), options.max_eval_examples
     train, of_train = read("train", job.train)
     if job.validation is not None:
         validation, of_validation = read("validation", job.validation)
@@ -90,7 +101,7 @@ def prepare(job: Job, task: Task, source: Source, options: Options, length: int,
             one = f"one context of {context} tokens at most" if context else "one example"
             raise UsageError(f"{job.train} holds {one}, so none can be held out. Add more, or a validation channel.")
         count = min(max(round(len(train) * _HELD_OUT), 1), most or len(train))
-        report.say(f"No validation channel: {count:,} examples are held out, chosen with seed {seed}.")
+        report.say(f"No validation channel: {count:,} examples are held out, chosen with seed {eval_seed}.")
         order = random.permutation(len(train))
         train, validation, of_validation = train.select(order[count:]), train.select(order[:count]), of_train
 
@@ -99,13 +110,15 @@ def prepare(job: Job, task: Task, source: Source, options: Options, length: int,
         chat.give_plain_template(source.tokenizer)
     names = [] if task.head == "vocabulary" else _names(task, source.config, of_train, of_validation, report)
 
-    def examples(tokens: Corpus, summary: Summary) -> Examples:
+    def examples(tokens: Corpus, summary: Summary, seed: int) -> Examples:
         if task.name == "mlm":
-            return MaskedExamples(tokens, source.tokenizer, options.mlm_probability, seed)
+            return MaskedExamples(
+                tokens, source.tokenizer, options.mlm_probability, seed, options.max_predictions_per_seq
+            )
         ids = {name: number for number, name in enumerate(names)}
         return LabelledExamples(tokens, source.tokenizer.pad_token_id, [ids[name] for name in summary.stored_order])
 
-    return Prepared(examples(train, of_train), examples(validation, of_validation), names, length)
+    return Prepared(examples(train, of_train, seed), examples(validation, of_validation, eval_seed), names, length)
 
 
 def _names(task: Task, config: Any, train: Summary, validation: Summary, report: Report) -> list[str]:

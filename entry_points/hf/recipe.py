@@ -1,4 +1,4 @@
-"""Optimizers and schedules that the stock Trainer lacks: LAMB, a floor for the cosine, and lengths in tokens."""
+"""What the stock Trainer lacks: LAMB, a cosine with a floor, a shifted warm-up, other lengths."""
 
 from __future__ import annotations
 
@@ -28,6 +28,9 @@ class RecipeTrainer(Trainer):
         model: Any = self.model
         if options.max_tokens or options.warmup_tokens:
             report.say(tokens_to_steps(options, args, self.schedule))
+        if options.max_samples_termination and not (args.max_steps > 0 or options.epochs_given):
+            epochs, rest = divmod(options.max_samples_termination, self.schedule.samples(self.schedule.steps_per_epoch))
+            args.max_steps = epochs * self.schedule.steps_per_epoch + math.ceil(rest / self.schedule.step_size)
         recomputes = any(getattr(args, f"{kind}_checkpointing", False) for kind in ("activation", "gradient"))
         if recomputes and not model.get_input_embeddings().weight.requires_grad:
             model.enable_input_require_grads()  # or a reentrant checkpoint would pass no gradient to the adapters
@@ -40,11 +43,13 @@ class RecipeTrainer(Trainer):
         return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        floor = self._recipe.min_lr_ratio
-        if floor and self.lr_scheduler is None:
-            warmup = self.args.get_warmup_steps(num_training_steps)
+        floor, start = self._recipe.min_lr_ratio, self._recipe.start_warmup_step
+        is_shifted = start is not None and self.args.lr_scheduler_type == "linear"
+        if (floor or is_shifted) and self.lr_scheduler is None:
+            lengths = self.args.get_warmup_steps(num_training_steps), num_training_steps
             self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
-                optimizer or self.optimizer, lambda step: cosine(step, warmup, num_training_steps, floor)
+                optimizer or self.optimizer,
+                lambda step: cosine(step, *lengths, floor) if floor else linear(step, *lengths, start or 0),
             )
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
@@ -55,6 +60,13 @@ def cosine(step: int, warmup: int, total: int, floor: float) -> float:
         return step / warmup
     progress = min((step - warmup) / max(total - warmup, 1), 1)
     return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def linear(step: int, warmup: int, total: int, start: int) -> float:
+    """As in MLPerf's BERT: the decay counts from step 0, and the warm-up takes its place until that ends."""
+    if warmup and step - start < warmup:
+        return max(step - start, 0) / warmup
+    return max(1 - step / total, 0.0)
 
 
 def tokens_to_steps(options: Options, args: Any, schedule: Schedule) -> str:

@@ -60,16 +60,13 @@ class Report(transformers.TrainerCallback):
 
     def _pace(self, metrics: dict[str, float], trainer: Any) -> dict[str, float]:
         step, schedule = trainer.state.global_step, trainer.schedule
-        an_epoch = min(metrics["train_examples"], schedule.steps_per_epoch * schedule.step_size)
-
-        def examples(steps: int) -> float:
-            epochs, rest = divmod(steps, schedule.steps_per_epoch)
-            return epochs * an_epoch + rest * schedule.step_size
-
         pace = {"epochs": step / schedule.steps_per_epoch}
         # After a resume the runtime is that of the steps since.
         if self._first_step is not None and metrics["train_runtime"] > 0:
-            pace["train_samples_per_second"] = (examples(step) - examples(self._first_step)) / metrics["train_runtime"]
+            samples = schedule.samples(step) - schedule.samples(self._first_step)
+            pace["train_samples_per_second"] = metrics.get(
+                "throughput_samples_per_second", samples / metrics["train_runtime"]
+            )
         return pace
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -102,8 +99,9 @@ def _curves(metrics: dict[str, float], trainer: Any) -> dict[str, list[tuple[flo
     """Each finite loss with its epoch. The Trainer's log is in every checkpoint, so it spans resumes."""
     history = trainer.state.log_history
     train, validation = ({row["step"]: row[key] for row in history if key in row} for key in ("loss", "eval_loss"))
-    validation[0] = metrics["eval_loss_before"]
-    if "diverged" not in metrics:
+    if "eval_loss" in metrics:  # a throughput run has none
+        validation[0] = metrics["eval_loss_before"]
+    if "eval_loss" in metrics and "diverged" not in metrics:
         validation.setdefault(trainer.state.global_step, metrics["eval_loss"])
     steps = trainer.schedule.steps_per_epoch
     return {

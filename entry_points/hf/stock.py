@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from sm_launch.entry_points.hf.batches import IGNORED
 
 
 def forward(
@@ -24,3 +27,33 @@ def forward(
     # A sum is zero for a batch with no label, where a mean is NaN.
     loss = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum", label_smoothing=smoothing)
     return loss * scale, logits
+
+
+class LabelledOnly:
+    """Shows a masked language model's head `most` positions of each example, the labelled ones among them."""
+
+    def __init__(self, model: Any, most: int) -> None:
+        if model.base_model is model or model.config.is_encoder_decoder or model.config.model_type == "perceiver":
+            most = sys.maxsize  # no head that reads the encoder's positions one by one
+        self._most = most
+        self._positions: torch.Tensor | None = None
+        model.base_model.register_forward_hook(self._narrow)
+
+    def choose(self, labels: torch.Tensor) -> torch.Tensor:
+        """The labels of the positions that the next pass keeps."""
+        if labels.shape[1] <= self._most:
+            self._positions = None
+            return labels
+        self._positions = (labels != IGNORED).float().topk(self._most).indices
+        return labels.gather(1, self._positions)
+
+    def spread(self, predictions: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Each prediction back at its position."""
+        if self._positions is None:
+            return predictions
+        return torch.zeros_like(labels).scatter(1, self._positions, predictions)
+
+    def _narrow(self, module: Any, inputs: Any, output: Any) -> None:
+        if self._positions is not None:
+            hidden = output.last_hidden_state
+            output["last_hidden_state"] = hidden.gather(1, self._positions[..., None].expand(-1, -1, hidden.shape[2]))

@@ -33,11 +33,13 @@ if release(transformers.__version__) < OLDEST:
         "Choose a newer image, or train with your own script."
     )
 
-from sm_launch.entry_points.hf import arguments, compiling, hardware, options, pretrained, saving, starting
+from sm_launch.entry_points.hf import arguments, compiling, hardware, options, pretrained, saving, starting, throughput
 from sm_launch.entry_points.hf.best import Best
 from sm_launch.entry_points.hf.board import Board
 from sm_launch.entry_points.hf.divergence import Diverged, Watch
+from sm_launch.entry_points.hf.events import Events
 from sm_launch.entry_points.hf.fast import choice
+from sm_launch.entry_points.hf.goal import Goal
 from sm_launch.entry_points.hf.job import Job
 from sm_launch.entry_points.hf.loop import TokenTrainer, data_seed
 from sm_launch.entry_points.hf.passes import Passes
@@ -51,15 +53,20 @@ _SHARDED = "it reads the weights directly, and ZeRO 3 keeps them in shards"
 def train(argv: Sequence[str], scratch: Path) -> None:
     ours, given, translated = options.parse(argv)
     job, task = Job.from_environment(), TASKS[ours.task]
-    args, overruled = arguments.build(given, job, stops_early=bool(ours.early_stopping_patience))
+    args, overruled = arguments.build(given, job, bool(ours.early_stopping_patience), bool(ours.eval_iter_samples))
     best = Best(args, task, ours.early_stopping_patience, ours.early_stopping_threshold)
     report = Report(speaks=args.process_index == 0)
     report.say(*translated, *overruled)
+    is_timed = ours.target_mlm_accuracy is not None
+    events = Events(speaks=is_timed and args.process_index == 0)
+    events.begin()
 
     source = starting.source(ours, job, task, scratch)
     length = pretrained.sequence_length(ours.max_seq_length, source, task)
     started = time.monotonic()
-    data = prepare(job, task, source, ours, length, data_seed(args), report)
+    # Trials differ in their seed, and all have to pass the same test.
+    eval_seed = (args.data_seed or 0) if is_timed else None
+    data = prepare(job, task, source, ours, length, data_seed(args), report, eval_seed)
     prepare_runtime = time.monotonic() - started
 
     def starting_model() -> tuple[Any, list[str]]:
@@ -80,34 +87,48 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     obstacle = _SHARDED if stage == 3 else choice.obstacle(model, task.head, ours.fast_path, args, static_shapes)
     report.say(f"Fast path off: {obstacle}." if obstacle else "Fast path on: it matches the stock code on a tiny twin.")
     wrap = compiling.compiler(ours, args.device, static_shapes, report)
-    passes = Passes(model, task.head, not obstacle, args.device, wrap)
+    passes = Passes(model, task.head, not obstacle, args.device, wrap, ours.max_predictions_per_seq)
     trainer = kind(
         model, args, data, task.head, passes, strategy=ours.train_sampling_strategy, static_shapes=static_shapes
     )
     trainer.follow(ours, report)
     arguments.fit_to_run(args, given, job, trainer.total_steps)
     trainer.start(report)
+    watch = Watch(best, scratch, copies_best=not is_timed)  # a copy would be written on the clock
+    facts = {"prepare_runtime": prepare_runtime, "train_examples": len(data.train.lengths), "fast_path": not obstacle}
 
+    if ours.throughput_run:
+        trainer.add_callback(report)
+        report.say(f"Timing {trainer.total_steps} steps, without the first. Nothing is evaluated or saved.")
+        report.finish(
+            {**throughput.measure(trainer, watch), **facts, **trainer.state_metrics()}, job.output_dir, trainer
+        )
+        hardware.leave_group(args)
+        return
+
+    goal = Goal(ours, args, trainer.schedule, events)
     logs = Path(ours.logging_dir or job.tensorboard_dir)
     board = Board(logs if args.process_index == 0 and arguments.wants_tensorboard(given) else None, report)
     with contextlib.closing(board):
-        trainer.add_callback(report)
-        trainer.add_callback(board)
+        for callback in (goal, report, board):
+            trainer.add_callback(callback)
+        events.describe(trainer, ours, length)
+        goal.start_clock()
         before = trainer.measure()
         board.write(before, 0)
         seconds = saving.timer_seconds(ours.save_seconds, given, job.spot)
         saver = saving.Saver(args, seconds, trainer.schedule.steps_per_epoch, best, report)
-        outcome, failure = _fit(trainer, saver, best, Watch(best, scratch), lambda: starting_model()[0], report)
+        outcome, failure = _fit(trainer, saver, best, goal, watch, lambda: starting_model()[0], report)
         board.write({name: outcome[name] for name in before}, trainer.state.global_step)
 
     metrics = {
         "eval_loss_before": before["eval_loss"],
         **outcome,
-        "prepare_runtime": prepare_runtime,
-        "train_examples": len(data.train.lengths),
-        "fast_path": obstacle is None,
+        **goal.metrics(trainer.state, before, outcome),
+        **facts,
         **trainer.state_metrics(),
     }
+    report.say(*goal.verdict(metrics))
     report.finish(metrics, job.output_dir, trainer)
     if math.isfinite(metrics["eval_loss"]):
         whole = trainer.whole_model(lambda: starting_model()[0])
@@ -122,6 +143,7 @@ def _fit(
     trainer: TokenTrainer,
     saver: saving.Saver,
     best: Best,
+    goal: Goal,
     watch: Watch,
     starting_model: Callable[[], Any],
     report: Report,
@@ -129,21 +151,23 @@ def _fit(
     """Train, and leave the model to keep in the trainer. Returns its metrics, and why the job fails if it does."""
     checkpoint, args = saver.resume_point(), trainer.args
     report.say(
-        f"Training for {trainer.total_steps:,} steps of {trainer.schedule.step_size} examples "
+        f"Training for {goal.length(trainer.total_steps)} steps of {trainer.schedule.step_size} examples "
         f"on {args.world_size} x {args.device.type}."
     )
     started, failure = time.monotonic(), None
     try:
-        runtime = trainer.run(saver, best, watch, checkpoint)
+        runtime = trainer.run(saver, best, goal, watch, checkpoint)
+        goal.stop_clock(trainer.state)
         saver.load_best(trainer)
-        metrics: dict[str, Any] = trainer.measure()
+        metrics: dict[str, Any] = trainer.measure() if best.wanted else trainer.last_measure()
         if not math.isfinite(metrics["eval_loss"]):
             raise Diverged(trainer.state.global_step, metrics["eval_loss"])
-        if trainer.state.global_step < trainer.total_steps:
+        if trainer.state.global_step < trainer.total_steps and not goal.is_over(trainer.state):
             report.say(f"Stopped early at step {trainer.state.global_step}: {best.metric} no longer improved.")
             metrics["stopped_early"] = trainer.state.global_step
     except Diverged as diverged:
         runtime = time.monotonic() - started
+        goal.stop_clock(trainer.state)
         step = watch.rescue(trainer, saver.with_whole_weights(), starting_model)
         metrics = {**trainer.measure(), "diverged": diverged.step}
         kept = f"The best model so far, from step {step}, was kept" if step else "The starting model was kept"

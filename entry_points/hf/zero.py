@@ -28,6 +28,7 @@ class ZeroTrainer(TokenTrainer):
 
     def start(self, report: Report) -> None:
         """The Trainer would make its engine only to train, but at stage 3 no evaluation can do without it."""
+        super().start(report)
         model, accelerator = self.model, self.accelerator
         config = self.args.hf_deepspeed_config
         self._stage = config.get_value("zero_optimization.stage")

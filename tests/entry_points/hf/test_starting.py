@@ -43,7 +43,7 @@ def test_only_the_options_that_need_a_package_ask_for_it():
     assert extras.modules({"lora_r": "0", "optim": "sgd"}) == []
     both = {"lora_r": "8", "optim": "lamb"}
     assert extras.modules(both) == ["peft", "pytorch_optimizer"]
-    assert extras.requirements(both, "1.11.0", "4.21.1") == ["pytorch-optimizer==2.12.0"]
+    assert extras.requirements(both, "1.11.0") == ["pytorch-optimizer==2.12.0"]
 
 
 def adapted(variant, head, **settings):
