@@ -3,11 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import importlib
-import shutil
-import tempfile
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +23,9 @@ from sm_launch.console import Console
 from sm_launch.entry_points.arguments import SCRIPT_KEY, mirror
 from sm_launch.errors import refusal
 from sm_launch.estimators import storage
+from sm_launch.estimators.images import versions
 from sm_launch.estimators.inputs import EstimatorCheck
+from sm_launch.estimators.staging import Staging
 from sm_launch.plan import MODEL_CHANNEL, TRAINER, Plan
 from sm_launch.sources import data_files
 from sm_launch.spec import local_path, make_spec
@@ -39,9 +36,11 @@ class _Launched(Framework):
     """What both estimators share. One from ``attach`` or ``best_estimator`` has no plan, and can still deploy."""
 
     _plan: Plan | None = None
-    _staging: str | None = None
+    _staging: Staging | None = None
     _check: EstimatorCheck | None = None
-    _chooses_checkpoints = False
+    # The latest job's location, if the user gave none.
+    _chosen_checkpoints: Any = None
+    checkpoint_s3_uri: Any
     _hyperparameters: dict[str, Any]
     environment: Any
     tensorboard_output_config: Any
@@ -70,6 +69,9 @@ class _Launched(Framework):
                 plan = self._checked(plan, self._check, channels)
             inputs = {name: self._in_s3(place, name, job_name) for name, place in channels.items()} or None
         with self._for_one_job(plan):
+            if self._in_pipeline:
+                # It takes the folder's hash, for its cache and the upload's place, before it prepares the job.
+                self._stage()
             return super().fit(inputs, wait=wait, logs=logs, job_name=job_name, **rest)
 
     def set_hyperparameters(self, **values: Any) -> None:
@@ -148,7 +150,8 @@ class _Launched(Framework):
 
     def _checked(self, plan: Plan, check: EstimatorCheck, inputs: dict[str, Any]) -> Plan:
         """The plan for one ``fit``. It is held to the attributes as they are now, since users change them."""
-        now = {key: getattr(self, key) for key in ("max_run", "volume_size", "input_mode", "output_path")}
+        keys = "max_run", "keep_alive_period_in_seconds", "volume_size", "input_mode", "output_path"
+        now = {key: getattr(self, key) for key in keys}
         changes: dict[str, Any] = {
             "sagemaker": {**plan.sagemaker, **{k: v for k, v in now.items() if isinstance(v, str | int)}}
         }
@@ -189,21 +192,20 @@ class _Launched(Framework):
         self._stage()
         if self._plan and self._plan.task and MODEL_CHANNEL in self._plan.channels and not self.model_uri:
             self.model_uri: Any = self._in_s3(self._plan.channels[MODEL_CHANNEL], MODEL_CHANNEL, job_name)
-        if self._chooses_checkpoints:
+        is_chosen = self.checkpoint_s3_uri is None or self.checkpoint_s3_uri is self._chosen_checkpoints
+        if self._plan and is_chosen and (self.use_spot_instances or self._chosen_checkpoints):
             place: Any = storage.job_place(self._root(), job_name, "checkpoints")
             if self._in_pipeline:
                 # One execution must not resume from another's.
                 place = Join("/", [place, ExecutionVariables.PIPELINE_EXECUTION_ID])
-            self.checkpoint_s3_uri = place
+            self.checkpoint_s3_uri = self._chosen_checkpoints = place
         super()._prepare_for_training(job_name)
 
     def _stage(self) -> None:
-        """Lay the bundle out anew, so that edits since the estimator was made are in it."""
-        if self._plan and self._staging and self.source_dir == self._staging:
+        """So that edits since the estimator was made are in the bundle."""
+        if self._plan and self._staging and self.source_dir == self._staging.folder:
             environment = {k: v for k, v in (self.environment or {}).items() if isinstance(v, str)}
-            bundle.stage(
-                bundle.collect(self._plan.model_copy(update={"environment": environment})), Path(self._staging)
-            )
+            self._staging.update(bundle.collect(self._plan.model_copy(update={"environment": environment})))
 
     def _root(self) -> str:
         return self.output_path if isinstance(self.output_path, str) else storage.default_root(self.sagemaker_session)
@@ -225,59 +227,12 @@ class HuggingFace(_Launched, sagemaker.huggingface.HuggingFace):
         tag = parameters["image_uri"].rpartition(":")[2]
         for image in catalog.TRAINING_IMAGES:
             if tag.startswith(f"{image.torch}-transformers{image.transformers}-"):
-                parameters.update(_versions(image))
+                parameters.update(versions(image))
         return {"py_version": "py3", **parameters}
 
 
 class PyTorch(_Launched, sagemaker.pytorch.PyTorch):
     pass
-
-
-def build(plan: Plan, session: Any, named: bool, **passed: Any) -> Framework:
-    """The estimator for a plan. ``passed`` are the SDK's own keywords, and outrank ours."""
-    image = plan.image
-    assert image is not None
-    if not (plan.role or "role" in passed):
-        raise refusal("a job on SageMaker needs an execution role.", "Give --role (or role=), or set SAGEMAKER_ROLE.")
-    keywords = {
-        "entry_point": plan.entry_point,
-        "role": plan.role,
-        "instance_type": plan.instance,
-        "instance_count": plan.nodes,
-        "base_job_name": plan.name if named else names.unstamped(plan.name),
-        "sagemaker_session": session,
-        # Both slow a job down, and make the compiler compile again.
-        "debugger_hook_config": False,
-        "disable_profiler": not (passed.get("profiler_config") or passed.get("rules")),
-        **_versions(image),
-        **copy.deepcopy(plan.sagemaker),
-    }
-    if passed.get("rules"):
-        del keywords["debugger_hook_config"]
-    if image.xla_spawner:
-        keywords["compiler_config"] = importlib.import_module(f"sagemaker.{image.framework}").TrainingCompilerConfig()
-    elif passed.get("compiler_config"):
-        raise refusal("compiler_config was given for a job without the compiler.", "Add smtc=True.")
-    if plan.smddp:
-        keywords["distribution"] = {"smdistributed": {"dataparallel": {"enabled": True}}}
-    staging = None if "source_dir" in passed else tempfile.mkdtemp(prefix="sm-launch-bundle-")
-    keywords.update({"source_dir": staging, **passed})
-    keywords["hyperparameters"] = {**plan.hyperparameters(), **passed.get("hyperparameters", {})}
-    synced = (
-        {"SM_LAUNCH_CHECKPOINT_DIR": passed["checkpoint_local_path"]} if passed.get("checkpoint_local_path") else {}
-    )
-    keywords["environment"] = {**synced, **plan.environment, **passed.get("environment", {})} or None
-    try:
-        estimator = (HuggingFace if image.transformers else PyTorch)(**keywords)
-    except BaseException:
-        shutil.rmtree(staging or "", ignore_errors=True)
-        raise
-    estimator._plan, estimator._staging = plan, staging
-    estimator._chooses_checkpoints = bool(estimator.use_spot_instances) and not estimator.checkpoint_s3_uri
-    if staging:
-        weakref.finalize(estimator, shutil.rmtree, staging, ignore_errors=True)
-        estimator._stage()
-    return estimator
 
 
 def _refuse_another_job(plan: Plan, values: dict[str, Any]) -> None:
@@ -287,9 +242,3 @@ def _refuse_another_job(plan: Plan, values: dict[str, Any]) -> None:
     key = "task" if task != plan.task else "model" if model != plan.options["model"] and needs_channel else None
     if key:
         raise refusal(f"this estimator's {key} cannot be changed.", f"Make another with make_estimator({key}=...).")
-
-
-def _versions(image: catalog.Image) -> dict[str, str]:
-    if image.transformers:
-        return {"transformers_version": image.transformers, "pytorch_version": image.torch, "py_version": image.python}
-    return {"framework_version": image.torch, "py_version": image.python}

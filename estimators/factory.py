@@ -36,7 +36,8 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework
     require_v2()
     from sagemaker.workflow import is_pipeline_variable
 
-    from sm_launch.estimators.classes import HuggingFace, PyTorch, build
+    from sm_launch.estimators.building import build
+    from sm_launch.estimators.classes import HuggingFace, PyTorch
     from sm_launch.estimators.session import make_session
 
     job: dict[str, Any] = {}

@@ -26,6 +26,13 @@ def training_uri(image: Image, region: str, instance: str) -> str:
     )
 
 
+def versions(image: Image) -> dict[str, str]:
+    """The keywords with which an estimator finds the image."""
+    if image.transformers:
+        return {"transformers_version": image.transformers, "pytorch_version": image.torch, "py_version": image.python}
+    return {"framework_version": image.torch, "py_version": image.python}
+
+
 def _uri(image: Image, region: str, instance: str, scope: str, **more: Any) -> str:
     retrieve = sdk_module("image_uris").retrieve
     version = image.transformers or image.torch

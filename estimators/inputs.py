@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sm_launch import bundle
+from sm_launch import bundle, money
 from sm_launch.analysis.program import read_program
 from sm_launch.checks.job import Job
 from sm_launch.checks.review import downloaded, offline_findings, refuse_errors, with_findings
 from sm_launch.console import Console
 from sm_launch.describe import describe_cost, describe_data
-from sm_launch.errors import Finding, collecting
+from sm_launch.errors import Finding, collecting, refusal
 from sm_launch.plan import Plan
 from sm_launch.spec import JobSpec
 from sm_launch.survey import channel_place
@@ -42,6 +42,7 @@ class EstimatorCheck:
 
     def at_fit(self, plan: Plan, inputs: Mapping[str, Any], deferred: frozenset[str], session: Any) -> Plan:
         """The plan for these inputs. AWS is asked only with a ``session``."""
+        _refuse_past_budget(plan)
         found: list[Finding] = []
         places: dict[str, Any] = {}
         for name, given in inputs.items():
@@ -83,6 +84,14 @@ class EstimatorCheck:
             if text and text not in self._said:
                 self._said.add(text)
                 Console().say(text)
+
+
+def _refuse_past_budget(plan: Plan) -> None:
+    """The time limit was worked out for the instances that the estimator was made with."""
+    most = money.ceiling(plan)
+    if plan.budget and (most is None or round(most - plan.budget, 6) > 0):
+        message = f"the instances or their time have been changed, so {money.dollars(plan.budget)} is no ceiling."
+        raise refusal(message, "Give the new values and the budget to make_estimator.")
 
 
 def _softened(finding: Finding) -> Finding:

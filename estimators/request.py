@@ -56,7 +56,7 @@ def _request(plan: Plan, recorder: Any, image_uri: str, places: dict[str, str]) 
         from sm_launch.estimators.trainer import trainer_request
 
         return trainer_request(plan, recorder, image_uri, **places)
-    from sm_launch.estimators.classes import build
+    from sm_launch.estimators.building import build
 
     # The estimator finds the same image, and would not take it together with the compiler.
     build(plan, recorder, True, **places).fit(wait=False, job_name=plan.name)

@@ -13,7 +13,7 @@ from sagemaker.workflow.pipeline import Pipeline
 from sagemaker.workflow.pipeline_context import PipelineSession
 from sagemaker.workflow.steps import TrainingStep
 
-from sm_launch import JobError, JobSpec, make_estimator
+from sm_launch import JobError, JobSpec, bundle, make_estimator
 from tests.service_model import assert_within_limits
 from tests.support import ROLE, write
 
@@ -156,6 +156,29 @@ def test_each_spot_job_has_its_own_name_and_checkpoints(aws, tmp_path):
         assert request["CheckpointConfig"]["S3Uri"].endswith(f"/{request['TrainingJobName']}/checkpoints")
         places.add(request["CheckpointConfig"]["S3Uri"])
     assert len(places) == 2
+    estimator.checkpoint_s3_uri = "s3://bucket/earlier"
+    estimator.fit(wait=False)
+    assert aws["CreateTrainingJob"]["CheckpointConfig"]["S3Uri"] == "s3://bucket/earlier"
+
+
+def test_a_budget_holds_when_attributes_are_changed(aws, script):
+    estimator = make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE, budget=5)
+    dearer = {"instance_type": "ml.p4d.24xlarge", "instance_count": 2, "keep_alive_period_in_seconds": 600}
+    for key, value in {**dearer, "max_run": estimator.max_run + 1}.items():
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(JobError, match=r"\$5.00 is no ceiling"):
+            patch.setattr(estimator, key, value)
+            estimator.fit(wait=False)
+    assert "CreateTrainingJob" not in aws
+    estimator.fit(wait=False)
+    assert aws["CreateTrainingJob"]["StoppingCondition"]["MaxRuntimeInSeconds"] == estimator.max_run
+
+
+def test_an_unchanged_bundle_is_staged_once(aws, script, monkeypatch):
+    folders, stage = [], bundle.stage
+    monkeypatch.setattr(bundle, "stage", lambda contents, folder: (folders.append(folder), stage(contents, folder)))
+    make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE).fit(wait=False)
+    assert len(folders) == 1
+    assert "train.py" in uploaded_bundle(aws["CreateTrainingJob"])
 
 
 def test_local_data_and_model_are_uploaded(aws, tmp_path):
@@ -239,6 +262,14 @@ def test_a_pipeline_takes_parameters(aws, script):
     assert "GPU_NUM_DEVICES" not in arguments["Environment"]
     assert "PipelineExecutionId" in json.dumps(arguments["CheckpointConfig"])
     assert "CreateTrainingJob" not in aws
+
+    # The place of the code decides whether a cached step runs again.
+    script.write_text("print('edited')")
+    with pytest.warns(UserWarning, match="PipelineSession"):
+        step = TrainingStep("train", step_args=estimator.fit({"train": "s3://bucket/data"}))
+    pipeline = Pipeline("p", parameters=[rate, instance], steps=[step], sagemaker_session=session)
+    edited = json.loads(pipeline.definition())["Steps"][0]["Arguments"]
+    assert len({each["HyperParameters"]["sagemaker_submit_directory"] for each in (arguments, edited)}) == 2
 
 
 def test_telemetry_is_off_without_a_defaults_file(aws, script, monkeypatch):
