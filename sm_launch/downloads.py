@@ -6,13 +6,15 @@ import hashlib
 import http.client
 import os
 import posixpath
+import re
 import shutil
+import string
 import tempfile
 import urllib.error
 import urllib.request
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from sm_launch import names
 from sm_launch.console import Console
@@ -22,6 +24,10 @@ from sm_launch.home import home
 
 SILENCE_SECONDS = 30.0
 _THIS_MACHINE = ("127.0.0.1", "localhost", "::1")
+# The parts of a query that S3, CloudFront, Google and Azure renew with a signature.
+_SIGNING = re.compile(
+    r"(?i)(x-(amz|goog)-[\w-]+|awsaccesskeyid|signature|expires|policy|key-pair-id|sig|s[et])="
+)
 
 
 def is_url(place: str) -> bool:
@@ -51,7 +57,10 @@ def fetch(url: str, what: str, console: Console) -> Path:
     try:
         if urlsplit(url).username:
             raise ValueError("a name and password in an address are not supported")
-        with urllib.request.build_opener(_SafeRedirects).open(url, timeout=SILENCE_SECONDS) as response:
+        # A browser shows an address with its letters as they are, and a request is ASCII.
+        parts = urlsplit(url)
+        sent = parts._replace(**{key: quote(getattr(parts, key), string.punctuation) for key in ("path", "query")})
+        with urllib.request.build_opener(_SafeRedirects).open(sent.geturl(), timeout=SILENCE_SECONDS) as response:
             return _store(response, url, console)
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = str(getattr(error, "reason", error))
@@ -60,7 +69,7 @@ def fetch(url: str, what: str, console: Console) -> Path:
         elif isinstance(error, http.client.IncompleteRead):
             cause = "it was cut off"
         elif isinstance(error, http.client.InvalidURL):  # its text repeats the query
-            cause = "the address has a space, a control character or a bad port"
+            cause = "the address has a bad host or port"
         fix = "Check the address and run again, or download it yourself and give its path."
         raise refusal(f"{what}, {shown(url)}, was not downloaded: {cause.rstrip('.')}.", fix) from None
 
@@ -72,7 +81,9 @@ def _store(response: Any, url: str, console: Console) -> Path:
     if response.headers.get_content_type() == "text/html" and not name.endswith((".html", ".htm")):
         raise ValueError("the server sent a web page, such as a login or a preview, and not the file")
     tag = response.headers.get("ETag")
-    known = root / hashlib.sha256(f"{shown(url)} {tag} {size}".encode()).hexdigest()[:32] / name
+    # A tag tells versions of one file apart, and the query may say which file.
+    query = [part for part in urlsplit(url).query.split("&") if part and not _SIGNING.match(part)]
+    known = root / hashlib.sha256(f"{'&'.join([shown(url), *query])} {tag} {size}".encode()).hexdigest()[:32] / name
     if tag and known.is_file() and known.stat().st_size == size:
         return known
     root.mkdir(parents=True, exist_ok=True)

@@ -25,6 +25,7 @@ pathlib.Path(os.environ["SM_OUTPUT_DATA_DIR"], os.environ["SM_CURRENT_HOST"]).wr
 # Each path's status, headers and body.
 ANSWERS = {
     "/my%20model.pt": (200, {"Content-Length": len(BODY), "ETag": '"1"'}, BODY),
+    "/caf%C3%A9%201.pt": (200, {"Content-Length": len(BODY)}, BODY),
     "/moved.pt": (302, {"Location": "/my%20model.pt"}, b""),
     "/short.pt": (200, {"Content-Length": len(BODY)}, BODY[:100]),
     "/chunks.pt": (200, {"Transfer-Encoding": "chunked"}, b"2\r\nab\r\n"),
@@ -94,6 +95,17 @@ def test_an_unchanged_file_is_kept_and_a_redirect_followed(server):
     written = first.stat().st_ino
     assert downloads.fetch(f"{server.url}/moved.pt", "it", Console()).stat().st_ino == written
     assert (first.name, first.read_bytes()) == ("moved.pt", BODY)
+
+
+def test_a_query_may_name_another_file_but_a_new_signature_does_not(server):
+    queries = "id=1&X-Amz-Signature=a", "id=1&X-Amz-Signature=b", "id=2&X-Amz-Signature=a"
+    first, signed_anew, other = (downloads.fetch(f"{server.url}/moved.pt?{each}", "it", Console()) for each in queries)
+    assert first == signed_anew != other
+
+
+def test_an_address_is_taken_as_a_browser_shows_it(server):
+    assert downloads.fetch(f"{server.url}/café 1.pt?é=%2F", "it", Console()).name == "café 1.pt"
+    assert server.asked[-1] == "/caf%C3%A9%201.pt?%C3%A9=%2F"
 
 
 def test_a_dry_run_downloads_nothing_and_shows_the_paths_on_sagemaker(server, tmp_path):
