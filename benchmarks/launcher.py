@@ -6,7 +6,6 @@ import argparse
 import json
 import os
 import re
-import socket
 import statistics
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from sm_launch.entry_points import ddp_launcher
+from tests.support import free_port
 
 FIRST_ALL_REDUCE = """
 import os, time, torch, torch.distributed as dist
@@ -35,17 +35,11 @@ for _ in range(int(sys.argv[1])):
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ACCESS_KEY_ID": "none", "AWS_SECRET_ACCESS_KEY": "none"}
 
 
-def free_port() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
 def start(
     ours: bool, source: str, hosts: int, workers: int, folder: Path, *words: str
 ) -> list[subprocess.Popen[bytes]]:
     (folder / "train.py").write_text(source)
-    names, port, control = [f"127.0.0.{index + 1}" for index in range(hosts)], free_port(), free_port()
+    names, port, control = [f"127.0.0.{index + 1}" for index in range(hosts)], str(free_port()), str(free_port())
     processes = []
     for index, name in enumerate(names):
         env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
