@@ -51,11 +51,12 @@ class Trials(Round):
         while self._number < len(self._set.seeds):
             if self._number:
                 self._failure.heading = f"After trial {self._number} of {len(self._set.seeds)}: "
+            if self._set.clears_caches and not interruptions.reason():
+                self.note = trials_caches.clear()
             if reason := interruptions.reason():
                 self._failure.write(reason)
                 return STOPPED
             self._files.make_room(self._number)
-            self.note = trials_caches.clear() if self._set.clears_caches else ""
             verdict = Supervisor(self, self._cluster, self._failure, interruptions).run()
             if verdict.status and not verdict.is_result:
                 return verdict.status

@@ -65,15 +65,15 @@ def drop_partial_time(output: Path) -> None:
 
 def load(folder: Path, stamp: str) -> list[Result]:
     """The finished trials of this set. Another set's results, as under a shared checkpoint_s3_uri, are set aside."""
-    path = folder / RESULTS
-    if not path.exists():
-        return []
+    path, aside = folder / RESULTS, folder / f"trials-{stamp}.json"
     try:
+        if path.exists() and (other := json.loads(path.read_bytes())["stamp"]) != stamp:
+            os.replace(path, folder / f"trials-{os.path.basename(other)}.json")
+        if aside.exists() and not path.exists():
+            os.replace(aside, path)
+        if not path.exists():
+            return []
         stored = json.loads(path.read_bytes())
-        if stored["stamp"] != stamp:
-            os.replace(path, folder / f"trials-{os.path.basename(stored['stamp'])}.json")
-            own = folder / f"trials-{stamp}.json"
-            stored = json.loads(own.read_bytes()) if own.exists() else {"version": VERSION, "trials": []}
         if stored["version"] != VERSION:
             raise ValueError("it is of another format version")
         if [each["trial"] for each in stored["trials"]] != list(range(1, len(stored["trials"]) + 1)):

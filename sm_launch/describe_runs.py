@@ -10,15 +10,19 @@ from sm_launch.describe import MOST_SHOWN, table
 from sm_launch.money import dollars
 from sm_launch.redaction import scrub
 from sm_launch.runs import Record, Run
+from sm_launch.trials import Score, Trial, in_folders
 
 # The launchers and the trainer end a reason with such a sentence where they know the fix.
 _ADVICE = re.compile(r"[.\n] ?(Try|Lower|Raise|Choose|Give|Set|Add|Leave|End|Ask|Use|Check|Install|Did you mean)\b")
+_MOST_TRIALS_SHOWN = 10
 
 
 def describe_run(record: Record) -> str:
     run = record.run
     if run.status == "InProgress":
         rows = [("stage", run.stage or ""), ("follow", record.command("logs -f")), ("stop", record.command("stop"))]
+        if record.plan.trials:
+            rows.append(("trials", f"{len(record.plan.trials.seeds)}; `{record.command('report')}` has those finished"))
         return f"InProgress: {run.name}\n" + table([*rows, ("model", f"will be at {run.model_dir}")])
     metrics = dict(run.metrics)
     rows = [("reason", (run.failure_reason or "").replace("\n", "\n    "))]
@@ -27,7 +31,7 @@ def describe_run(record: Record) -> str:
             ("eval loss", f"{metrics.pop('eval_loss_before'):.4f} before, {metrics.pop('eval_loss'):.4f} after")
         )
     shown = (f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in metrics.items())
-    rows += [("metrics", " ".join(shown)[:MOST_SHOWN])]
+    rows += [("metrics", " ".join(shown)[:MOST_SHOWN]), *_trials(record)]
     rows += [("time", "" if run.seconds is None else duration(run.seconds)), *_money(record)]
     if run.status == "Failed":
         rows += _after_failure(record)
@@ -49,10 +53,36 @@ def describe_all(records: list[Record]) -> str:
         run = record.run
         billed = "" if run.billed_seconds is None else duration(run.billed_seconds)
         cost = "" if run.cost_usd is None else dollars(run.cost_usd)
-        instances = _instances(record) if record.request else ""
+        instances = _instances(record) if run.backend == "sagemaker" else ""
         rows.append((run.name, run.status, run.backend, instances, _created(run), billed, cost))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _trials(record: Record) -> list[tuple[str, str]]:
+    planned, finished, place = record.plan.trials, record.run.trials, record.run.output_dir
+    if not planned:
+        return []
+    # A run that was killed outright has gathered nothing.
+    kept = [] if record.run.backend == "sagemaker" else in_folders(record.plan, record.run.checkpoint_dir)
+    if len(kept) > len(finished):
+        finished, place = kept, record.run.checkpoint_dir
+    rows = [(f"trial {each.trial}", f"seed {each.seed}: {_result(each)}") for each in finished[-_MOST_TRIALS_SHOWN:]]
+    summary = Score(finished, planned.seeds).summary() if len(planned.seeds) > 1 else ""
+    logs = f"{planned.stamp}_<n>.log in {place}"
+    return [*rows, ("trials", summary), ("trial logs", logs), ("report", record.command("report"))]
+
+
+def _result(trial: Trial) -> str:
+    if trial.status == "reached":
+        seconds = "" if trial.time_to_target is None else f" in {trial.time_to_target:,.1f} s"
+        samples = "" if trial.samples_to_target is None else f" after {trial.samples_to_target:,.0f} samples"
+        said = f"reached the target{seconds}{samples}"
+    elif trial.is_miss:
+        said = "missed the target" if trial.status == "missed" else "diverged"
+    else:
+        said = f"{trial.throughput:,.1f} samples/s" if trial.throughput else f"{trial.seconds:,.1f} s"
+    return said + " (resumed, so not timed)" * trial.resumed
 
 
 def _after_failure(record: Record) -> list[tuple[str, str]]:

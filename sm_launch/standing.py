@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from sm_launch.trials import Trial
+
 Status = Literal["InProgress", "Completed", "Failed", "Stopped"]
 
 
@@ -33,6 +35,8 @@ class Run:
     spot_savings_usd: float | None = None
     # The time taken, over all of its attempts that have ended. On SageMaker, without the wait for instances.
     seconds: float | None = None
+    # Those that had finished when the run last ended.
+    trials: list[Trial] = field(default_factory=list)
 
 
 class Bill(BaseModel):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Callable
@@ -10,12 +11,14 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from sm_launch import aws, metrics
-from sm_launch.backends import bills
+from sm_launch.backends import Unreachable, bills, cloud_files
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import Record
 
 NEVER_STARTED = "The job never started: its submission was cut short, and this AWS account does not have it."
+# What a trial reports only if it happens.
+_OF_ONE_TRIAL = ("diverged", "stopped_early", "time_to_target", "samples_to_target")
 _ENDED = ("Completed", "Failed", "Stopped")
 _NO_CAPACITY = re.compile(r"CapacityError|Insufficient ?(Instance)?capacity|waiting for capacity", re.IGNORECASE)
 
@@ -69,7 +72,7 @@ class CloudJobs:
             stage=None,
             failure_reason=_reason(job, record),
             model_dir=job.get("ModelArtifacts", {}).get("S3ModelArtifacts") or record.run.model_dir,
-            metrics=_metrics(job, record.plan),
+            **_results(job, record),
             **bills.totals(record),
         )
 
@@ -123,6 +126,19 @@ def _reason(job: dict[str, Any], record: Record) -> str | None:
 def _lacking(record: Record) -> str:
     spot = "spot " * bool(record.plan.sagemaker.get("use_spot_instances"))
     return f"AWS has too few {spot}{record.plan.instance} instances free in {record.plan.region}"
+
+
+def _results(job: dict[str, Any], record: Record) -> dict[str, Any]:
+    found, planned, finished = _metrics(job, record.plan), record.plan.trials, record.run.trials
+    if not planned:
+        return {"metrics": found}
+    # The job's end is worth recording without them, and the report asks again.
+    with contextlib.suppress(Unreachable):
+        finished = max(cloud_files.finished_trials(record, has_ended=True), finished, key=len)
+    # SageMaker keeps each metric's last value, from whichever trial that was.
+    found = {name: value for name, value in found.items() if name not in _OF_ONE_TRIAL}
+    last = finished[-1].metrics if len(finished) == len(planned.seeds) else {}
+    return {"metrics": {**found, **last}, "trials": finished}
 
 
 def _metrics(job: dict[str, Any], plan: Plan) -> dict[str, Any]:

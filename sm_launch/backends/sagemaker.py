@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import tarfile
 import tempfile
 import time
@@ -25,7 +23,6 @@ POLL_SECONDS = 5.0
 # The last lines can reach CloudWatch after the job has ended.
 LOG_LAG_SECONDS = 2.0
 _SUBMISSION_SECONDS = 60
-MOST_OUTPUT_BYTES = 64 << 20
 
 
 def check(plan: Plan) -> None:
@@ -129,34 +126,6 @@ def archive(record: Record, console: Console) -> Path | None:
             # boto3 writes under another name, and renames the whole file.
             client.download_file(bucket, key, str(record.archive), Callback=advance)
     return record.archive
-
-
-def output_files(record: Record, names: tuple[str, ...], most_bytes: int) -> dict[str, bytes]:
-    """The start of each of these files that the latest job left in its output folder."""
-    bucket, _, key = record.run.output_dir.removeprefix("s3://").partition("/")
-    with aws.refusing(f"{record.run.output_dir} was not read", Unreachable):
-        client = aws.client("s3", record.plan.region)
-
-        def read(key: str, most: int) -> bytes:
-            try:
-                with client.get_object(Bucket=bucket, Key=key)["Body"] as body:
-                    return bytes(body.read(most))
-            except ClientError as error:
-                if aws.code(error) in ("NoSuchKey", "NoSuchBucket"):
-                    return b""
-                raise
-
-        if not key.endswith(".tar.gz"):
-            return {name: data for name in names if (data := read(f"{key.rstrip('/')}/{name}", most_bytes))}
-        packed = read(key, MOST_OUTPUT_BYTES)
-    found = {}
-    # An archive that was cut off still gives the files before the cut.
-    with contextlib.suppress(tarfile.TarError, EOFError), tarfile.open(fileobj=io.BytesIO(packed), mode="r|gz") as tar:
-        for member in tar:
-            name = member.name.removeprefix("./")
-            if name in names and member.isfile() and (file := tar.extractfile(member)):
-                found[name] = file.read(most_bytes)
-    return found
 
 
 def _watch(record: Record, write: Callable[[bytes], None], console: Console, needs_log: bool) -> None:

@@ -84,7 +84,8 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
         "StoppingCondition": limits,
     }
     record.jobs = Jobs(earlier=earlier, bills=record.jobs.bills, budget=budget or record.jobs.budget)
-    record.run = _new_run(record.run.name, record.request, record.run.created)
+    fresh = _new_run(record.run.name, record.request, record.run.created)
+    record.run = dataclasses.replace(fresh, trials=record.run.trials)
     _create(record, cloud, console, undo=before.update, sent=not before.jobs.confirmed)
     record.release()
 

@@ -22,11 +22,11 @@ def report(
     output: Annotated[str | None, flag("Write it there, not to standard output.", "FILE", "--output", "-o")] = None,
     as_json: AsJson = False,
 ) -> int:
-    """Compare runs: their settings, time, throughput, lowest validation loss and cost."""
+    """Compare runs by settings, time, throughput, loss and cost, and list their trials."""
     if form is not None and form not in _FORMATS:
         raise typer.BadParameter(f"it is md, csv or html, not {form!r}", param_hint="--format")
     from sm_launch.console import Console
-    from sm_launch.reports import remarks, rows, tables
+    from sm_launch.reports import remarks, rows, tables, trial_tables
 
     file, console = Path(os.path.abspath(os.path.expanduser(output))) if output else None, Console()
     found = rows.gather(names, console)
@@ -38,10 +38,11 @@ def report(
         render = tables.as_csv if chosen == "csv" else tables.as_markdown
     text = render(", ".join(names), found)
     verdicts = remarks.compiler_verdicts(found)
+    trials = [{"run": row.run, **trial_tables.as_data(row.score)} for row in found if row.score]
     if chosen == "csv":
         # CSV has no place for a sentence.
-        for verdict in verdicts:
-            console.say(verdict)
+        for sentence in [*verdicts, *(f"{each['run']}: {' '.join(each['remarks'])}" for each in trials)]:
+            console.say(sentence)
     if file:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +52,7 @@ def report(
         console.say(f"The report is in {file}")
     if as_json:
         data = {"runs": [tables.as_data(row) for row in found], "compiler": verdicts, "output": file and str(file)}
-        _print(json.dumps({**data, "report": text if form and not file else None}) + "\n")
+        _print(json.dumps({**data, "trials": trials, "report": text if form and not file else None}) + "\n")
     elif not file:
         _print(text)
     return 0

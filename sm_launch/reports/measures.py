@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sm_launch import trials
 from sm_launch.backends import backend_of
 from sm_launch.console import Console
 from sm_launch.runs import Record
@@ -22,6 +23,7 @@ _ENTRY = re.compile(
     rb"""['"](loss|eval_loss|epoch|train_samples_per_second)['"]: ['"]?(-?(?:nan|inf|\d+\.?\d*(?:e[-+]?\d+)?))""",
     re.IGNORECASE,
 )
+_NEXT_TRIAL = re.compile(rb"sm-launch: trial \d+ of \d+, seed \d+$")
 _KEPT = re.compile(r"from step (\d+), was kept")
 
 Curve = list[tuple[float, float]]
@@ -71,11 +73,25 @@ def measure(record: Record, console: Console) -> Measures:
     return found
 
 
+def finished_trials(record: Record) -> list[trials.Trial]:
+    """As they are now: the record has them only as they were when the run last ended."""
+    plan, run = record.plan, record.run
+    if not plan.trials or len(run.trials) == len(plan.trials.seeds):
+        return run.trials
+    if plan.backend == "sagemaker":
+        from sm_launch.backends import cloud_files
+
+        found = cloud_files.finished_trials(record, has_ended=run.status != "InProgress")
+    else:
+        found = trials.in_folders(plan, run.checkpoint_dir, *record.folder.glob("hosts/*/checkpoints"))
+    return max(found, run.trials, key=len)
+
+
 def _output(record: Record) -> dict[str, bytes]:
     if record.plan.backend == "sagemaker":
-        from sm_launch.backends import sagemaker
+        from sm_launch.backends import cloud_files
 
-        return sagemaker.output_files(record, _FILES, MOST_FILE_BYTES)
+        return cloud_files.output_files(record, _FILES, MOST_FILE_BYTES)
     files = {}
     for name in _FILES:
         with contextlib.suppress(OSError), Path(record.run.output_dir, name).open("rb") as file:
@@ -95,6 +111,10 @@ def _add_log(found: Measures, record: Record, console: Console) -> None:
         *lines, rest = (unfinished + chunk).split(b"\n")
         unfinished = rest[-_LONGEST_LINE:]
         for line in lines:
+            # A run's metrics and model are its last trial's, and so are its curves.
+            if _NEXT_TRIAL.search(line):
+                for each in (train, validation, last):
+                    each.clear()
             entry = {key.decode(): float(value) for key, value in _ENTRY.findall(line[-_LONGEST_LINE:])}
             if len(entry) < 2 or _number(epoch := entry.get("epoch", math.nan)) is None:
                 continue

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import html
 
-from sm_launch.reports import plots, remarks
+from sm_launch.reports import plots, remarks, trial_tables
 from sm_launch.reports.rows import Row
-from sm_launch.reports.tables import NUMBERS, cells, printable
+from sm_launch.reports.tables import cells, number_columns, printable
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
@@ -33,22 +33,15 @@ svg { width: 100%; height: auto }
 
 
 def as_html(title: str, rows: list[Row]) -> str:
-    heading, *lines = cells(rows)
-    kinds = [""] * (1 + len(rows[0].settings)) + ["status", *["number"] * len(NUMBERS), ""]
-
-    def line(tag: str, texts: list[str], kind: str = "") -> str:
-        return f'<tr class="{kind}">{"".join(map(_element, [tag] * len(texts), texts, kinds))}</tr>'
-
     has_cost = any(row.cost_usd is not None for row in rows)
     parts = [
         _HEAD,
         _element("title", title),
         _element("h1", title),
-        f'<div class="table"><table><thead>{line("th", heading)}</thead><tbody>',
-        *(line("td", texts, _kind(row)) for row, texts in zip(rows, lines, strict=True)),
-        "</tbody></table></div>",
+        _table(cells(rows), number_columns(rows), [_kind(row) for row in rows]),
         *(_element("p", verdict) for verdict in remarks.compiler_verdicts(rows)),
         f"<ul>{''.join(_element('li', note) for note in remarks.notes(rows))}</ul>",
+        *(part for row in rows for part in _trials(row)),
         "<h2>Loss curves</h2>",
         plots.curves(rows) or "<p>No run has logged a loss.</p>",
         _element("h2", "Loss against cost" if has_cost else "Loss against time, since no run has a cost"),
@@ -56,6 +49,28 @@ def as_html(title: str, rows: list[Row]) -> str:
         "</html>\n",
     ]
     return "\n".join(parts)
+
+
+def _trials(row: Row) -> list[str]:
+    if not row.score:
+        return []
+    table, numbers = trial_tables.cells(row.score)
+    missed = {str(each.trial) for each in row.score.trials if each.is_miss}
+    kinds = ["marked" if number == "Mean" else "troubled" * (number in missed) for number, *_ in table[1:]]
+    sentences = [_element("p", sentence) for sentence in trial_tables.sentences(row.score)]
+    return [_element("h2", f"Trials of {row.run}"), _table(table, numbers, kinds), *sentences]
+
+
+def _table(table: list[list[str]], numbers: range, row_kinds: list[str]) -> str:
+    """The column before the numbers holds a status."""
+    heading, *lines = table
+    kinds = ["number" if at in numbers else "status" * (at + 1 == numbers.start) for at in range(len(heading))]
+
+    def line(tag: str, texts: list[str], kind: str = "") -> str:
+        return f'<tr class="{kind}">{"".join(map(_element, [tag] * len(texts), texts, kinds))}</tr>'
+
+    body = "\n".join(line("td", texts, kind) for texts, kind in zip(lines, row_kinds, strict=True))
+    return f'<div class="table"><table><thead>{line("th", heading)}</thead><tbody>\n{body}\n</tbody></table></div>'
 
 
 def _kind(row: Row) -> str:

@@ -13,9 +13,10 @@ from sm_launch.errors import JobError, refusal, suggestion
 from sm_launch.home import home
 from sm_launch.plan import Plan
 from sm_launch.redaction import scrub
-from sm_launch.reports.measures import Measures, from_metrics, measure
+from sm_launch.reports.measures import Measures, finished_trials, from_metrics, measure
 from sm_launch.runs import Record
 from sm_launch.sweeps import record as sweeps
+from sm_launch.trials import Score
 
 # The launchers' words, those of torch, XLA, Python and C++, and SageMaker's own.
 _OUT_OF_MEMORY = re.compile(
@@ -39,6 +40,7 @@ class Row:
     measures: Measures = field(default_factory=Measures)
     marks: list[str] = field(default_factory=list)
     plan: Plan | None = None
+    score: Score | None = None
 
 
 def gather(names: list[str], console: Console) -> list[Row]:
@@ -66,7 +68,8 @@ def gather(names: list[str], console: Console) -> list[Row]:
     differing = [key for key in keys if _differs(key, rows, key in swept)]
     for row in rows:
         row.settings = {key: row.settings[key] for key in differing}
-    _mark(rows)
+    if len(rows) > 1:
+        _mark(rows)
     return rows
 
 
@@ -83,30 +86,32 @@ def _row(wanted: sweeps.Row, started: bool, unreachable: set[str | None], consol
         record = runs.load(name)
     except JobError as error:
         return Row(name, settings, "Unreadable", str(error))
-    measures, remote = None, record.plan.backend == "sagemaker"
+    measures, finished, remote = None, None, record.plan.backend == "sagemaker"
     try:
         if not (remote and record.plan.region in unreachable):
             backend_of(record.plan).refresh(record)
+            finished = finished_trials(record)
             measures = None if record.run.status == "InProgress" else measure(record, console)
     except (JobError, OSError) as error:
         console.say(f"warning: {str(error).removeprefix('error: ')} The report has what was last recorded.")
         unreachable.update([record.plan.region] if isinstance(error, Unreachable) else [])
-    run = record.run
+    run, plan = record.run, record.plan
+    score = Score(finished or run.trials, plan.trials.seeds) if plan.trials else None
     if run.status == "InProgress":
         # Its numbers are those of an earlier attempt.
-        return Row(name, settings, "In progress", run.stage, plan=record.plan)
+        return Row(name, settings, "In progress", run.stage, plan=plan, score=score)
     measures = measures or from_metrics(record)
     seconds = run.seconds
     if seconds is None and record.jobs.bills:
         seconds = sum(bill.trained for bill in record.jobs.bills.values())
     status = _status(record, measures)
-    return Row(name, settings, status, run.failure_reason, seconds, run.cost_usd, measures, plan=record.plan)
+    return Row(name, settings, status, run.failure_reason, seconds, run.cost_usd, measures, plan=plan, score=score)
 
 
 def _status(record: Record, measures: Measures) -> str:
     if record.run.status == "Failed" and _OUT_OF_MEMORY.search(record.run.failure_reason or ""):
         return "OOM"
-    return "Diverged" if measures.diverged else record.run.status
+    return "Diverged" if measures.diverged and not record.plan.trials else record.run.status
 
 
 def _settings(plan: Plan) -> dict[str, str]:
@@ -120,6 +125,7 @@ def _settings(plan: Plan) -> dict[str, str]:
         "smtc": plan.launcher == "smtc",
         "compile": plan.compile,
         "smddp": plan.smddp,
+        "trials": len(plan.trials.seeds) if plan.trials else None,
         "zero": plan.zero,
         "offload": plan.offload,
         "spot": bool(plan.sagemaker.get("use_spot_instances")),

@@ -10,10 +10,10 @@ from typing import Any
 
 from sm_launch.describe_runs import duration
 from sm_launch.money import dollars
-from sm_launch.reports import remarks
+from sm_launch.reports import remarks, trial_tables
 from sm_launch.reports.rows import Row
 
-NUMBERS = "Time", "Epochs", "Samples/s", "Lowest validation loss", "Best epoch", "Cost"
+_NUMBERS = "Time", "Epochs", "Samples/s", "Lowest validation loss", "Best epoch", "Cost"
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 # An underscore within a word means nothing to Markdown.
@@ -46,15 +46,11 @@ def cells(rows: list[Row]) -> list[list[str]]:
     def shown(value: float | None, form: str) -> str:
         return "" if value is None else format(value, form if abs(value) < 1e7 else ".3g")
 
-    table = [["Run", *rows[0].settings, "Status", *NUMBERS, "Marks"]]
+    table = [["Run", *rows[0].settings, "Status", *_NUMBERS, "Marks"]]
     for row in rows:
         found = row.measures
         numbers = [
-            shown(row.seconds, ".1f") + " s"
-            if row.seconds and row.seconds < 60
-            else duration(row.seconds)
-            if row.seconds
-            else "",
+            _time(row.seconds) if row.seconds else "",
             shown(found.epochs and round(found.epochs, 2), "g"),
             shown(found.samples_per_second, ",.1f"),
             shown(found.lowest_loss, ".4f"),
@@ -66,31 +62,50 @@ def cells(rows: list[Row]) -> list[list[str]]:
 
 
 def as_csv(title: str, rows: list[Row]) -> str:
+    """Under a run with trials is a line for each, and one for their mean. The column ``trial`` tells them apart."""
     writer = csv.writer(text := io.StringIO())
     _, _, *columns = as_data(rows[0])
+    if any(row.score for row in rows):
+        columns += [name for name in trial_tables.COLUMNS if name not in columns]
     # Two columns of one name would be one to most readers.
     keys = [f"settings.{key}" if key in ("run", *columns) else key for key in rows[0].settings]
     writer.writerow(map(_csv_cell, ["run", *keys, *columns]))
     for row in rows:
-        data = {**as_data(row), "marks": " ".join(row.marks)}
-        writer.writerow(map(_csv_cell, [row.run, *row.settings.values(), *(data[name] for name in columns)]))
+        lines = [{**as_data(row), "marks": " ".join(row.marks)}]
+        if row.score:
+            found = trial_tables.as_data(row.score)
+            lines += [*found["trials"], {"trial": "mean", **(found["mean"] or {"reason": row.score.summary()})}]
+        for line in lines:
+            writer.writerow(map(_csv_cell, [row.run, *row.settings.values(), *map(line.get, columns)]))
     return text.getvalue()
 
 
 def as_markdown(title: str, rows: list[Row]) -> str:
-    table = [[_markdown(cell) for cell in line] for line in cells(rows)]
-    widths = [min(max(3, *map(len, column)), 40) for column in zip(*table, strict=True)]
-    right = range(len(widths) - 1 - len(NUMBERS), len(widths) - 1)
-    table.insert(1, ["-" * (width - 1) + (":" if at in right else "-") for at, width in enumerate(widths)])
-    lines = [
-        "| "
-        + " | ".join((cell.rjust if at in right else cell.ljust)(widths[at]) for at, cell in enumerate(line))
-        + " |"
-        for line in table
-    ]
     notes = "\n".join(f"- {_markdown(note)}" for note in remarks.notes(rows))
-    parts = [f"# {_markdown(title)}", "\n".join(lines), *map(_markdown, remarks.compiler_verdicts(rows)), notes]
+    table = _markdown_table(cells(rows), number_columns(rows))
+    parts = [f"# {_markdown(title)}", table, *map(_markdown, remarks.compiler_verdicts(rows)), notes]
+    for row in rows:
+        if row.score:
+            parts += [f"## Trials of {_markdown(row.run)}", _markdown_table(*trial_tables.cells(row.score))]
+            parts += map(_markdown, trial_tables.sentences(row.score))
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def number_columns(rows: list[Row]) -> range:
+    first = len(rows[0].settings) + 2
+    return range(first, first + len(_NUMBERS))
+
+
+def _markdown_table(texts: list[list[str]], right: range) -> str:
+    table = [[_markdown(cell) for cell in line] for line in texts]
+    widths = [min(max(3, *map(len, column)), 40) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * (width - 1) + (":" if at in right else "-") for at, width in enumerate(widths)])
+    padded = ([(c.rjust if at in right else c.ljust)(widths[at]) for at, c in enumerate(line)] for line in table)
+    return "\n".join(f"| {' | '.join(line)} |" for line in padded)
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else duration(seconds)
 
 
 def _csv_cell(value: Any) -> Any:
