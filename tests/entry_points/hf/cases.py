@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -18,13 +19,18 @@ from sm_launch.entry_points.hf.errors import UsageError
 def count_exchanges(exchanges):
     start = DistributedDataParallel.__init__
 
-    def exchange(group, bucket):
-        exchanges.append(bucket.index())
-        return allreduce_hook(group, bucket)
-
     def start_counting(model, *args, **keywords):
+        hooks = [allreduce_hook]
+
+        def exchange(group, bucket):
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+                future = hooks[-1](group, bucket)
+            exchanges.extend([bucket.index(), str(call[0][0].dtype)] for call in spy.call_args_list)
+            return future
+
         start(model, *args, **keywords)
         model.register_comm_hook(None, exchange)
+        model.register_comm_hook = lambda _, hook: hooks.append(hook)  # DDP takes only one
 
     DistributedDataParallel.__init__ = start_counting
 
@@ -41,6 +47,8 @@ def main():
     count_exchanges(exchanges)
     report.silence_libraries()
     hardware.leave_group = lambda args: hardware.add_up([0], args)  # the next case needs the group
+    in_16_bits, on_gpus = hardware.exchange_in_16_bits, mock.Mock(fp16=True)
+    hardware.exchange_in_16_bits = lambda model, args: in_16_bits(model, on_gpus if os.getenv("AS_IF_FP16") else args)
     for case in cases:
         folder, environment = Path(case["folder"]), case["environments"][rank]
         scratch = folder / f"scratch-{rank}"
@@ -58,7 +66,7 @@ def main():
                 print(f"error: {error}")
             except Exception:
                 sys.exit(f"{folder.name}: {traceback.format_exc()}")
-        (folder / f"exchanges-{rank}").write_text(str(exchanges.count(0)))
+        (folder / f"exchanges-{rank}").write_text(json.dumps(exchanges))
 
 
 if __name__ == "__main__":

@@ -133,7 +133,12 @@ class Run:
     @property
     def exchanges(self):
         """How often a run of `run_cases` all-reduced its gradients."""
-        return int((self.folder / "exchanges-0").read_text())
+        return sum(bucket == 0 for bucket, _ in self.all_reduces)
+
+    @property
+    def all_reduces(self):
+        """The bucket and the type of each."""
+        return json.loads((self.folder / "exchanges-0").read_text())
 
     def printed(self, metric):
         """Each value in the log. The last is the kept model's."""
