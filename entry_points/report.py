@@ -55,8 +55,13 @@ def _defused(data: bytes) -> bytes:
     return data.replace(b"gloo::EnforceNotMet", b"gloo EnforceNotMet")
 
 
+def _quoted(text: str) -> str:
+    """A reason may quote a worker's last lines, and MLPerf's parser would take the events among them twice."""
+    return text.replace(":::MLLOG", "MLLOG")
+
+
 def say(text: str) -> None:
-    emit(f"sm-launch: {own_mask().text(text)}\n".encode(errors="replace"))
+    emit(f"sm-launch: {_quoted(own_mask().text(text))}\n".encode(errors="replace"))
 
 
 def own_reason() -> list[str]:
@@ -93,7 +98,7 @@ class FailureFile:
 
     def write(self, reason: str) -> None:
         reason = own_mask().text(self.heading + reason)[:MOST_REASON]
-        line = _defused(" ".join(reason.splitlines()).encode(errors="replace")).decode()
+        line = _defused(" ".join(_quoted(reason).splitlines()).encode(errors="replace")).decode()
         if self._path and self._reserve:
             with contextlib.suppress(OSError):
                 with open(os.open(self._reserve, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
