@@ -10,10 +10,9 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 from sm_launch.entry_points.data import TASKS, DataError, conll, delimited, excel, json_records, parquet
 from sm_launch.entry_points.data.chat import as_messages, is_answered
 from sm_launch.entry_points.data.columns import Columns, Picker, Rows, plain
-from sm_launch.entry_points.data.decoding import head
+from sm_launch.entry_points.data.decoding import head, lines
 from sm_launch.entry_points.data.files import data_files, form_of, suffix_of
 from sm_launch.entry_points.data.notes import Notes, shown
-from sm_launch.entry_points.data.text import numbered_lines
 from sm_launch.entry_points.data.values import as_label, as_list, as_text
 
 __all__ = ["Columns", "Example", "Reader"]
@@ -92,9 +91,10 @@ class Reader:
         read = _reader_for(file, picker)
         if read is None:
             prefix = f"{file}, line "
-            for number, line in numbered_lines(file):
-                where = f"{prefix}{number}"
-                yield where, Example(where, line)
+            for number, line in enumerate(map(str.strip, lines(file)), 1):
+                if line:
+                    where = f"{prefix}{number}"
+                    yield where, Example(where, line)
         else:
             for where, values in read(file, picker, notes):
                 yield where, _BUILDERS[picker.roles[0]](where, values, notes)

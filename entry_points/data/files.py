@@ -45,7 +45,7 @@ def form_of(name: str) -> str:
     return _FORMS.get(suffix_of(name), "text")
 
 
-def visible_files(path: Path) -> list[Path]:
+def _visible_files(path: Path) -> list[Path]:
     """The file itself, or a folder's files in sorted order without the hidden ones."""
     if not path.exists():
         raise DataError(f"{path} does not exist. Name a data file or a folder of them.")
@@ -54,7 +54,7 @@ def visible_files(path: Path) -> list[Path]:
 
 def data_files(path: Path) -> tuple[list[Path], list[Path]]:
     """The files to read, and those that only accompany them."""
-    files = visible_files(path)
+    files = _visible_files(path)
     # A lone file is the data whatever its name: in a container it arrives inside a folder.
     data = [file for file in files if not _COMPANION.fullmatch(file.name.lower())] or files
     for file in data:

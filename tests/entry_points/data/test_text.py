@@ -5,10 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.text import read_lines
+from sm_launch.entry_points.data.examples import Reader
 
 LINES = ["A café – “quoted”, 5 €", "NA", "the last\tline"]
 TEXT = f"{LINES[0]}\n\n  {LINES[1]} \n \t\n{LINES[2]}"
+
+
+def read_lines(path):
+    return (example.text for example in Reader(path, "mlm"))
 
 
 def read(folder, content, name="text.txt"):
@@ -56,9 +60,6 @@ def test_a_folder_is_read_in_order_without_its_hidden_files(tmp_path):
         ("a.txt", "naïve café".encode()[:-1], "a.txt, line 1 is neither UTF-8"),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "a.txt cannot be read after line 1"),
         ("a.gz", gzip.compress(b"one\n" * 50)[:-6], "a.gz cannot be read"),
-        ("a.CSV", b"text\none\n", r"a.CSV: \.csv files are not read"),
-        ("a.jsonl.gz", gzip.compress(b"{}\n"), r"\.jsonl files are not read"),
-        ("a.parquet", b"PAR1", r"\.parquet files are not read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
