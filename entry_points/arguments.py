@@ -13,6 +13,10 @@ SCRIPT_KEY = "training_script"
 # SageMaker takes 100 hyperparameters; the rest is room for the SDK's and a tuner's own.
 MOST_MIRRORED = 80
 _SHELL_SAFE = re.compile(r"[A-Za-z0-9_@%+=:,./-]{1,2400}")
+RANK_FLAGS = frozenset({"--local_rank", "--local-rank"})
+# What people mean as on and off, in lower case. Only the first of each turns into a switch or a JSON boolean.
+TRUE_WORDS = ("true", "yes", "on", "1", "t", "y")
+FALSE_WORDS = ("false", "no", "off", "0", "f", "n")
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -39,8 +43,8 @@ def to_words(options: Mapping[str, Value], declared: Mapping[str, Declared]) -> 
             chosen = flag if _BOOLEANS[value.lower()] else off_flag
             words += [chosen] if chosen else []
         elif len(values) == 1 and values[0].startswith("-"):
-            # Standing alone, argparse would take -1e-5 for another option.
-            words.append(f"{flag}={values[0]}")
+            # Standing alone, argparse would take -1e-5 for another option. After one letter, click would keep the =.
+            words.append(flag + "=" * (len(flag) > 2) + values[0])
         else:
             words += [flag, *values]
     return words

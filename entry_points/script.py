@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from . import zero
+from .arguments import RANK_FLAGS
 
-_RANK_FLAGS = {"--local_rank", "--local-rank"}
 # By name, since importing them would delay every other script.
 _MISTAKES = {"sm_launch.entry_points.hf.errors.UsageError", "sm_launch.entry_points.data.DataError"}
 # Python prints this as "error: message", and frames in this folder are left out of a traceback.
@@ -58,7 +58,7 @@ def _offer_to_argparse(local_rank: int, xla: bool) -> None:
         # Transformers takes a local rank as an order to use DDP, which is wrong under XLA.
         if not (xla and hasattr(parser, "dataclass_types")):
             for action in parser._actions:
-                if _RANK_FLAGS.intersection(action.option_strings):
+                if RANK_FLAGS.intersection(action.option_strings):
                     action.default, action.required = local_rank if action.type is int else str(local_rank), False
         return parse(parser, *args, **keywords)
 
@@ -90,7 +90,7 @@ def _load_click(local_rank: int, load: Any, module: Any) -> None:
     make_context = module.Command.make_context
 
     def with_rank(command: Any, info_name: Any, args: list[str], *rest: Any, **keywords: Any) -> Any:
-        flags = [flag for option in command.params for flag in option.opts if flag in _RANK_FLAGS]
+        flags = [flag for option in command.params for flag in option.opts if flag in RANK_FLAGS]
         words = [*(f"{flag}={local_rank}" for flag in flags[:1]), *args]
         return make_context(command, info_name, words, *rest, **keywords)
 

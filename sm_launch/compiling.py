@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from sm_launch.analysis.facts import ScriptFacts
 from sm_launch.catalog import Image
+from sm_launch.entry_points.arguments import FALSE_WORDS
 from sm_launch.entry_points.hf.requirements import release
 from sm_launch.errors import Finding, refusal
 from sm_launch.spec import JobSpec
 
 _BACKEND_VARIABLE = "ACCELERATE_DYNAMO_BACKEND"
-_OFF = ("false", "no", "off", "0")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def choose_compiling(spec: JobSpec, facts: ScriptFacts, image: Image | None) -> 
 def _by_option(spec: JobSpec, key: str, value: str | None) -> Compiling:
     spellings = [name for name in spec.hyperparameters if name.replace("-", "_") == key.replace("-", "_")]
     for name in spellings:
-        if spec.hyperparameters[name] is None or str(spec.hyperparameters[name]).lower() in _OFF:
+        if spec.hyperparameters[name] is None or str(spec.hyperparameters[name]).lower() in FALSE_WORDS:
             where = spec._where(f"hyperparameters.{name}")
             raise refusal(f"--compile was given, but the option {name}{where} turns it off.", "Drop one of them.")
     if spellings:

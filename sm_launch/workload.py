@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sm_launch.entry_points.arguments import FALSE_WORDS, TRUE_WORDS
 from sm_launch.entry_points.instances import A100, INSTANCES, Instance
 from sm_launch.memory_estimate import Estimate, ModelShape, Step, estimate
 from sm_launch.plan import Plan
 
 GIB = 1 << 30
-TRUE = ("true", "yes", "on", "1", "t", "y")
 # The share of a GPU's memory, and of a host's, that is left for what the estimate does not count.
 HEADROOM = 0.15
 Offload = Literal["none", "optimizer", "all"]
@@ -38,7 +38,7 @@ class Typed:
         return self.texts.get(name, "")
 
     def is_on(self, *names: str) -> bool:
-        return any(self.text(name).lower() in TRUE for name in names)
+        return any(self.text(name).lower() in TRUE_WORDS for name in names)
 
     def number(self, *names: str) -> int:
         for name in names:
@@ -130,7 +130,7 @@ def workload_of(plan: Plan, shape: ModelShape | None) -> Workload | None:
     if not (shape and plan.hardware and uses_gpus(plan)):
         return None
     options, generates = Typed(plan.options), plan.task in ("causal-lm", "sft")
-    is_stock = plan.launcher == "smtc" or options.text("fast_path").lower() in ("off", "false")
+    is_stock = plan.launcher == "smtc" or options.text("fast_path").lower() in FALSE_WORDS
     step = Step(
         tokens=0,
         language_head=generates or plan.task == "mlm",

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sm_launch.analysis.flow import last_name, text_of
+from sm_launch.analysis.parsers_argparse import SWITCH_ACTIONS
 from sm_launch.analysis.program import Program, parse
 from sm_launch.analysis.trace import trace
-from sm_launch.analysis.training_arguments import Release
+from sm_launch.analysis.training_arguments import CLASS_NAME, Release
 from sm_launch.analysis.training_arguments_table import RELEASES
 from sm_launch.entry_points.arguments import Declared
 
 _HANDLERS = ("model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn")
-_SWITCH_ACTIONS = ("store_true", "store_false", "store_const", "append_const", "count")
 _COMPILE_OPTIONS = ("compile", "torch_compile", "torch-compile")
-# TrainingArguments and the subclasses of it that Transformers and TRL have.
-_TRAINING_ARGUMENTS = re.compile(r"\w*TrainingArguments|(SFT|DPO|GRPO|KTO|ORPO|Reward)Config")
 
 
 @dataclass(frozen=True)
@@ -52,11 +50,9 @@ def read_script(program: Program) -> ScriptFacts:
         elif isinstance(node, ast.Attribute):
             used.add(node.attr)
             calls_compile |= node.attr == "compile" and getattr(node.value, "id", None) != "re"
-    for key, declared in _traced(program).items():
-        if options.setdefault(key, declared).switch != declared.switch:
-            options[key] = declared
+    options.update(_traced(program))
     unusual = {key: declared for key, declared in options.items() if declared != Declared(f"--{key}")}
-    has_trainer = bool(imported & {"transformers", "trl"}) and any(map(_TRAINING_ARGUMENTS.fullmatch, used))
+    has_trainer = bool(imported & {"transformers", "trl"}) and any(map(CLASS_NAME.fullmatch, used))
     return ScriptFacts(
         declared=unusual,
         uses_transformers="transformers" in imported,
@@ -90,8 +86,14 @@ def _traced(program: Program) -> dict[str, Declared]:
     return found
 
 
+def _keywords(call: ast.Call) -> dict[str | None, str]:
+    """Each one's constant or last name: store_true, True, BooleanOptionalAction."""
+    values = {keyword.arg: keyword.value for keyword in call.keywords}
+    return {key: repr(v.value).strip("'") if isinstance(v, ast.Constant) else last_name(v) for key, v in values.items()}
+
+
 def _value_for_on(call: ast.Call) -> str | None:
-    given = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords}
+    given = _keywords(call)
     if given.get("type") == "int":
         return "1"
     return None if "choices" in given or "Choice" in given.get("type", "") else "true"
@@ -99,15 +101,13 @@ def _value_for_on(call: ast.Call) -> str | None:
 
 def _declarations(call: ast.Call) -> Iterator[tuple[str, Declared]]:
     """The options that an argparse ``add_argument`` or a click ``option`` declares."""
-    function = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
-    if function not in ("add_argument", "add_option", "option"):
+    if last_name(call) not in ("add_argument", "add_option", "option"):
         return
-    # The last word of each keyword's source: store_true, BooleanOptionalAction, True.
-    given = {keyword.arg: ast.unparse(keyword.value).strip("'").rpartition(".")[2] for keyword in call.keywords}
+    given = _keywords(call)
     negatable = given.get("action") == "BooleanOptionalAction"
-    switch = negatable or given.get("action") in _SWITCH_ACTIONS or given.get("is_flag") == "True"
-    texts = [arg.value for arg in call.args if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
-    for text in texts:
+    switch = negatable or given.get("action") in SWITCH_ACTIONS or "True" in (given.get("is_flag"), given.get("count"))
+    switch |= "flag_value" in given and "is_flag" not in given
+    for text in filter(None, map(text_of, call.args)):
         flag, _, off_flag = (part.strip() for part in text.partition("/"))
         if flag.startswith("-"):
             key = flag.lstrip("-")

@@ -54,7 +54,7 @@ def surely_run(program: Program, through_calls: bool = True) -> Iterator[Place]:
             yield path, node
             reached: list[tuple[Path, ast.Module | ast.FunctionDef]] = []
             if isinstance(node, ast.Import | ast.ImportFrom):
-                reached += [(file, program.trees[file]) for file in imported_files(program, path, node)]
+                reached += [(file, program.trees[file]) for file in _imported_files(program, path, node)]
             elif through_calls and isinstance(node, ast.Call):
                 reached += functions.called(path, node.func)
             queue += [each for each in reached if each[1] not in seen]
@@ -78,7 +78,14 @@ def perhaps_run(program: Program) -> Iterator[Place]:
                 queue += waiting.pop(last_name(node), [])
 
 
-def imported_files(program: Program, importer: Path, node: ast.Import | ast.ImportFrom) -> list[Path]:
+def surely_imported(program: Program) -> set[Path]:
+    """The script, and the files that it imports before it calls anything."""
+    places = surely_run(program, through_calls=False)
+    imports = ((path, node) for path, node in places if isinstance(node, ast.Import | ast.ImportFrom))
+    return {program.script}.union(*(_imported_files(program, path, node) for path, node in imports))
+
+
+def _imported_files(program: Program, importer: Path, node: ast.Import | ast.ImportFrom) -> list[Path]:
     if isinstance(node, ast.Import):
         return [file for alias in node.names for file in _files(program, importer, alias.name, 0)]
     files = _files(program, importer, node.module or "", node.level)

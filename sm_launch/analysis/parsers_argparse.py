@@ -11,7 +11,7 @@ from sm_launch.analysis.parsers_dataclasses import KINDS, add_dataclass
 from sm_launch.analysis.trace_state import State
 from sm_launch.analysis.trace_values import MISSING, UNKNOWN, Call, Handle, Instance, Outside, name_of
 
-_SWITCHES = ("store_true", "store_false", "store_const", "append_const", "count", "help", "version")
+SWITCH_ACTIONS = ("store_true", "store_false", "store_const", "append_const", "count", "help", "version")
 _CLASSES = re.compile(r"argparse\.ArgumentParser|transformers\.(.*\.)?HfArgumentParser|trl\.(.*\.)?TrlParser")
 _STRICT = ("parse_args", "parse_intermixed_args")
 _LENIENT = ("parse_known_args", "parse_known_intermixed_args")
@@ -116,7 +116,7 @@ def _add_argument(state: State, handle: Handle, call: Call) -> Any:
     if name_of(action) == "argparse.BooleanOptionalAction":
         option.nargs, option.off_flag = 0, next((f"--no-{flag[2:]}" for flag in flags if flag[:2] == "--"), None)
         option.flags += tuple(f"--no-{flag[2:]}" for flag in flags if flag[:2] == "--")[1:]
-    elif action in _SWITCHES:
+    elif action in SWITCH_ACTIONS:
         option.nargs = 0
     elif action not in ("store", "append", "extend"):
         option.is_read = False

@@ -9,11 +9,11 @@ from typing import Any
 from sm_launch.analysis.parsers import Kind, Option, Parser
 from sm_launch.analysis.trace_state import State
 from sm_launch.analysis.trace_values import MISSING, UNKNOWN, Call, Class, name_of
+from sm_launch.analysis.training_arguments import TRL_CLASSES
 
 KINDS: dict[str, Kind] = {"str": "str", "int": "int", "float": "float", "bool": "bool"}
 _STOCK = re.compile(r"transformers\.(.*\.)?(Seq2Seq)?TrainingArguments")
-# TRL's trainers' configurations, each a TrainingArguments with more fields and other defaults.
-_TRL = re.compile(r"trl\.(.*\.)?(SFT|DPO|GRPO|KTO|ORPO|CPO|RLOO|Reward)Config")
+_TRL = re.compile(rf"trl\.(.*\.)?{TRL_CLASSES}")
 _PLAIN_METADATA = {"help", "choices", "aliases", "metavar"}
 
 

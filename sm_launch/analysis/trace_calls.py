@@ -155,7 +155,8 @@ class Calls(Expressions):
             is_known = (is_format or name in _TEXT_METHODS) and call.is_whole and not call.keywords
             return self.compute(getattr(owner, name), *call.args) if is_known else UNKNOWN
         if isinstance(self.fresh(owner), dict) and name in ("items", "keys", "values"):
-            return list(getattr(owner, name)())
+            self.views.setdefault(id(owner), [owner]).append(view := list(getattr(owner, name)()))
+            return view
         if not (isinstance(owner, Words) and name in ("index", "count", "copy")):
             self.lose(owner)
         return MISSING

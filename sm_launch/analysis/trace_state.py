@@ -47,6 +47,8 @@ class State:
         self.modules: dict[Path, Scope] = {}
         # By the id of the list that holds their choices: argparse sees what is added to it later.
         self.choosers: dict[int, list[Option]] = {}
+        # By the id of their dict, with it: what ``keys()`` and the like gave, which changes with the dict.
+        self.views: dict[int, list[Any]] = {}
         self.region: Region = ()
         # Once set, the script may have ended well, or changed its parsers' rules, before what follows.
         self.is_lost = False
@@ -139,7 +141,7 @@ class State:
                 self._spoiled[id(value)] = value
                 for option in self.choosers.get(id(value), ()):
                     option.choices = None
-                self.lose(*(value.values() if isinstance(value, dict) else value))
+                self.lose(*self.views.pop(id(value), ()), *(value.values() if isinstance(value, dict) else value))
         return UNKNOWN
 
     def lose_everything(self) -> None:

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from sm_launch.analysis.parsers import Kind, Option
 from sm_launch.analysis.training_arguments_table import CHOICES, DASHES_SINCE, FIELDS, RELEASES
 from sm_launch.entry_points.hf.requirements import release as numbers
+
+# TRL's trainers' configurations, each a TrainingArguments with more fields and other defaults.
+TRL_CLASSES = "(SFT|DPO|GRPO|KTO|ORPO|CPO|RLOO|Reward)Config"
+# By name alone. Hugging Face's examples call a plain dataclass DataTrainingArguments.
+CLASS_NAME = re.compile(rf"(?!Data)\w*TrainingArguments|{TRL_CLASSES}")
 
 
 class Field(NamedTuple):

@@ -9,10 +9,11 @@ from typing import Literal
 
 from sm_launch.analysis import flow
 from sm_launch.analysis.program import Program
+from sm_launch.analysis.training_arguments import CLASS_NAME
 from sm_launch.checks import gpu_memory
 from sm_launch.checks.job import Job
+from sm_launch.entry_points.arguments import TRUE_WORDS
 from sm_launch.errors import Finding
-from sm_launch.workload import TRUE
 
 _FIRST_WITH_BF16 = (8, 0)
 _SWITCH = re.compile(r"(\w+\.)*((use|enable|amp)_)?(bf16|bfloat16)(_full_eval|_mixed)?(\.enabled)?")
@@ -20,8 +21,7 @@ _PRECISION = re.compile(
     r"(\w+\.)*(amp|(mixed_|amp_|train_)?precision|((torch|amp|autocast|model|param|(\w+_)?compute)_)?dtype)"
 )
 _BF16 = re.compile(r"(torch\.|amp_)?(bf16|bfloat16)([-_](mixed|true))?")
-# These raise on a GPU without the format. Elsewhere, torch passes over a wish for tf32.
-_TRAINING_ARGUMENTS = re.compile(r"(Seq2Seq)?TrainingArguments|(SFT|DPO|GRPO|KTO|ORPO|Reward)Config")
+# TrainingArguments raises for these on a GPU without the format. Elsewhere, torch passes over a wish for tf32.
 _KEYWORDS = ("bf16", "bf16_full_eval", "tf32")
 
 
@@ -46,7 +46,7 @@ def _asked_by_job(job: Job) -> Iterator[_Wish]:
         if value is None or key in job.deferred:
             continue
         name, text = key.lower().replace("-", "_"), (value if isinstance(value, str) else " ".join(value)).lower()
-        is_on, asker = value == () or text in TRUE, f"the option {key}{job.where(f'hyperparameters.{key}')}"
+        is_on, asker = value == () or text in TRUE_WORDS, f"the option {key}{job.where(f'hyperparameters.{key}')}"
         if (is_on and _SWITCH.fullmatch(name)) or (_PRECISION.fullmatch(name) and _BF16.fullmatch(text)):
             yield "error", asker, "bf16"
         elif is_on and name == "tf32" and (job.plan.task or _has_training_arguments(job.program)):
@@ -57,7 +57,8 @@ def _asked_by_job(job: Job) -> Iterator[_Wish]:
 
 
 def _has_training_arguments(program: Program | None) -> bool:
-    return bool(program and any(_TRAINING_ARGUMENTS.fullmatch(flow.last_name(node)) for node in program.nodes()))
+    nodes = program.nodes() if program and program.imported & {"transformers", "trl"} else ()
+    return any(CLASS_NAME.fullmatch(flow.last_name(node)) for node in nodes)
 
 
 def _asked_by_script(program: Program) -> Iterator[_Wish]:
@@ -74,7 +75,7 @@ def _wishes(node: ast.AST) -> list[ast.keyword]:
     if not isinstance(node, ast.Call):
         return []
     constants = [(each, each.value.value) for each in node.keywords if isinstance(each.value, ast.Constant)]
-    if _TRAINING_ARGUMENTS.fullmatch(flow.last_name(node)):
+    if CLASS_NAME.fullmatch(flow.last_name(node)):
         return [each for each, value in constants if each.arg in _KEYWORDS and value is True]
     if flow.last_name(node) == "Accelerator":
         return [each for each, value in constants if each.arg == "mixed_precision" and value == "bf16"]

@@ -31,10 +31,12 @@ _DISTRIBUTES = re.compile(
 _CHECKPOINTS = re.compile(
     r"(?<!gradient[_-])(?<!activation[_-])(?<!model[_-])checkpoint|ckpt|resum|snapshot(?!_download)", re.IGNORECASE
 )
-_MODEL_FOLDER = re.compile(r"SM_MODEL_DIR|SM_TRAINING_ENV|opt/ml/model|opt/ml/?$|^/opt/?$", re.MULTILINE)
+_MODEL_VARIABLE = re.compile(r"SM_MODEL_DIR|SM_TRAINING_ENV")
+_MODEL_PATH = re.compile(r"opt/ml/model|opt/ml/?$|^/opt/?$", re.MULTILINE)
 _WRITES = re.compile(
     r"save|dump|write|open|copy|move|rename|replace|link|export|extract|download|^to_?\w|Trainer", re.M
 )
+_ON_SPOT, _ON_SLURM = ("a spot interruption", "drop --spot"), ("a requeue", "add --set slurm.no-requeue=true")
 _SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
 _MOST_SETTINGS, _MOST_SETTINGS_BYTES = 200, 1 << 16
 
@@ -42,7 +44,7 @@ _MOST_SETTINGS, _MOST_SETTINGS_BYTES = 200, 1 << 16
 def findings(job: Job) -> Iterator[Finding]:
     yield from channels.findings(job)
     plan, program = job.plan, job.program
-    if not (program and plan.instance and program.is_whole):
+    if not (program and (plan.instance or plan.slurm) and program.is_whole):
         return
     names, texts = _vocabulary(program)
     if _hands_over(program, names):
@@ -59,18 +61,21 @@ def findings(job: Job) -> Iterator[Finding]:
     if not job.is_complete or job.deferred:  # an option that is yet to come may name either folder
         return
     everything = "\n".join([code, *plan.arguments, *plan.environment.values(), *_settings(job)])
-    if plan.sagemaker.get("use_spot_instances") and not _CHECKPOINTS.search(everything):
+    may_restart = "requeue" in plan.slurm.options if plan.slurm else plan.sagemaker.get("use_spot_instances")
+    if may_restart and not _CHECKPOINTS.search(everything):
+        cause, otherwise = _ON_SLURM if plan.slurm else _ON_SPOT
         yield Finding(
             "warning",
-            f"{plan.script} never checkpoints, so a spot interruption would start it from the beginning.",
-            "Save to and resume from $SM_LAUNCH_CHECKPOINT_DIR, as sm_launch.Checkpoints does, or drop --spot.",
+            f"{plan.script} never checkpoints, so {cause} would start it from the beginning.",
+            f"Save to and resume from $SM_LAUNCH_CHECKPOINT_DIR, as sm_launch.Checkpoints does, or {otherwise}.",
             "checkpoints",
         )
-    if not (_MODEL_FOLDER.search(everything) and _WRITES.search("\n".join(names))):
+    names_folder = _MODEL_VARIABLE.search(everything) or (not plan.slurm and _MODEL_PATH.search(everything))
+    if not (names_folder and _WRITES.search("\n".join(names))):
         yield Finding(
             "warning",
             f"{plan.script} never saves to the model folder, so the job would end without a model.",
-            'Save it in os.environ["SM_MODEL_DIR"].',
+            f'Save it in os.environ["SM_MODEL_DIR"]{", which on Slurm is not /opt/ml/model" * bool(plan.slurm)}.',
             "model-saved",
         )
 

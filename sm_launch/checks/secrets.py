@@ -1,4 +1,4 @@
-"""Tokens and keys given as options, which SageMaker's console would show."""
+"""Tokens and keys given as options, which a console or a list of processes would show."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from sm_launch.redaction import hide_secrets, secrets_in
 
 
 def findings(job: Job) -> Iterator[Finding]:
+    viewer = "each node's list of processes" if job.plan.slurm else "SageMaker's console"
     for key, value in job.plan.options.items():
         secret = next(secrets_in(key, value), None)
         if secret and key not in job.deferred:
@@ -18,7 +19,7 @@ def findings(job: Job) -> Iterator[Finding]:
             yield Finding(
                 "error",
                 f"the hyperparameter {key} holds a token, key or password{job.where(f'hyperparameters.{key}')}, "
-                "which SageMaker's console and the logs would show.",
+                f"which {viewer} and the logs would show.",
                 f"Give it as --env {name}=... instead, and read it from the environment.",
                 "secrets",
             )

@@ -1,4 +1,4 @@
-"""What the bundle holds: its size and its requirements."""
+"""What the bundle holds: its size, the script's modules and its requirements."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
+from sm_launch.analysis import flow
+from sm_launch.analysis.program import Program
 from sm_launch.bundle import Bundle
 from sm_launch.catalog import Image
 from sm_launch.checks import requirements_file
@@ -22,12 +24,14 @@ _MOST_FAULTS = 10
 
 
 def findings(job: Job) -> Iterator[Finding]:
-    yield from _of_size(job.contents)
+    yield from _of_size(job.contents, not job.plan.slurm)
+    if job.program and job.contents:
+        yield from _of_modules(job.program, job.contents)
     if not job.plan.task:  # the built-in trainer's requirements are ours
         yield from _of_requirements(job)
 
 
-def _of_size(contents: Bundle) -> Iterator[Finding]:
+def _of_size(contents: Bundle, is_paid: bool) -> Iterator[Finding]:
     sizes = {}
     for name, content in contents.items():
         with contextlib.suppress(OSError):
@@ -36,14 +40,26 @@ def _of_size(contents: Bundle) -> Iterator[Finding]:
     if total > LARGE_BUNDLE_BYTES:
         largest = heapq.nlargest(5, sizes, key=sizes.__getitem__)
         shown = [name for name in largest if sizes[name] >= total / 100] or largest
+        cost = "every host downloads on paid time" if is_paid else "is copied for each run"
         yield Finding(
             "warning",
-            f"the bundle is {total / 1e6:,.0f} MB, which every host downloads on paid time. Its largest files: "
+            f"the bundle is {total / 1e6:,.0f} MB, which {cost}. Its largest files: "
             + ", ".join(f"{name} ({sizes[name] / 1e6:,.1f} MB)" for name in shown)
             + ".",
             "List what the job does not need in .smignore; data belongs in --data.",
             "bundle-size",
         )
+
+
+def _of_modules(program: Program, contents: Bundle) -> Iterator[Finding]:
+    """Only a warning, since the job may find an installed package of that name."""
+    names = {path: path.relative_to(program.root).as_posix() for path in program.trees}
+    left_out = {path for path, name in names.items() if name not in contents}
+    if left_out and (needed := sorted(names[path] for path in left_out & flow.surely_imported(program))):
+        more = f" and {len(needed) - 3} more" * (len(needed) > 3)
+        message = f"{names[program.script]} imports {', '.join(needed[:3])}{more}, which the bundle leaves out."
+        fix = "Remove the line of .gitignore or .smignore that lists it, or undo it with ! in .smignore."
+        yield Finding("warning", message, fix, "imports")
 
 
 def _of_requirements(job: Job) -> Iterator[Finding]:

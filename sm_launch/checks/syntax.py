@@ -52,11 +52,15 @@ def findings(job: Job) -> Iterator[Finding]:
     for path in sources:
         fault = _judge(own[path], theirs.get(path), target) or _annotation(program.trees[path], target)
         if not fault:
+            if (complaint := own[path]) and path == program.script and job.plan.options:
+                message = f"{job.plan.script} uses syntax too new for the Python that runs sm-launch, so its options "
+                message += "are not checked, and a switch would get its true or false as a value."
+                yield Finding("warning", message, f"Rewrite line {complaint.line} the older way.", "options")
             continue
-        sure = sure or _surely_imported(job)
+        sure = sure or flow.surely_imported(program)
         place, fix = program.place(path, fault.line), "Mend it."
         if fault.since and target:
-            whose = "the image has" if job.plan.instance else "the rehearsal has"
+            whose = "the image has" if job.plan.instance else "the job has" if job.plan.slurm else "the rehearsal has"
             message = f"{place}: {fault.text} needs Python {fault.since}, and {whose} Python 3.{target[1]}."
             other = "choose a newer image" if job.plan.instance else "name another with --python"
             future = "Start the file with `from __future__ import annotations`"
@@ -79,26 +83,17 @@ def _sources(job: Job) -> Iterator[tuple[Path, bytes]]:
             continue
 
 
-def _surely_imported(job: Job) -> set[Path]:
-    assert job.program
-    files = {job.program.script}
-    for path, node in flow.surely_run(job.program, through_calls=False):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            files.update(flow.imported_files(job.program, path, node))
-    return files
-
-
 def _target(plan: Plan) -> Version | None:
     """The Python that the job is for, if it is known."""
     if plan.instance:
         known = plan.image and "image_uri" not in plan.sagemaker
         return (3, int(plan.image.python.removeprefix("py3"))) if plan.image and known else None
-    if not plan.rehearsal:
+    if not plan.python:
         return None
-    if plan.rehearsal.python == sys.executable:
+    if plan.python == sys.executable:
         return sys.version_info[:2]
     try:
-        told = subprocess.run([plan.rehearsal.python, "-V"], capture_output=True, timeout=5, stdin=subprocess.DEVNULL)
+        told = subprocess.run([plan.python, "-V"], capture_output=True, timeout=5, stdin=subprocess.DEVNULL)
     except (OSError, subprocess.TimeoutExpired):
         return None
     match = re.match(rb"Python 3\.(\d+)", told.stdout)

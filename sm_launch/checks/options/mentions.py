@@ -8,6 +8,7 @@ import functools
 import re
 from pathlib import Path
 
+from sm_launch.analysis.flow import last_name
 from sm_launch.analysis.program import Program
 from sm_launch.checks.job import Job
 
@@ -28,6 +29,15 @@ class Mentions:
             return self._reads_environment and key in self._texts
         last = name.lstrip("+~").rpartition(".")[2]
         return any(each in self.names for each in (name, last, re.sub(r"^no_?", "", name)))
+
+    @property
+    def leaves_words_to_hydra(self) -> bool:
+        """A script may turn its options into Hydra's overrides first, in ``sys.argv``."""
+        if "hydra" not in self._program.imported or not self._program.is_whole:
+            return False
+        nodes = list(self._program.nodes())
+        is_app = any(last_name(node) == "main" and last_name(getattr(node, "value", None)) == "hydra" for node in nodes)
+        return is_app and not any(last_name(node) == "argv" for node in nodes)
 
     @functools.cached_property
     def flags(self) -> set[str]:

@@ -1,30 +1,28 @@
-"""Which Transformers a job gets, and the built-in trainer's options held against that release."""
+"""Which release of Transformers a job gets."""
 
 from __future__ import annotations
 
+import ast
 import contextlib
-import dataclasses
 import re
 import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+from sm_launch.analysis.flow import last_name, surely_run, text_of
+from sm_launch.analysis.program import Program
 from sm_launch.analysis.training_arguments import Release
 from sm_launch.analysis.training_arguments_table import RELEASES
 from sm_launch.checks.job import Job
-from sm_launch.entry_points.arguments import to_words
-from sm_launch.entry_points.hf import extras
-from sm_launch.entry_points.hf.errors import UsageError
-from sm_launch.entry_points.hf.options import Options, parse_for
-from sm_launch.errors import Finding, suggestion
+from sm_launch.entry_points.hf.requirements import release as numbers
+from sm_launch.errors import Finding
 
 # Any other package may bring a newer Transformers with it.
 _LEAVE_IT_ALONE = """accelerate boto3 datasets deepspeed einops evaluate jiwer matplotlib nltk numpy pandas pillow
     protobuf pyarrow pyyaml rouge-score sacrebleu safetensors scikit-learn scipy sentencepiece seqeval tensorboard
     tensorboardx torch torchaudio torchvision tqdm wandb""".split()
-# TrainingArguments itself refuses other values for these. The rest of its choices are only its parser's.
-_ENUMS = ("eval_strategy", "evaluation_strategy", "logging_strategy", "save_strategy", "lr_scheduler_type", "optim")
+_STARTERS = ("system", "run", "call", "check_call", "check_output", "Popen")
 
 
 def release_of(job: Job) -> Release:
@@ -32,13 +30,42 @@ def release_of(job: Job) -> Release:
     version, is_sure = plan.image.transformers if plan.image else None, "image_uri" not in plan.sagemaker
     if not plan.instance:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            version = metadata.version("transformers")
-        is_sure = bool(plan.rehearsal and plan.rehearsal.python == sys.executable)
+            version = metadata.version("transformers") if plan.python else None
+        is_sure = plan.python == sys.executable
+    has_last_word = not ((plan.slurm and plan.slurm.image) or _installs_more(job))
     for line in _requirements(job):
         if pin := re.fullmatch(r"transformers(\[.*])?==(\d{1,4}\.\d{1,4}\.\d{1,4})", line):
-            return Release.nearest(pin[2], is_sure=True)
+            return Release.nearest(pin[2], has_last_word)
         is_sure &= bool(plan.task) or re.split(r"[^\w-]", line)[0].replace("_", "-") in _LEAVE_IT_ALONE
-    return Release.nearest(version, is_sure) if version else Release(RELEASES[-1], is_sure=False)
+    return Release.nearest(version, is_sure and has_last_word) if version else Release(RELEASES[-1], is_sure=False)
+
+
+def of_least_version(program: Program, release: Release) -> Iterator[Finding]:
+    """Hugging Face's examples start by refusing any release before their own."""
+    calls = {node for node in program.nodes() if isinstance(node, ast.Call) and last_name(node) == "check_min_version"}
+    # Diffusers and Optimum have a function of that name too.
+    if not (calls and release.is_sure and _imports_it_from_transformers(program)):
+        return
+    for path, node in surely_run(program):
+        least = text_of(node.args[0]) if isinstance(node, ast.Call) and node in calls and node.args else None
+        if least and re.fullmatch(r"[0-9]{1,4}\.[\w.]{1,20}", least) and numbers(least) > numbers(release.version):
+            message = f"{program.place(path, getattr(node, 'lineno', 1))} needs Transformers {least}"
+            fix = f"Take the script from the release v{release.version}, or pin a newer one in requirements.txt."
+            yield Finding("error", f"{message}, and this job gets {release.version}.", fix, "imports")
+
+
+def _imports_it_from_transformers(program: Program) -> bool:
+    imports = (node for node in program.nodes() if isinstance(node, ast.ImportFrom))
+    modules = {node.module for node in imports if any(alias.name == "check_min_version" for alias in node.names)}
+    return modules == {"transformers.utils"}
+
+
+def _installs_more(job: Job) -> bool:
+    """Whether a ``setup.py``, or the script by running pip, may bring another release."""
+    nodes = job.program.nodes() if job.program else ()
+    commands = (node for node in nodes if isinstance(node, ast.Call) and last_name(node) in _STARTERS)
+    texts = (text_of(each) or "" for node in commands for each in ast.walk(node))
+    return "setup.py" in job.contents or any(re.search(r"\b(pip3?|install)\b", text) for text in texts)
 
 
 def _requirements(job: Job) -> list[str]:
@@ -50,44 +77,3 @@ def _requirements(job: Job) -> list[str]:
     except OSError:
         return []
     return [bare for line in lines if (bare := "".join(line.partition("#")[0].split()))]
-
-
-def of_trainer(job: Job) -> Iterator[Finding]:
-    """By the trainer's own code: each option alone, so that every mistake is reported, and then all together."""
-    release, passed = release_of(job), []
-    for key, value in job.plan.options.items():
-        words = [] if key in job.deferred else to_words({key: value}, {})
-        if finding := _refusal(words, release, job.where(f"hyperparameters.{key}")):
-            is_ours = key in Options.__dataclass_fields__
-            yield dataclasses.replace(finding, severity="error") if is_ours else finding
-        else:
-            passed += words
-    if finding := _refusal(passed, release, "", whole=True):
-        yield dataclasses.replace(finding, severity="error")  # what is left does not depend on the release
-    if extras.wants_lora(job.plan.options) and (obstacle := extras.lora_obstacle(release.version)):
-        message, fix = f"{obstacle}{job.where('hyperparameters.lora_r')}.", "Choose a newer image, or set lora_r to 0."
-        yield Finding("error" if release.is_sure else "warning", message, fix, "options")
-
-
-def _refusal(words: list[str], release: Release, where: str, whole: bool = False) -> Finding | None:
-    fields = {name: field for name, field in release.fields.items() if "seq2seq" not in field.marks}
-    stock = {name: field.annotation for name, field in fields.items()}
-    try:
-        values = parse_for(words, stock, lambda name: "optim" in fields and name in fields["optim"].choices, whole)[1]
-        for name in _ENUMS:
-            if (
-                name in values
-                and name in fields
-                and values[name] not in (choices := fields[name].choices or [values[name]])
-            ):
-                choices = [*choices, "lamb"] if name == "optim" else choices
-                fix = suggestion(str(values[name])[:100], choices, f"It takes {', '.join(choices)}.")
-                raise UsageError(f"Transformers {release.version} has no {name} {values[name]!r}. {fix}")
-    except (UsageError, RecursionError) as error:
-        message, _, fix = str(error).removesuffix(".").rpartition(". ")
-        if not message:
-            message, fix = fix, "Change it"
-        message = message if len(message) < 200 else f"{message[:200]}.."
-        fix += "" if fix.endswith("?") else "."
-        return Finding("error" if release.is_sure else "warning", f"{message}{where}.", fix, "options")
-    return None

@@ -8,16 +8,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from sm_launch.analysis.parsers import Option
+from sm_launch.entry_points.arguments import FALSE_WORDS, TRUE_WORDS
 from sm_launch.errors import CheckName, suggestion
 
-_TRUTHS = ("true", "false", "yes", "no", "t", "f", "y", "n", "1", "0")
-_MEANT_AS_FALSE = ("false", "no", "off", "0", "f", "n", "none")
+# HfArgumentParser takes neither on nor off.
+_TRUTHS = [word for word in TRUE_WORDS + FALSE_WORDS if word not in ("on", "off")]
 _CONVERTERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "int": (int, "a whole number"),
     "float": (float, "a number"),
     "str": (str, "text"),
     "truth": (lambda text: _TRUTHS.index(text.lower()), "true or false"),
-    "yes-no": (lambda text: (*_TRUTHS, "on", "off", "").index(text.strip().lower()), "true or false"),
+    "yes-no": (lambda text: (*TRUE_WORDS, *FALSE_WORDS, "").index(text.strip().lower()), "true or false"),
 }
 _MOST_SHOWN = 12
 
@@ -29,6 +30,7 @@ class Fault(NamedTuple):
     check: CheckName = "options"
     # It does harm only where the parser refuses words that are left over.
     is_left_over: bool = False
+    is_certain: bool = True
 
 
 class _Counter(argparse.ArgumentParser):
@@ -36,19 +38,18 @@ class _Counter(argparse.ArgumentParser):
         raise ValueError(message)
 
 
-def values_of(words: list[str]) -> list[str]:
-    return words[0].split("=", 1)[1:] + words[1:]
-
-
-def has_stray_flag(words: list[str]) -> bool:
+def stray_flag(words: list[str]) -> str | None:
     """A list's item such as ``-x`` is read as another option, and which numbers escape that depends on the Python."""
-    return any(word.startswith("-") and not re.fullmatch(r"-\d+|-\d*\.\d+", word) for word in words[1:])
+    return next((word for word in words[1:] if word[:1] == "-" and not re.fullmatch(r"-\d+|-\d*\.\d+", word)), None)
 
 
 def fault_of(option: Option, words: list[str]) -> Fault | None:
-    if not option.is_read or has_stray_flag(words):
+    if not option.is_read:
         return None
-    values = values_of(words)
+    if stray := stray_flag(words):
+        what = f"has {stray[:40]!r} in its list, which argparse may take for another option"
+        return Fault(what, "Write a negative number without an exponent, as in -0.00001.", is_certain=False)
+    values = words[0].split("=", 1)[1:] + words[1:]
     counter = _Counter(add_help=False)
     counter.add_argument("--x", **{"action": "count"} if option.nargs == 0 else {"nargs": option.nargs})
     try:
@@ -79,7 +80,7 @@ def _miscount(option: Option, words: list[str], values: list[str]) -> Fault:
 
 def _of_value(option: Option, text: str) -> Fault | None:
     shown = repr(text if len(text) <= 40 else f"{text[:37]}...")
-    if option.kind == "bool" and text.lower() in _MEANT_AS_FALSE:
+    if option.kind == "bool" and text.lower() in (*FALSE_WORDS, "none"):
         fix = "Declare it with action='store_true' or argparse.BooleanOptionalAction"
         fix += ", or leave it out." if option.default in (None, False) else "."
         return Fault(f"is declared with type=bool, so {shown} would arrive as true", fix, "bool-option")

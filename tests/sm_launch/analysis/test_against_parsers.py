@@ -46,6 +46,7 @@ CERTAIN = {
     "alias": NEW + "arg = p.add_argument\narg('--n', '--epochs', type=int)\n" + PARSE,
     "two parsers": NEW + DECLARE + "def unused():\n  q = argparse.ArgumentParser()\n"
     "  q.add_argument('--epocs', required=True)\n  q.parse_args()\n" + PARSE,
+    "other spelling": NEW + "def unused(q): q.add_argument('-epochs')\n" + "def f():\n  " + DECLARE + "f()\n" + PARSE,
     "main": NEW + DECLARE + "def main(argv=None):\n  p.parse_args(argv)\nif __name__ == '__main__':\n"
     "  try:\n    sys.exit(main(sys.argv[1:]))\n  except KeyboardInterrupt:\n    pass",
     "class": "import argparse\nclass Base:\n  def __init__(self):\n    self.p = argparse.ArgumentParser()\n"
@@ -97,6 +98,7 @@ TRICKY = [
     + CHOOSE,
     NEW + "R = ['a']\nclass B:\n  def __init_subclass__(c): R.append('3')\nclass A(B): pass\n" + CHOOSE,
     NEW + "R = ['a']\nclass M(type):\n  def __init__(*a): R.append('3')\nclass A(metaclass=M): pass\n" + CHOOSE,
+    NEW + "R = {'a': 1}\np.add_argument('--epochs', choices=R.keys())\nR['3'] = 2\n" + PARSE,
     NEW + "R = ['a']\neval('R.append(str(3))')\n" + CHOOSE,
     NEW + "first = argparse.ArgumentParser()\ngetattr(first, 'add_argument')('--epochs')\n"
     "p.parse_args(first.parse_known_args()[1])",
@@ -257,6 +259,34 @@ def test_we_refuse_exactly_what_a_library_refuses(verdicts, script, keys):
         for given in cases:
             is_taken, found = judge(given)
             assert is_taken == ("error" not in found), given
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        NEW + "p.add_argument('-d', type=float)\np.add_argument('-v', action='count')\n"
+        "p.add_argument('--upper', action='store_const', const='upper')\nprint(*vars(p.parse_args()).values())",
+        "import click\n@click.command()\n@click.option('-d', type=float)\n@click.option('-v', count=True)\n"
+        "@click.option('--upper', 'case', flag_value='upper')\ndef main(d, v, case): print(d, v, case)\nmain()",
+    ],
+    ids=["argparse", "click"],
+)
+def test_one_letter_options_and_rarer_switches_arrive(verdicts, capsys, script):
+    judge = verdicts(script)
+    assert judge({"d": "-1e-5", "v": "true", "upper": "true"}) == (True, [])
+    assert capsys.readouterr().out == "-1e-05 1 upper\n"
+    assert judge({"d": "-x"}) == (False, ["error"])
+
+
+def test_a_list_that_holds_something_like_an_option_gets_a_warning(verdicts):
+    judge = verdicts(NEW + "p.add_argument('--mean', nargs=2, type=float)\n" + PARSE)
+    assert judge({"mean": ("-1e-5", "1")})[1] == ["warning"]
+    assert judge({"mean": ("-0.00001", "1")}) == (True, [])
+
+
+def test_a_value_may_come_from_a_file(verdicts, tmp_path):
+    judge = verdicts(NEW.replace("()", "(fromfile_prefix_chars='@')") + DECLARE + PARSE)
+    assert judge({"epochs": f"@{write(tmp_path / 'epochs.txt', '3')}"}) == (True, [])
 
 
 def random_script(chance):

@@ -137,3 +137,11 @@ def test_memory_is_warned_of_once_and_knows_lora_and_zero(found):
     assert not found("gpu-memory", hyperparameters={**options, "lora_r": 8}, **{**job, "model": "facebook/opt-6.7b"})
     assert found("zero", zero=0, **job)
     assert not found("gpu-memory", zero=0, **job)
+
+
+@pytest.mark.parametrize("word", ["off", "no", "0"])
+def test_without_the_fast_path_whole_logits_count(found, tmp_path, word):
+    data = {"train": str(write(tmp_path / "long.txt", f"{'word ' * 1100}\n" * 20))}
+    job, options = {"task": "causal-lm", "model": "distilgpt2", "data": data}, {"per_device_train_batch_size": 48}
+    assert not found("gpu-memory", instance=T4, hyperparameters=options, **job)
+    assert found("gpu-memory", instance=T4, hyperparameters={**options, "fast_path": word}, **job)

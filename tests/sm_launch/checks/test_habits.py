@@ -105,6 +105,14 @@ def test_the_model_has_to_be_saved_in_its_folder(check, found):
     assert not found("model-saved", elsewhere + "import broken", {"broken.py": "def f(:"}, **cloud)
 
 
+def test_a_slurm_job_gets_the_same_warnings_in_its_own_words(check):
+    job = {"backend": "slurm", "nodes": 2, "hyperparameters": {"hub_token": "hf_" + "a" * 34}}
+    findings = check("import torch\ntorch.save({}, '/opt/ml/model/m.pt')\nprint('hub_token')", **job)
+    assert [each.check for each in findings] == ["secrets", "distribution", "checkpoints", "model-saved"]
+    assert not any(word in str(each) for each in findings for word in ("SageMaker", "spot"))
+    assert not check(SAVES, backend="slurm", slurm={"no-requeue": "true"})
+
+
 def test_the_example_is_clean():
     job = draft(make_spec({"script": EXAMPLE / "train.py", "instance": "ml.g5.12xlarge", "nodes": 2, "spot": True}))
     assert not list(habits.findings(job))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import sys
 from pathlib import Path
 
 import pytest
@@ -97,8 +98,9 @@ def test_an_option_that_may_still_come_is_not_missing(tmp_path):
     assert typo.fix == "Did you mean --shuffle?"
 
 
+HYDRA = "import hydra\n@hydra.main(config_name='config')\ndef main(cfg): pass\nmain()"
 UNTRACED = {
-    "hydra": "import hydra\n@hydra.main(config_name='config')\ndef main(cfg): pass\nmain()",
+    "hydra": "import sys\nsys.argv[1:] = as_overrides(sys.argv)\n" + HYDRA,
     "fire": "import fire\ndef main(epochs=1): pass\nfire.Fire(main)",
     "absl": "from absl import app, flags\nflags.DEFINE_integer('epochs', 1, '')\napp.run(print)",
     "tyro": "import tyro, dataclasses\n@dataclasses.dataclass\nclass A:\n  epochs: int\ntyro.cli(A)",
@@ -120,6 +122,18 @@ def test_where_nothing_is_certain_an_option_found_nowhere_gets_a_warning(said, s
     assert line.startswith("warning: ") and "Did you mean --epochs?" in line
 
 
+def test_hydra_takes_overrides_and_no_options(said):
+    (line,) = said(HYDRA, {"epochs": "3"}, {"config.yaml": "epochs: 1\n"})
+    assert line.startswith("warning: ") and "refuses --epochs" in line and "config-name=[NAME, epochs=VALUE]" in line
+    assert said(HYDRA, {"config-name": ["config", "epochs=3"]}) == []
+
+
+def test_a_script_that_only_a_newer_python_reads_is_not_passed_in_silence(said):
+    script = PLAIN + "type Number = int\n"
+    (line,) = said(script, {"epochs": "1", "epocs": "1"}, pytorch_version="2.8", **G5)
+    assert ("has no option" if sys.version_info >= (3, 12) else "its options are not checked") in line
+
+
 def test_a_switch_that_only_the_trace_finds_is_passed_as_one(tmp_path):
     loop = "import argparse\np = argparse.ArgumentParser()\nfor n in 'a b'.split():\n"
     loop += "  p.add_argument(f'--use_{n}', action='store_true')\np.parse_args()"
@@ -138,9 +152,30 @@ def test_a_name_from_another_release_is_an_error_only_if_the_release_is_certain(
         said(HF, given, {"requirements.txt": "transformers<4.50\n"}, **G5),
         said(HF, given, {"requirements.txt": "-r more.txt\n", "more.txt": "trl\n"}, **G5),
         said(HF, given, image="123456789012.dkr.ecr.us-east-1.amazonaws.com/own:1", **G5),
+        said(HF, given, {"setup.py": ""}, **G5),
+        said("import os\nos.system('pip install -q transformers==4.36.0')" + HF, given, **G5),
         said(HF, given),
     ]
-    assert [line[:8] for (line,) in doubtful] == ["warning:"] * 4
+    assert [line[:8] for (line,) in doubtful] == ["warning:"] * 6
+
+
+def test_on_slurm_the_release_is_certain_only_without_an_image(said):
+    given, files = {"eval_strategy": "epoch", "output_dir": "x"}, {"requirements.txt": "transformers==4.36.0\n"}
+    assert [line[:6] for line in said(HF, given, files, backend="slurm")] == ["error:"]
+    for script, wrong in ((HF, given), (HF, {"learning_rte": "1"}), (None, {"learning_rte": "1"})):
+        (line,) = said(script, wrong, files, backend="slurm", image="example.com/own:1")
+        assert line.startswith("warning: ")
+
+
+def test_an_example_from_a_newer_release_is_refused(check):
+    def found(least, *files, module="transformers.utils"):
+        script = f"from {module} import check_min_version\ncheck_min_version('{least}')\n"
+        return [str(each) for each in check(script, *files, **G5) if each.check == "imports"]
+
+    (line,) = found("4.57.0.dev0")
+    assert line.startswith("error: train.py, line 2 needs Transformers 4.57.0.dev0, and this job gets 4.56.2.")
+    assert found("4.56.2") == found("5.0", module="diffusers.utils") == []
+    assert found("4.57.0.dev0", {"requirements.txt": "transformers>=4.57\n"}) == []
 
 
 def test_old_releases_need_an_output_dir_and_take_no_dashes(said):
@@ -180,9 +215,10 @@ def test_the_built_in_trainers_options(wrong, right, text, place):
         "for a in range(10**12):\n for b in range(400):\n  for c in range(400):\n   for d in range(400): pass",
         "import argparse\np = argparse.ArgumentParser(parents=3)\np.add_argument(); p.add_argument('', 1, nargs=-1)\n"
         "p.add_argument('--x', nargs=0, choices={}); p.parse_args(*p)",
+        "p.add_argument('--compile', help=" + " + ".join(["'a'"] * 400) + ")",
         "from . import x\nfrom .... import y\nclass A:\n def __call__(self): self()\nA()()",
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_no_script_makes_it_crash_or_hang(said, script):
     assert [line for line in said(script, {"x": "1"}) if line.startswith("error")] == []

@@ -136,3 +136,11 @@ def test_a_large_bundle_names_its_largest_files(tmp_path):
         findings = list(shipping.findings(draft(make_spec({"script": script}))))
         assert len(findings) == expected
     assert "files: weights.bin (120.0 MB)." in findings[0].message
+
+
+def test_a_module_that_an_ignore_file_leaves_out_gets_a_warning(check):
+    script, files = "from models.net import Net\n", {"models/net.py": "class Net: pass", ".gitignore": "models/"}
+    (finding,) = check(script, files)
+    assert (finding.severity, finding.check) == ("warning", "imports") and "models/net.py" in finding.message
+    assert not check(script, {**files, ".smignore": "!models/"})
+    assert not check(f"try:\n  {script}except ImportError:\n  pass", files)

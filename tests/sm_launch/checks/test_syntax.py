@@ -108,3 +108,11 @@ def test_encodings_are_read_as_python_reads_them(tmp_path, source, errors):
     (tmp_path / "own" / "train.py").write_bytes(source)
     job = draft(make_spec({"script": tmp_path / "own" / "train.py", **PY38}))
     assert [each.severity for each in findings(job)] == ["error"] * errors
+
+
+def test_on_slurm_the_users_interpreter_counts_unless_there_is_an_image(syntax, tmp_path):
+    old = write(tmp_path / "python", "#!/bin/sh\necho Python 3.9.1\n")
+    old.chmod(0o755)
+    (finding,) = syntax(MATCH, backend="slurm", python=str(old))
+    assert finding.severity == "error" and "the job has Python 3.9" in finding.message
+    assert not syntax(MATCH, backend="slurm", python=str(old), image="example.com/mine:1")
