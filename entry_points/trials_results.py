@@ -30,6 +30,7 @@ def read_metrics(output: Path) -> dict[str, Any]:
         (key, None if isinstance(value, float) and not math.isfinite(value) else value)
         for key, value in (found or {}).items()
         if not isinstance(value, (dict, list)) and max(len(key), len(str(value))) <= _MOST_TEXT
+        if f"{key}{value}".isprintable()
     ]
     return dict(single[:_MOST_METRICS])
 

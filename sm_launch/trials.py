@@ -79,7 +79,7 @@ class Score:
     @property
     def measure(self) -> str:
         """What makes a trial fast."""
-        if any(each.status in ("reached", "missed") for each in self.trials):
+        if any(each.status in ("reached", "missed") or "target_reached" in each.metrics for each in self.trials):
             return "time_to_target"
         return "throughput" if any(each.throughput for each in self.trials) else "seconds"
 

@@ -28,7 +28,9 @@ def compiler_verdicts(rows: list[Row]) -> list[str]:
 def notes(rows: list[Row]) -> list[str]:
     found = []
     if any("fastest" in row.marks for row in rows):
-        found.append("No completed run has a cost (a rehearsal has none), so the fastest is marked, not the cheapest.")
+        found.append(
+            "No completed run has a cost (only SageMaker has one), so the fastest is marked, not the cheapest."
+        )
     for row in rows:
         if reason := " ".join((row.reason or "").removeprefix("error: ").split()):
             # The cause comes first and the fix last.

@@ -18,9 +18,9 @@ from sm_launch.runs import Record
 from sm_launch.sweeps import record as sweeps
 from sm_launch.trials import Score
 
-# The launchers' words, those of torch, XLA, Python and C++, and SageMaker's own.
+# The launchers' words, those of torch, XLA, Python and C++, and SageMaker's and Slurm's own.
 _OUT_OF_MEMORY = re.compile(
-    r"out of (host )?memory|MemoryError|can(no|')t allocate memory|not enough memory|std::bad_alloc"
+    r"out.of.(host )?memory|MemoryError|can(no|')t allocate memory|not enough memory|std::bad_alloc"
     r"|use an instance type with more memory",
     re.IGNORECASE,
 )
