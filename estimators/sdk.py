@@ -44,7 +44,7 @@ def major_version() -> int:
 def sdk_module(name: str) -> Any:
     """One of ``_MODULES``, from the SDK that is installed."""
     major = major_version()
-    with quiet(), offline_defaults(), credentials_put_off(), _output_kept():
+    with quiet(), offline_defaults(), credentials_put_off():
         try:
             return importlib.import_module(_MODULES[name][major])
         except ImportError as error:
@@ -67,8 +67,12 @@ def require_v2() -> None:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Hold back the SDK's log and warnings."""
+    """Hold back the SDK's log and warnings.
+
+    Some of its modules turn on every library's log as they load, and earlier releases of v3 take over tracebacks too.
+    """
     before = logging.root.manager.disable
+    handlers, level, hook = logging.root.handlers[:], logging.root.level, sys.excepthook
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings():
@@ -76,6 +80,8 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+        logging.root.handlers[:], sys.excepthook = handlers, hook
+        logging.root.setLevel(level)
 
 
 @contextlib.contextmanager
@@ -86,17 +92,6 @@ def offline_defaults() -> Iterator[None]:
         yield
     finally:
         os.environ.update(remote)
-
-
-@contextlib.contextmanager
-def _output_kept() -> Iterator[None]:
-    """As it loads, the SDK turns on every library's log. Earlier releases of v3 take over tracebacks too."""
-    handlers, level, hook = logging.root.handlers[:], logging.root.level, sys.excepthook
-    try:
-        yield
-    finally:
-        logging.root.handlers[:], sys.excepthook = handlers, hook
-        logging.root.setLevel(level)
 
 
 class _LaterCredentials:

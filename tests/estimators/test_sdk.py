@@ -1,5 +1,7 @@
 """What keeps the SDK offline, and its images' addresses. tests/engines/test_sdk_v3.py does the same for v3."""
 
+import logging
+
 import boto3
 import pytest
 from botocore.exceptions import NoCredentialsError
@@ -24,6 +26,15 @@ def test_the_session_that_makes_a_request_calls_nothing(aws):
 
     with pytest.raises(JobError, match="ListBuckets"):
         RecordingSession("us-east-1", "123456789012", None).s3_client.list_buckets()
+
+
+def test_a_module_of_the_sdk_that_loads_late_does_not_turn_on_every_log():
+    before = logging.root.level, logging.root.handlers[:]
+    with sdk.quiet():
+        # As sagemaker.experiments does, which the first estimator brings in.
+        logging.root.addHandler(logging.StreamHandler())
+        logging.root.setLevel(logging.INFO)
+    assert (logging.root.level, logging.root.handlers) == before
 
 
 def test_an_inference_image_is_found_by_region_and_processor():
