@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from sm_launch.cli.flags import AsJson, RunName, app, flag
+from sm_launch.cli.interrupts import interruptible
 
 
 @app.command()
@@ -17,7 +18,7 @@ def serve(
     from sm_launch.cli import serving_actions
     from sm_launch.cli.output import output
 
-    with serving_actions.interruptible(), output(False) as (console, _):
+    with interruptible(), output(False) as (console, _):
         return serving_actions.serve(run, port, console)
 
 
@@ -33,7 +34,7 @@ def predict(
     from sm_launch.cli import serving_actions
     from sm_launch.cli.output import output
 
-    with serving_actions.interruptible(), output(True) as (console, out):
+    with interruptible(), output(True) as (console, out):
         return serving_actions.predict(run, given, content_type, endpoint, console, out)
 
 
@@ -49,13 +50,12 @@ def deploy(
     as_json: AsJson = False,
 ) -> int:
     """Check a run's model archive, and put it on a SageMaker endpoint."""
-    from sm_launch.cli import serving_actions
     from sm_launch.cli.output import output
     from sm_launch.serving import deploying
     from sm_launch.serving.proposal import Wishes
 
     wishes = Wishes(instance, role, region, name)
-    with serving_actions.interruptible(), output(as_json) as (console, out):
+    with interruptible(), output(as_json) as (console, out):
         if dry_run:
             result = deploying.dry_run(run, wishes, console)
         else:
@@ -70,11 +70,10 @@ def deploy(
 @app.command()
 def undeploy(run: RunName, as_json: AsJson = False) -> int:
     """Remove a run's endpoint, its configuration and its model."""
-    from sm_launch.cli import serving_actions
     from sm_launch.cli.output import output
     from sm_launch.serving import deploying
 
-    with serving_actions.interruptible(), output(as_json) as (console, out):
+    with interruptible(), output(as_json) as (console, out):
         result = deploying.undeploy(run, console)
         if as_json:
             print(json.dumps(result), file=out)

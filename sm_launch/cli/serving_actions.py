@@ -4,29 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
-import signal
 import sys
-from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 from sm_launch import life
 from sm_launch.console import Console
 from sm_launch.errors import refusal
 from sm_launch.serving import local, question
 from sm_launch.serving.worker import JSON
-
-
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Have SIGTERM, and a terminal that closes, clean up as Ctrl-C does."""
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
-    before: dict[int, Any] = {number: signal.signal(number, signal.default_int_handler) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def serve(name: str, port: int, console: Console) -> int:

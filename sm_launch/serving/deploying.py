@@ -7,7 +7,7 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from sm_launch import aws, catalog, life, prices, runs
+from sm_launch import aws, catalog, life, names, prices, runs
 from sm_launch.console import Console
 from sm_launch.errors import refusal
 from sm_launch.money import dollars
@@ -42,7 +42,7 @@ def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str,
     if record.run.status == "InProgress":
         life.archive(record, console)  # It refuses, and says how to wait.
     with deployment.locked(name):
-        if earlier := _earlier(name, wishes, console):
+        if earlier := _earlier(record.run, wishes, console):
             return _finish(earlier, wait, console, is_new=False)
         archive = life.archive(record, console)
         proposal = propose(record, contents.check(archive, record.plan), wishes)
@@ -73,7 +73,7 @@ def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str,
 
 
 def undeploy(name: str, console: Console) -> dict[str, Any]:
-    runs.load(name)
+    _refuse_unknown(name)
     with deployment.locked(name):
         found = deployment.load(name)
         if not found:
@@ -87,7 +87,7 @@ def undeploy(name: str, console: Console) -> dict[str, Any]:
 
 
 def invoke(name: str, body: bytes, headers: dict[str, str]) -> Answer:
-    runs.load(name)
+    _refuse_unknown(name)
     found = deployment.load(name)
     if not (found and "endpoint" in found.parts):
         raise refusal(f"the run {name} has no endpoint.", f"Make one: sm-launch deploy {shlex.quote(name)}")
@@ -104,9 +104,15 @@ def invoke(name: str, body: bytes, headers: dict[str, str]) -> Answer:
         return Answer(200, answer.get("ContentType", ""), answer["Body"].read())
 
 
-def _earlier(name: str, wishes: Wishes, console: Console) -> Hosting | None:
+def _refuse_unknown(name: str) -> None:
+    """An endpoint is billed, and has to be found, even if its run's record can no longer be read."""
+    if not (names.is_run_name(name) and deployment.load(name)):
+        runs.load(name)
+
+
+def _earlier(run: runs.Run, wishes: Wishes, console: Console) -> Hosting | None:
     """The run's live endpoint. What is left of one that failed, or was never finished, is removed."""
-    found = deployment.load(name)
+    name, found = run.name, deployment.load(run.name)
     if not found:
         return None
     with aws.refusing(_NOT_DEPLOYED):
@@ -120,8 +126,10 @@ def _earlier(name: str, wishes: Wishes, console: Console) -> Hosting | None:
     wanted = wishes.instance and hosting_type(wishes.instance), wishes.region, wishes.name
     has = found.instance, found.region, found.endpoint
     is_changed = endpoint["EndpointConfigName"] != found.name
-    if is_changed or any(wish not in (None, now) for wish, now in zip(wanted, has, strict=True)):
+    is_stale = found.trained not in (None, deployment.training_of(run))
+    if is_changed or is_stale or any(wish not in (None, now) for wish, now in zip(wanted, has, strict=True)):
         how = "with a configuration from elsewhere" if is_changed else f"on {found.instance} in {found.region}"
+        how += ", with the model from before the run was resumed" * is_stale
         message = f"the run {name} already has the endpoint {found.endpoint}, {how}."
         raise refusal(message, f"Remove it first: {found.undeploy}")
     console.say(f"The run {name} already has the endpoint {found.endpoint}, so no other is made.")

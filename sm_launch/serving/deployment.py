@@ -33,6 +33,8 @@ class Deployment:
     usd_per_hour: float | None
     # What may exist because of this deployment, in the order of making.
     parts: list[Part] = field(default_factory=list)
+    # From ``training_of``, when the model was taken.
+    trained: str | None = None
 
     @property
     def bucket(self) -> str:
@@ -63,6 +65,11 @@ class Deployment:
             write_atomically(_path(self.run), json.dumps({"version": VERSION, **dataclasses.asdict(self)}, indent=1))
         else:
             _path(self.run).unlink(missing_ok=True)
+
+
+def training_of(run: runs.Run) -> str:
+    """It changes when a run is resumed, and with it the model."""
+    return run.status if run.status == "Completed" else f"{run.status} after {run.seconds} s"
 
 
 def load(run: str) -> Deployment | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import sys
 import tempfile
@@ -22,9 +23,10 @@ from sm_launch.serving.model import Model
 
 @contextlib.contextmanager
 def loaded(record: Record, console: Console) -> Iterator[Model]:
-    archive, rehearsal = life.archive(record, console), record.plan.rehearsal
+    archive = life.archive(record, console)
     found = contents.check(archive, record.plan)
-    python = rehearsal.python if rehearsal and shutil.which(rehearsal.python) else sys.executable
+    # The job's interpreter may be gone, or be only on a cluster's nodes.
+    python = os.path.abspath(shutil.which(record.plan.python or "") or sys.executable)
     # Not in the system's temporary folder, which is often in memory.
     with tempfile.TemporaryDirectory(prefix="serving-", dir=record.folder) as scratch:
         folder = Path(scratch, "model")

@@ -1,6 +1,6 @@
 """The process that holds a model. It imports the handlers and calls them by the rules of AWS's inference toolkits.
 
-It is run by its path, in the interpreter that rehearsed the job, so it needs no more than Python 3.8 and imports
+It is run by its path, in the interpreter that ran the job, so it needs no more than Python 3.8 and imports
 nothing of sm-launch. A message in either direction is a line of JSON, and then as many bytes as its ``size`` says.
 """
 

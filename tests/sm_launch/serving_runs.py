@@ -30,7 +30,7 @@ def archive_with(handlers=MODEL_FN, **more):
 
 
 def finished(files, name="r", request=None, model_dir="", **settings):
-    backend = "sagemaker" if request else "local"
+    backend = "sagemaker" if request else "slurm" if "slurm" in settings else "local"
     plan = Plan(name=name, backend=backend, launcher="ddp", script="train.py", **settings)
     record = runs.Record(runs.Run(name, backend, "Completed", None, model_dir, "", ""), plan, request)
     record.update()

@@ -10,6 +10,7 @@ import pytest
 from botocore.exceptions import ReadTimeoutError
 
 from sm_launch import catalog
+from sm_launch.plan import Slurm
 from sm_launch.serving import deployment, hosting
 from tests.sm_launch.serving_runs import archive_with, command, finished, pack
 from tests.support import ROLE
@@ -137,6 +138,7 @@ def test_a_cloud_run_keeps_its_archive_network_keys_and_tags(run, aws, gaps, tmp
     [
         ({}, ["--role", ROLE], "is empty"),
         (archive_with(), [], "needs an execution role"),
+        (archive_with(), ["--role", "arn:x"], "not an execution role"),
         (archive_with(), ["--role", ROLE, "--instance", "ml.g4dn.xlarg"], "Did you mean ml.g4dn.xlarge?"),
         (archive_with(), ["--role", ROLE, "--instance", "ml.c7g.large"], "another kind of image"),
         (archive_with(), ["--role", ROLE, "--name", "a_b"], "--name a-b"),
@@ -208,6 +210,30 @@ def test_an_endpoint_that_failed_unwatched_is_replaced(run, gaps):
     second = run("deploy", "r", "--json").json
     assert (second["status"], in_account()) == ("InService", ONE_OF_EACH)
     assert second["model_data"] != first["model_data"]
+
+
+def test_an_endpoint_from_before_a_resume_does_not_pass_for_the_new_model(run, gaps):
+    record = finished(archive_with(), role=ROLE)
+    record.update(status="Stopped", seconds=5.0)
+    assert [run("deploy", "r").status for _ in range(2)] == [0, 0]
+    record.update(status="Stopped", seconds=9.0)
+    done = run("deploy", "r")
+    assert (done.status, "from before the run was resumed" in done.text, in_account()) == (2, True, ONE_OF_EACH)
+
+
+def test_an_endpoint_is_removed_though_its_runs_record_is_damaged(run, gaps):
+    record = finished(archive_with(), role=ROLE)
+    assert run("deploy", "r").status == 0
+    (record.folder / "run.json").write_text("{")
+    assert (run("undeploy", "r").status, in_account()) == (0, {})
+    assert "no run named ../r" in run("undeploy", "../r").text
+
+
+@pytest.mark.parametrize(("gpus", "instance"), [(0, "ml.m5.xlarge"), (8, "ml.g4dn.xlarge")])
+def test_a_slurm_runs_archive_is_uploaded(run, gaps, gpus, instance):
+    finished(archive_with(), role=ROLE, slurm=Slurm(options={}, python="python3", gpus=gpus))
+    done = run("deploy", "r", "--json")
+    assert (done.status, done.json["instance"], in_account()) == (0, instance, ONE_OF_EACH)
 
 
 def test_what_others_made_is_left_alone(run, gaps):

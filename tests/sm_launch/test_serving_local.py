@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from sm_launch.errors import JobError
-from sm_launch.plan import Rehearsal
+from sm_launch.plan import Rehearsal, Slurm
 from sm_launch.serving import question
 from sm_launch.serving.model import MOST_BYTES
 from tests.sm_launch.serving_runs import MODEL_FN, OURS, archive_with, command, finished
@@ -154,6 +154,15 @@ def test_a_missing_torch_is_one_line(capfd, tmp_path):
     finished(archive_with(OURS, **{"model.pt": ""}), rehearsal=rehearsal)
     done = command(capfd, "predict", "r", "[1]")
     assert done.status == 2 and re.fullmatch(r"error: serving this model needs torch, .*`local`\.\n", done.text)
+
+
+@pytest.mark.parametrize("image", [None, "trainer.sqsh"])
+def test_a_slurm_run_is_served_by_its_interpreter_unless_that_is_in_an_image(capfd, tmp_path, image):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
+    python = str(tmp_path / "bin" / "python")
+    handlers = f"import sys\n{MODEL_FN}def transform_fn(model, body, kind, accept): return sys.executable"
+    finished(archive_with(handlers), slurm=Slurm(options={}, python=python, image=image))
+    assert command(capfd, "predict", "r", "[1]").out == f"{sys.executable if image else python}\n"
 
 
 def test_predict_prints_the_answer_alone(capfd):
