@@ -7,16 +7,16 @@ import contextlib
 import dataclasses
 import json
 import shlex
-import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from sm_launch import money, runs
 from sm_launch.cli.given import Given
+from sm_launch.cli.interrupts import interruptible
 from sm_launch.cli.output import output
 from sm_launch.console import Console
 from sm_launch.errors import JobError
-from sm_launch.runs import Run
+from sm_launch.runs import Record, Run
 from sm_launch.sweeps import budget, grid, record
 from sm_launch.sweeps.entries import Entry, lay_out, sweep_name
 from sm_launch.sweeps.record import Sweep
@@ -35,11 +35,15 @@ def sweep(given: Given, grids: Sequence[str], parallel: int | None, dry_run: boo
                 stored, points, lambda row: given.with_row(row).spec(), "dry-run" if dry_run else "start"
             )
             runner = Runner(stored, entries, parallel, console)
-            within = f", within {money.dollars(stored.budget)}" if stored.budget else ""
+            paid = [budget.is_paid(entry.plan) for entry in runner.accepted]
+            within = f", within {money.dollars(stored.budget)}" if stored.budget and any(paid) else ""
             count = f"{len(entries)} run{'s' * (len(entries) != 1)}, {runner.parallel} at a time{within}"
             console.say(f"{'Dry run of the sweep' if dry_run else 'Sweep'} {name}: {count}")
+            if not all(paid) and (stored.budget or any("budget" in point.values for point in points)):
+                console.say("warning: a budget does not apply to rehearsals or Slurm runs, which cost no dollars.")
             for warning in warnings:
                 console.say(str(warning))
+            _refuse_budget(runner)
             more = {"max_cost": _list(runner, console)} if dry_run else _run(runner, console)
         if as_json:
             print(json.dumps({"name": name, "runs": [_as_json(entry) for entry in entries], **more}), file=out)
@@ -49,56 +53,70 @@ def sweep(given: Given, grids: Sequence[str], parallel: int | None, dry_run: boo
 
 def _run(runner: Runner, console: Console) -> dict[str, Any]:
     sweep, entries = runner.sweep, runner.entries
-    _refuse_small_budget(runner)
     sweep.save()
     try:
-        with _terminated_as_interrupted():
+        with interruptible("SIGTERM"):
             runner.run()
     except KeyboardInterrupt:
         console.say("\nInterrupted.")
         runner.interrupt()
+    except (JobError, OSError) as error:
+        # Runs may be going, and the lines below name them.
+        console.say(f"error: the sweep cannot go on: {str(error).removeprefix('error: ')}")
     if all(entry.findings and not entry.record for entry in entries):
         raise JobError(*dict.fromkeys(finding for entry in entries for finding in entry.findings))
     counts = collections.Counter(map(outcome, entries))
-    names = [row.run for row in sweep.earlier] + [entry.row.run for entry in entries if entry.record]
-    costs = [cost for name in names if (cost := runs.load(name).run.cost_usd) is not None]
+    costs = [each.run.cost_usd for each in _records(runner) if each.run.cost_usd is not None]
     spent = f"; {money.dollars(sum(costs))} spent" * bool(costs)
     console.say(f"{sweep.name}: {', '.join(f'{count} {what}' for what, count in counts.items())}{spent}")
     for entry in entries:
-        if entry.record and entry.is_running and budget.is_paid(entry.plan):
-            console.say(f"  {entry.row.run} goes on, and is billed: `{entry.record.command('stop')}` stops it.")
+        if entry.record and entry.is_running:
+            billed = ", and is billed" * budget.is_paid(entry.plan)
+            console.say(f"  {entry.row.run} goes on{billed}: `{entry.record.command('stop')}` stops it.")
     if not all(entry.is_done for entry in entries):
         console.say("  continue     run the same command again; it skips what is done")
     console.say(f"  compare      sm-launch report {shlex.quote(sweep.name)}")
     return {}
 
 
-def _refuse_small_budget(runner: Runner) -> None:
-    """A new sweep starts only if each of its runs gets some time."""
-    total, plans = runner.sweep.budget, [entry.plan for entry in runner.waiting if budget.is_paid(entry.plan)]
-    is_new = not runner.sweep.earlier and not any(entry.record for entry in runner.entries)
-    if total and is_new and not all(budget.share(total, plan, plans) for plan in plans):
+def _records(runner: Runner) -> list[Record]:
+    return [runs.load(row.run) for row in runner.sweep.earlier] + [e.record for e in runner.entries if e.record]
+
+
+def _refuse_budget(runner: Runner) -> None:
+    """Before it is stored, since it holds for later commands. A new sweep's must give each run some time."""
+    if not (total := runner.sweep.budget):
+        return
+    records, plans = _records(runner), [entry.plan for entry in runner.waiting if budget.is_paid(entry.plan)]
+    for each in records:
+        budget.refuse_unpriced(each)
+    if not records and not all(budget.share(total, plan, plans) for plan in plans):
         raise budget.too_small(total, total, len(plans))
 
 
 def _list(runner: Runner, console: Console) -> float | None:
     """Print the rows, and give the most that the sweep can cost, if that is known."""
-    _refuse_small_budget(runner)
     total = runner.sweep.budget
     for entry in runner.entries:
         state = entry.row.refusal or ("to resume" if entry.record and entry in runner.waiting else outcome(entry))
         console.say(f"  {entry.label}  ({'refused: ' * bool(entry.findings)}{state})")
-    paid = [entry.plan for entry in runner.entries if not entry.findings and budget.is_paid(entry.plan)]
+    records = _records(runner)
+    plans = [each.plan for each in records] + [entry.plan for entry in runner.accepted]
+    paid = list(filter(budget.is_paid, plans))
     if not all(plan.price for plan in paid):
         console.say("The ceiling is not known, since a price is not.")
         return None
-    records = [runs.load(row.run) for row in runner.sweep.earlier] + [e.record for e in runner.entries if e.record]
     ceilings = [money.ceiling(entry.plan) or 0 for entry in runner.waiting if budget.is_paid(entry.plan)]
     used = budget.committed(records)
     # A resumed job's time limit is worked out anew from the budget.
     resumes = any(entry.record and budget.is_paid(entry.plan) for entry in runner.waiting)
     most = max(used, total if resumes else min(total, used + sum(ceilings))) if total else used + sum(ceilings)
-    console.say(f"At most {money.dollars(most)} in all." if paid else "These are rehearsals, which cost nothing.")
+    if paid:
+        console.say(f"At most {money.dollars(most)} in all.")
+    elif any(entry.goes_on for entry in runner.accepted):
+        console.say("Runs on Slurm cost no dollars.")
+    else:
+        console.say("These are rehearsals, which cost nothing.")
     return most
 
 
@@ -111,12 +129,3 @@ def _as_json(entry: Entry) -> dict[str, Any]:
         "metrics": {},
     }
     return {**(dataclasses.asdict(entry.record.run) if entry.record else unstarted), "settings": entry.row.settings}
-
-
-@contextlib.contextmanager
-def _terminated_as_interrupted() -> Iterator[None]:
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

@@ -13,7 +13,7 @@ def sweep(
     grid: Annotated[
         list[str] | None, flag("Values to try for a job key or an option. \\, is a comma.", "KEY=A,B")
     ] = None,
-    parallel: Annotated[int | None, flag("The most runs at once. Default: 1 here, 4 on SageMaker.", "N")] = None,
+    parallel: Annotated[int | None, flag("The most runs at once. Default: 1 for rehearsals, else 4.", "N")] = None,
     dry_run: Annotated[bool, flag("List the runs and their ceiling; start nothing.", None, "--dry-run")] = False,
     as_json: AsJson = False,
 ) -> int:

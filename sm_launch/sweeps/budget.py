@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
 
-from sm_launch import money
+from sm_launch import life, money, runs
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import Record
+from sm_launch.sweeps.record import Sweep
 
 
 def spent(record: Record) -> float:
@@ -27,6 +29,10 @@ def committed(records: Iterable[Record]) -> float:
     return total
 
 
+def used_by_others(sweep: Sweep, run: str) -> float:
+    return committed(_latest(row.run) for row in sweep.started if row.run != run)
+
+
 def share(left: float, plan: Plan, waiting: Sequence[Plan]) -> float | None:
     """The part of what is left that gives all waiting runs the same time. None if that is no time at all."""
     rates = sum(money.cost(each.price, each.nodes, 1) for each in waiting if each.price and is_paid(each))
@@ -42,6 +48,12 @@ def too_small(left: float, total: float, count: int) -> JobError:
     return refusal(message, "Run the sweep with a larger --budget, or with fewer rows.")
 
 
+def refuse_unpriced(record: Record) -> None:
+    if is_paid(record.plan) and not record.plan.price:
+        message = f"the price of the run {record.run.name} is not known, so no budget can be kept."
+        raise refusal(message, "Leave out --budget, or start another sweep with --name.")
+
+
 def is_paid(plan: Plan) -> bool:
     return plan.backend == "sagemaker"
 
@@ -49,10 +61,15 @@ def is_paid(plan: Plan) -> bool:
 def _cost(record: Record, seconds: float) -> float:
     if not seconds:
         return 0.0
-    if not record.plan.price:
-        message = f"the price of the run {record.run.name} is not known, so no budget can be kept."
-        raise refusal(message, "Leave out --budget, or start another sweep with --name.")
-    return money.cost(record.plan.price, record.plan.nodes, seconds)
+    refuse_unpriced(record)
+    return money.cost(record.plan.price, record.plan.nodes, seconds) if record.plan.price else 0.0
+
+
+def _latest(name: str) -> Record:
+    # Where AWS cannot be asked, the record's last word is the larger sum.
+    with contextlib.suppress(JobError):
+        return life.current(name)
+    return runs.load(name)
 
 
 def _keep_alive(plan: Plan) -> int:

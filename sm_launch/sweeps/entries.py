@@ -21,6 +21,7 @@ from sm_launch.plan import Plan
 from sm_launch.redaction import hide_secrets
 from sm_launch.runs import Record
 from sm_launch.spec import JobSpec, local_path
+from sm_launch.sweeps import budget
 from sm_launch.sweeps.grid import Point
 from sm_launch.sweeps.record import Row, Sweep
 
@@ -55,6 +56,11 @@ class Entry:
         return bool(self.record and self.record.run.status == "InProgress")
 
     @property
+    def goes_on(self) -> bool:
+        """Whether its run needs nothing of this machine, as on SageMaker or a cluster."""
+        return self.plan.backend != "local"
+
+    @property
     def label(self) -> str:
         settings = " ".join(f"{key}={text}" for key, text in self.row.settings.items())
         return f"{self.row.run}  {settings if settings.isprintable() else repr(settings)[1:-1]}".rstrip()
@@ -79,7 +85,7 @@ def lay_out(
     sweep: Sweep, points: list[Point], spec_of: Callable[[Mapping[str, Any]], JobSpec], purpose: Purpose
 ) -> tuple[list[Entry], list[Finding]]:
     """Check every row, and make them the sweep's. Gives the warnings too. Refuses if no row can run."""
-    known = [row for row in (*sweep.earlier, *sweep.rows) if has_run(row)]
+    known = sweep.started
     entries, warnings = [], []
     for point in points:
         identity = _digest(point.values)
@@ -91,15 +97,16 @@ def lay_out(
         except JobError as error:
             entry.refuse(error)
             continue
-        entry.cap = spec.budget if "budget" in point.values else None
         job = draft(builtin.settle(spec))
+        is_paid = budget.is_paid(job.plan)
+        entry.cap = spec.budget if is_paid and "budget" in point.values else None
         entry.row.job, entry.row.code = _job_digest(spec, job), code_digest(job.contents, job.plan)
         if tried:
             warnings += _take_up(entry, tried[-1], sweep.name, purpose)
         entry.spec = _for_run(spec, entry.row.run, entry.cap)
         try:
             if not entry.record:
-                limited = entry.spec.model_copy(update={"budget": entry.cap or sweep.budget})
+                limited = entry.spec.model_copy(update={"budget": (entry.cap or sweep.budget) if is_paid else None})
                 entry.prepared = api.prepare(limited, quiet(), purpose)
                 warnings += entry.plan.warnings
         except JobError as error:
@@ -109,10 +116,6 @@ def lay_out(
     sweep.rows = [entry.row for entry in entries]
     sweep.earlier = [row for row in known if row.run not in {each.run for each in sweep.rows}]
     return entries, list(dict.fromkeys(warnings))
-
-
-def has_run(row: Row) -> bool:
-    return (runs.run_folder(row.run) / "run.json").is_file()
 
 
 def quiet() -> Console:
@@ -136,7 +139,8 @@ def _take_up(entry: Entry, old: Row, sweep: str, purpose: Purpose) -> list[Findi
     record = runs.load(old.run) if purpose == "dry-run" else life.current(old.run)
     before, row = dataclasses.replace(entry, record=record), entry.row
     if not (before.is_done or before.is_running) and (old.job, old.code) != (row.job, row.code):
-        return []
+        message = f"the {'job' if old.job != row.job else 'code'} has changed, so a new run replaces {old.run}."
+        return [Finding("warning", message, "It starts from the beginning, without that run's checkpoints.")]
     if old.job != row.job:
         message = f"the job has changed since the sweep {sweep} started its run {old.run}."
         raise refusal(message, "Give another --name for a new sweep, or put the job back as it was.")
@@ -145,8 +149,8 @@ def _take_up(entry: Entry, old: Row, sweep: str, purpose: Purpose) -> list[Findi
     return [Finding("warning", message, "To run all rows with today's code, give another --name.")] * changed
 
 
-def _for_run(spec: JobSpec, run: str, budget: float | None) -> JobSpec:
-    own: dict[str, Any] = {"name": run, "budget": budget}
+def _for_run(spec: JobSpec, run: str, cap: float | None) -> JobSpec:
+    own: dict[str, Any] = {"name": run, "budget": cap}
     if spec.output_dir:
         own["output_dir"] = os.path.join(spec.output_dir, run)
     if spec.checkpoint_s3_uri:

@@ -15,12 +15,11 @@ from typing import Any
 from sm_launch.errors import refusal, suggestion
 from sm_launch.jobfile import parse_value, read_job_file
 from sm_launch.redaction import HIDDEN, hide_secrets, scrub
-from sm_launch.settings import split_pair
+from sm_launch.settings import MAPPINGS, split_pair
 from sm_launch.spec import JobSpec
 
 MOST_RUNS = 200
 _KEYS = ("grid", "rows", "parallel")
-_MAPPINGS = ("data", "inputs", "hyperparameters", "environment", "tags", "launcher", "scale_lr", "nccl")
 _FOLDERS = ("data", "inputs", "source_dir", "output_dir")
 
 
@@ -62,7 +61,7 @@ def read(file: Path | None, flags: Sequence[str], parallel: int | None) -> tuple
     for key in (key for key, axis in axes.items() if not axis):
         raise refusal(f"the grid has no values for {key}{where}.", "List some, or leave the key out.")
     if not axes and not any(rows):
-        raise refusal("the sweep has nothing to vary.", "Add --grid KEY=A,B, or sweep.rows in the job file.")
+        raise refusal("the sweep has nothing to vary.", "Add --grid KEY=A,B, or sweep in the file after -f itself.")
     if (count := len(rows) * math.prod(map(len, axes.values()))) > MOST_RUNS:
         many = f"{count:,}" if count < 10**9 else "over a billion"
         raise refusal(f"the sweep has {many} runs, and the limit is {MOST_RUNS}.", "Use fewer values.")
@@ -76,7 +75,7 @@ def job_key(key: str) -> str:
     if key == "name":
         raise refusal("a row cannot set name, which is the sweep's.", "For a script's option: hyperparameters.name.")
     head, dot, _ = key.partition(".")
-    is_job_key = head in _MAPPINGS if dot else key in JobSpec.model_fields or key == "preset"
+    is_job_key = head in MAPPINGS if dot else key in JobSpec.model_fields or key == "preset"
     # As for --data, a bare path is the channel train.
     return "data.train" if key == "data" else key if is_job_key else f"hyperparameters.{key}"
 
@@ -109,7 +108,7 @@ def _split(text: str) -> list[str]:
 def _flat(mapping: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in mapping.items():
-        nested = key in _MAPPINGS and isinstance(value, dict)
+        nested = key in MAPPINGS and isinstance(value, dict)
         flat |= {f"{key}.{name}": each for name, each in value.items()} if nested else {key: value}
     return flat
 
@@ -119,7 +118,7 @@ def _typed_value(key: str, text: str) -> Any:
 
 
 def _point(key: str, text: str, value: Any, where: str) -> Point:
-    if job_key(key) in _MAPPINGS and value is not None:
+    if job_key(key) in MAPPINGS and value is not None:
         raise refusal(f"the sweep sets {key} as a whole{where}.", f"Name one of its keys: {key}.NAME.")
     if any(isinstance(item, dict | list) for item in (value if isinstance(value, list) else [value])):
         raise refusal(f"a value of {key} in the sweep is nested{where}.", """Quote it as JSON: '{"a": 1}'.""")

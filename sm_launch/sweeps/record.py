@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from sm_launch import locks, names
-from sm_launch.errors import refusal, suggestion
+from sm_launch import locks, names, runs
+from sm_launch.errors import JobError, refusal, suggestion
 from sm_launch.home import home, write_atomically
 
 VERSION = 1
@@ -28,6 +28,10 @@ class Row(BaseModel):
     job: str = ""
     code: str = ""
 
+    @property
+    def has_run(self) -> bool:
+        return (runs.run_folder(self.run) / "run.json").is_file()
+
 
 class Sweep(BaseModel):
     version: int = VERSION
@@ -36,6 +40,10 @@ class Sweep(BaseModel):
     # Runs that were replaced, or that the latest command left out. They count towards the budget.
     earlier: list[Row] = []
     budget: float | None = None
+
+    @property
+    def started(self) -> list[Row]:
+        return [row for row in (*self.earlier, *self.rows) if row.has_run]
 
     def save(self) -> None:
         write_atomically(_path(self.name), self.model_dump_json(indent=1))
@@ -47,8 +55,7 @@ def exists(name: str) -> bool:
 
 def load(name: str) -> Sweep:
     if not exists(name):
-        known = [path.parent.name for path in home().glob("sweeps/*/sweep.json")]
-        raise refusal(f"there is no sweep named {name} in {home()}.", suggestion(name, known, "Check the name."))
+        raise refusal(f"there is no sweep named {name} in {home()}.", suggestion(name, _names(), "Check the name."))
     try:
         data = json.loads(_path(name).read_bytes())
         if isinstance(data, dict) and data.get("version", VERSION) > VERSION:
@@ -64,6 +71,16 @@ def load(name: str) -> Sweep:
         fix = "Upgrade sm-launch, or restore the file."
         raise refusal(f"{_path(name)} cannot be read: {problem}.", fix) from None
     return sweep
+
+
+def of_run(run: str) -> Sweep | None:
+    for name in _names():
+        # A damaged record must not keep every run from being resumed.
+        with contextlib.suppress(JobError):
+            sweep = load(name)
+            if any(row.run == run for row in sweep.started):
+                return sweep
+    return None
 
 
 @contextlib.contextmanager
@@ -83,6 +100,10 @@ def held(name: str) -> Iterator[None]:
                 with contextlib.suppress(OSError):
                     (folder / locks.NAME).unlink()
                     folder.rmdir()
+
+
+def _names() -> list[str]:
+    return [path.parent.name for path in home().glob("sweeps/*/sweep.json")]
 
 
 def _path(name: str) -> Path:

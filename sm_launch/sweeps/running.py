@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import time
 from pathlib import Path
@@ -14,11 +13,11 @@ from sm_launch.errors import JobError, refusal
 from sm_launch.redaction import HIDDEN
 from sm_launch.runs import Record
 from sm_launch.sweeps import budget
-from sm_launch.sweeps.entries import Entry, code_digest, has_run, quiet
+from sm_launch.sweeps.entries import Entry, code_digest, quiet
 from sm_launch.sweeps.record import Sweep
 
-CLOUD_PARALLEL = 4
-# How long AWS may be out of reach before the jobs are left to themselves.
+QUEUED_AT_ONCE = 4
+# How long a backend may be out of reach before the jobs are left to themselves.
 BLIND_SECONDS = 600.0
 _QUOTA = "ResourceLimitExceeded"
 
@@ -26,10 +25,11 @@ _QUOTA = "ResourceLimitExceeded"
 class Runner:
     def __init__(self, sweep: Sweep, entries: list[Entry], parallel: int | None, console: Console) -> None:
         self.sweep, self.entries, self.console = sweep, entries, console
-        able = [entry for entry in entries if not entry.findings and not entry.is_done]
+        self.accepted = [entry for entry in entries if not entry.findings]
+        able = [entry for entry in self.accepted if not entry.is_done]
         self.waiting = [entry for entry in able if not entry.is_running]
         self.running = [entry for entry in able if entry.is_running]
-        self.parallel = parallel or (CLOUD_PARALLEL if all(budget.is_paid(entry.plan) for entry in able) else 1)
+        self.parallel = parallel or (QUEUED_AT_ONCE if all(entry.goes_on for entry in able or self.accepted) else 1)
         # These wait for another run to end, and free its instances or its money.
         self._held: set[Entry] = set()
         self._blind_since: float | None = None
@@ -54,9 +54,9 @@ class Runner:
         for entry in self.entries:
             if entry.record:
                 entry.record.release()
-            if has_run(entry.row):
+            if entry.row.has_run:
                 entry.record = runs.load(entry.row.run)
-                records += [entry.record] * (entry.is_running and not budget.is_paid(entry.plan))
+                records += [entry.record] * (entry.is_running and not entry.goes_on)
         for record in records:
             backend_of(record.plan).stop(record)
         for record in records:
@@ -72,9 +72,10 @@ class Runner:
                     return
             entry.record = self._resume(entry, limit) if entry.record else self._submit(entry, limit)
             backend_of(entry.plan).detach(entry.record, quiet())
-        except JobError as error:
+        except (JobError, OSError) as raised:
+            error = _as_refusal(raised)
             # A submission that got no answer may have started a job.
-            entry.record = runs.load(entry.row.run) if has_run(entry.row) else None
+            entry.record = runs.load(entry.row.run) if entry.row.has_run else None
             if _QUOTA in str(error) and self._waits_for_quota(entry):
                 return
             if not entry.is_running:
@@ -94,9 +95,8 @@ class Runner:
 
     def _allowance(self, entry: Entry, total: float) -> float | None:
         """The budget of all of the run's jobs, or None if it has to wait for one."""
-        rows = [row for row in (*self.sweep.earlier, *self.sweep.rows) if row is not entry.row and has_run(row)]
         own = budget.spent(entry.record) if entry.record else 0.0
-        used = own + budget.committed(_latest(row.run) for row in rows)
+        used = own + budget.used_by_others(self.sweep, entry.row.run)
         share = budget.share(total - used, entry.plan, [each.plan for each in self.waiting])
         if share is None and not self.running:
             raise budget.too_small(total - used, total, len(self.waiting))
@@ -106,17 +106,14 @@ class Runner:
         assert entry.spec
         assert entry.prepared
         prepared = entry.prepared
-        if limit and budget.is_paid(entry.plan):
+        if limit:
             prepared = api.prepare(entry.spec.model_copy(update={"budget": limit}), quiet(), "start")
-        try:
-            code = code_digest(prepared.contents, prepared.plan)
-            if code != entry.row.code:
-                self.console.say(f"warning: the code has changed since the sweep began, and {entry.row.run} gets it.")
-                entry.row.code = code
-                self.sweep.save()
-            return backend_of(prepared.plan).submit(prepared.plan, prepared.contents, quiet())
-        except OSError as error:
-            raise refusal(f"{error}.", "Check that place, and run the sweep again.") from None
+        code = code_digest(prepared.contents, prepared.plan)
+        if code != entry.row.code:
+            self.console.say(f"warning: the code has changed since the sweep began, and {entry.row.run} gets it.")
+            entry.row.code = code
+            self.sweep.save()
+        return backend_of(prepared.plan).submit(prepared.plan, prepared.contents, quiet())
 
     def _resume(self, entry: Entry, limit: float | None) -> Record:
         assert entry.spec
@@ -145,8 +142,8 @@ class Runner:
             assert entry.record
             try:
                 backend_of(entry.plan).refresh(entry.record)
-            except JobError as error:
-                failure = error
+            except (JobError, OSError) as error:
+                failure = _as_refusal(error)
         ended = [entry for entry in self.running if not entry.is_running]
         if ended or not self.running:
             self._held.clear()
@@ -157,7 +154,8 @@ class Runner:
             self.console.say(str(dataclasses.replace(failure.findings[0], severity="warning")))
         self._blind_since = (self._blind_since or time.monotonic()) if failure else None
         if self.running and not ended:
-            time.sleep(min(backend_of(entry.plan).POLL_SECONDS for entry in self.running))
+            # The slowest backend sets the pace, or a rehearsal beside it would have it asked ten times a second.
+            time.sleep(max(backend_of(entry.plan).POLL_SECONDS for entry in self.running))
         return self._blind_since is None or time.monotonic() - self._blind_since < BLIND_SECONDS
 
     def _end(self, entry: Entry) -> None:
@@ -180,7 +178,7 @@ class Runner:
         return True
 
     def _hand_over(self, entry: Entry) -> None:
-        """A rehearsal puts its model there itself."""
+        """The other backends put the model there themselves."""
         folder = entry.plan.output_dir
         if entry.record and entry.is_done and budget.is_paid(entry.plan) and folder and not Path(folder).exists():
             try:
@@ -200,8 +198,5 @@ def outcome(entry: Entry) -> str:
     return "diverged" if entry.record.diverged else "still going" if status == "InProgress" else status.lower()
 
 
-def _latest(name: str) -> Record:
-    # Where AWS cannot be asked, the record's last word is the larger sum.
-    with contextlib.suppress(JobError):
-        return life.current(name)
-    return runs.load(name)
+def _as_refusal(error: JobError | OSError) -> JobError:
+    return error if isinstance(error, JobError) else refusal(f"{error}.", "Check that place, and run the sweep again.")

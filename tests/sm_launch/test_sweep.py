@@ -11,8 +11,9 @@ from sm_launch import runs
 from sm_launch.backends import sagemaker
 from sm_launch.cli import app
 from sm_launch.cli.given import Given
+from sm_launch.console import Console
 from sm_launch.errors import JobError
-from sm_launch.sweeps import grid, record
+from sm_launch.sweeps import grid, record, resuming
 from sm_launch.sweeps.running import Runner
 from tests.support import ROLE, start, wait_until, write
 
@@ -146,6 +147,55 @@ def test_a_job_waits_for_the_quota_and_a_resume_needs_money(sweep, account):
     assert sweep(*flags, "--budget", 5).status == 0
     assert len(account.jobs) == 4
     assert 4.99 < account.peak <= 5
+
+
+def test_a_resume_keeps_to_what_the_sweep_has_left(sweep, account, monkeypatch, capsys):
+    monkeypatch.setenv("API_TOKEN", SECRET)
+    account.used, account.end = 0.5, "Failed"
+    first, second = (run["name"] for run in sweep(*CLOUD, "--grid", "x=1,2", "--parallel", 1, "--budget", 8).runs)
+    # They were given $4 and $6, and spent half. So the second gets $3 more, and nothing is left for the first.
+    resuming.restart(second, Console(), None)
+    with pytest.raises(JobError, match=r"the sweep s has .* left of its \$8.00"):
+        resuming.restart(first, Console(), None)
+    # The refusal looked at the second once. It ends now, with $1.50 unspent, and the first's own budget has $2.
+    account.described({"TrainingJobName": list(account.jobs)[-1]})
+    resuming.restart(first, Console(), None)
+    assert (list(account.jobs.values())[-1].limit + 120) * RATE == pytest.approx(1.5, abs=0.01)
+    assert account.peak <= 8
+    resuming.restart(second, Console(), 20)
+    assert "this --budget can take it past that" in capsys.readouterr().err
+    assert account.peak > 8
+
+
+def test_a_budget_that_cannot_be_kept_is_not_stored(sweep, account):
+    flags = *CLOUD, "--region", "sa-east-1", "--grid"
+    assert sweep(*flags, "x=1").status == 0
+    with pytest.raises(JobError, match="Leave out --budget"):
+        sweep(*flags, "x=1,2", "--budget", 5)
+    assert record.load("s").budget is None
+    assert sweep(*CLOUD, "--grid", "x=3", "--dry-run").max_cost is None
+
+
+def test_a_sweep_that_cannot_go_on_names_the_jobs_that_do(sweep, account, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Runner, "_look", full)
+    result = sweep(*CLOUD, "--grid", "x=1")
+    assert (result.status, "No space left" in result.log, "goes on, and is billed" in result.log) == (1, True, True)
+
+
+def test_a_dry_run_for_slurm_has_no_dollars(sweep):
+    result = sweep("--backend", "slurm", "--hp", "x=1", "--grid", "slurm.partition=a,b", "--budget", 0.01, "--dry-run")
+    assert (result.ends, result.max_cost) == (["NotStarted", "NotStarted"], 0)
+    assert all(text in result.log for text in ("2 runs, 4 at a time\n", "does not apply", "Runs on Slurm cost no"))
+    assert grid.job_key("slurm.partition") == "slurm.partition"
+
+
+def test_a_run_that_is_replaced_is_named(sweep, account):
+    account.end = "Failed"
+    (run,) = sweep(*CLOUD, "--grid", "x=1").runs
+    assert f"a new run replaces {run['name']}" in sweep(*CLOUD, "--grid", "x=1", "--hp", "y=1", "--dry-run").log
 
 
 def test_only_new_rows_run_and_a_change_is_noticed(sweep, account, tmp_path):
