@@ -181,7 +181,7 @@ def test_phase_1_keeps_positions_for_phase_2(runs):
 def test_three_trials_of_the_tiny_preset(public_data, home, nothing_left):
     words = ("--preset", "mlperf-bert-tiny", "--data", public_data / "wikitext2-valid.txt", "--hp", "seed=1")
     job = run_json("train", *words, "--trials", 3, "--name", "tiny", timeout=600)
-    logs = sorted(log for log in home.rglob("*.log") if re.fullmatch(r".+_\d\.log", log.name))
+    logs = sorted(Path(job["output_dir"]).glob("*_?.log"))
     assert (job["status"], len(logs)) == ("Completed", 3)
     assert len({events(log, "seed")[0]["value"] for log in logs}) == 3
     report = sm_launch("report", "tiny", "--format", "md")
