@@ -91,6 +91,11 @@ class Schedule:
         epochs, rest = divmod(steps, self.steps_per_epoch)
         return epochs * min(len(self.examples.lengths), self.steps_per_epoch * self.step_size) + rest * self.step_size
 
+    def steps_for(self, samples: int) -> int:
+        """The first step that reaches so many samples."""
+        epochs, rest = divmod(samples, self.samples(self.steps_per_epoch))
+        return epochs * self.steps_per_epoch + math.ceil(rest / self.step_size)
+
     def shares(self, epoch: int) -> Iterator[Share]:
         order = self._order(epoch)
         counts = self.examples.label_counts(epoch)

@@ -15,6 +15,7 @@ from sm_launch.entry_points.hf import hardware
 from sm_launch.entry_points.hf.batches import Schedule
 from sm_launch.entry_points.hf.events import Events, now_ms
 from sm_launch.entry_points.hf.options import Options
+from sm_launch.entry_points.hf.renames import eval_strategy
 
 # In entries of the Trainer's log: the clock's reading.
 _SECONDS = "run_seconds"
@@ -23,12 +24,12 @@ _SECONDS = "run_seconds"
 class Goal(TrainerCallback):
     """Must come before the callbacks that ask whether the step is evaluated."""
 
-    def __init__(self, options: Options, args: Any, schedule: Schedule, events: Events) -> None:
-        self.target, self._most = options.target_mlm_accuracy, options.max_samples_termination
+    def __init__(self, options: Options, args: Any, schedule: Schedule, last_step: int, events: Events) -> None:
+        self.target, self._last_step = options.target_mlm_accuracy, last_step
+        self._counts_samples = self.target or options.max_samples_termination or options.eval_iter_samples
         self._args, self._samples, self._events = args, schedule.samples, events
         self._every = options.eval_iter_samples
-        by_trainer = (getattr(args, "eval_strategy", None) or args.evaluation_strategy) != "no"
-        if self.target and not (self._every or by_trainer):
+        if self.target and not self._every and eval_strategy(args) == "no":
             self._every = schedule.samples(schedule.steps_per_epoch)
         self._first = options.eval_iter_start_samples
         self._started_ms, self._earlier_seconds = 0, 0.0
@@ -49,11 +50,11 @@ class Goal(TrainerCallback):
             self._events.stop("run_stop", time_ms, status=status, **self._place(state))
 
     def is_over(self, state: TrainerState) -> bool:
-        return self._is_spent(state) or self._success(state) is not None
+        return state.global_step >= self._last_step or self._success(state) is not None
 
     def metrics(self, state: TrainerState, before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        if self.target or self._most or self._every:
+        if self._counts_samples:
             found["samples_trained"] = self._samples(state.global_step)
         if self.target:
             success = self._success(state)
@@ -68,16 +69,16 @@ class Goal(TrainerCallback):
                 found.update(time_to_target=success[_SECONDS])
         return found
 
-    def length(self, steps: int) -> str:
-        return f"{'at most ' * bool(self.target or self._most)}{steps:,}"
-
     def verdict(self, metrics: Mapping[str, Any]) -> list[str]:
         if not self.target:
             return []
-        return [
+        lines = [
             f"{'Reached' if metrics['target_reached'] else 'Missed'} the target of {self.target:g}: "
             f"the accuracy is {metrics['eval_mlm_accuracy']:.4f} after {metrics['samples_trained']:,} samples."
         ]
+        if metrics["eval_mlm_accuracy_before"] >= self.target:
+            lines.append("warning: the starting model met the target already. Raise it, or start from other weights.")
+        return lines
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._earlier_seconds = max((entry.get(_SECONDS, 0.0) for entry in state.log_history), default=0.0)
@@ -89,9 +90,8 @@ class Goal(TrainerCallback):
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         step = state.global_step
-        is_last = self._is_spent(state) or step >= state.max_steps
+        is_last = step >= self._last_step
         control.should_evaluate |= self._marks(step) > self._marks(step - 1) or bool(is_last and self.target)
-        control.should_log |= is_last
         control.should_training_stop |= is_last
 
     def on_log(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -120,9 +120,6 @@ class Goal(TrainerCallback):
             return 0
         first = self._every if self._first is None else self._first
         return max((self._samples(step) - first) // self._every + 1, 0)
-
-    def _is_spent(self, state: TrainerState) -> bool:
-        return self._samples(state.global_step) >= (self._most or math.inf)
 
     def _success(self, state: TrainerState) -> dict[str, Any] | None:
         """The log's entry for the evaluation that reached the target."""

@@ -6,19 +6,19 @@ import contextlib
 import functools
 import math
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import torch
-from torch.utils.data import DataLoader
 from transformers import PrinterCallback, ProgressCallback, TrainerState, TrainingArguments
 
 from sm_launch.entry_points.hf import hardware
-from sm_launch.entry_points.hf.batches import IGNORED, Batches, Examples, Schedule, Share
+from sm_launch.entry_points.hf.batches import IGNORED, Batches, Examples, Schedule
 from sm_launch.entry_points.hf.best import Best
 from sm_launch.entry_points.hf.divergence import Watch
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.fast.families import FAMILIES
 from sm_launch.entry_points.hf.goal import Goal
+from sm_launch.entry_points.hf.loader import train_loader
 from sm_launch.entry_points.hf.passes import Passes
 from sm_launch.entry_points.hf.prepare import Prepared
 from sm_launch.entry_points.hf.recipe import RecipeTrainer
@@ -88,6 +88,12 @@ class TokenTrainer(RecipeTrainer):
             return self.args.max_steps
         return math.ceil(self.args.num_train_epochs * self.schedule.steps_per_epoch)
 
+    @property
+    def last_step(self) -> int:
+        """The rate decays over `total_steps`, but a limit in samples may end the run before."""
+        most = self._recipe.max_samples_termination
+        return min(self.total_steps, self.schedule.steps_for(most)) if most else self.total_steps
+
     def start(self, report: Report) -> None:
         """Called once the arguments are settled, before the first evaluation."""
         self._report = report
@@ -101,7 +107,7 @@ class TokenTrainer(RecipeTrainer):
             self.check_resumable(checkpoint)
         if checkpoint and (checkpoint / "trainer_state.json").is_file():
             self.state: Any = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
-        if self.state.global_step >= self.total_steps or best.out_of_patience(self.state) or goal.is_over(self.state):
+        if goal.is_over(self.state) or best.out_of_patience(self.state):
             # Resumed at its last step, the Trainer would take one step too many.
             assert checkpoint
             self.restore(checkpoint)
@@ -163,25 +169,10 @@ class TokenTrainer(RecipeTrainer):
         self._saver.save(self.state, functools.partial(super()._save_checkpoint, *args, **keywords))
 
     def get_train_dataloader(self) -> Any:
-        args = self.args
-        workers = {"num_workers": args.dataloader_num_workers}
-        for name in ("persistent_workers", "prefetch_factor"):
-            if args.dataloader_num_workers and getattr(args, f"dataloader_{name}", None):
-                workers[name] = getattr(args, f"dataloader_{name}")
-        loader = DataLoader(
-            self.train_dataset,
-            batch_sampler=_CurrentEpoch(self.schedule, lambda: self.state.global_step),
-            collate_fn=_only,
-            pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
-            generator=torch.Generator(),  # or each epoch's start would draw from dropout's generator
-            **workers,
+        has_accelerate = hasattr(self, "accelerator")
+        return train_loader(
+            self.train_dataset, self.schedule, self.args, lambda: self.state.global_step, has_accelerate
         )
-        if args.device.type == "xla" and hasattr(self, "accelerator"):
-            from accelerate.data_loader import prepare_data_loader
-
-            # XLA's loader ends each step's graph (4.21 adds it itself). The batches are already this worker's.
-            return prepare_data_loader(loader, args.device, num_processes=1, process_index=0, put_on_device=True)
-        return loader
 
     def compute_loss(self, model: Any, inputs: dict[str, torch.Tensor], *_: Any, **__: Any) -> torch.Tensor:
         if self._recipe.allreduce_16bit and not self._has_stepped and self.args.world_size > 1:
@@ -242,22 +233,3 @@ class TokenTrainer(RecipeTrainer):
 
 def data_seed(args: TrainingArguments) -> int:
     return args.seed if args.data_seed is None else args.data_seed
-
-
-class _CurrentEpoch:
-    """A batch sampler that reads the epoch off the step count, as releases announce it in different ways."""
-
-    def __init__(self, schedule: Schedule, steps_done: Callable[[], int]) -> None:
-        self._schedule = schedule
-        self._steps_done = steps_done
-
-    def __len__(self) -> int:
-        return self._schedule.steps_per_epoch * self._schedule.accumulation
-
-    def __iter__(self) -> Iterator[list[Share]]:
-        for share in self._schedule.shares(self._steps_done() // self._schedule.steps_per_epoch):
-            yield [share]
-
-
-def _only(batches: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-    return batches[0]

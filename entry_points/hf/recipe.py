@@ -29,8 +29,7 @@ class RecipeTrainer(Trainer):
         if options.max_tokens or options.warmup_tokens:
             report.say(tokens_to_steps(options, args, self.schedule))
         if options.max_samples_termination and not (args.max_steps > 0 or options.epochs_given):
-            epochs, rest = divmod(options.max_samples_termination, self.schedule.samples(self.schedule.steps_per_epoch))
-            args.max_steps = epochs * self.schedule.steps_per_epoch + math.ceil(rest / self.schedule.step_size)
+            args.max_steps = self.schedule.steps_for(options.max_samples_termination)
         recomputes = any(getattr(args, f"{kind}_checkpointing", False) for kind in ("activation", "gradient"))
         if recomputes and not model.get_input_embeddings().weight.requires_grad:
             model.enable_input_require_grads()  # or a reentrant checkpoint would pass no gradient to the adapters

@@ -49,6 +49,10 @@ TYPES = {
 }
 
 
+def eval_strategy(args: Any) -> Any:
+    return getattr(args, "eval_strategy", None) or args.evaluation_strategy
+
+
 def has_optimizer(name: str) -> bool:
     from transformers.training_args import OptimizerNames
 

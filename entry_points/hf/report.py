@@ -13,6 +13,7 @@ import huggingface_hub.utils
 import transformers
 
 from sm_launch.entry_points.hf import hardware
+from sm_launch.entry_points.hf.renames import eval_strategy
 
 _CELLS = 20
 
@@ -32,6 +33,8 @@ def progress_line(step: int, total: int, loss: float) -> str:
 
 class Report(transformers.TrainerCallback):
     """Speaks on rank 0 and is silent elsewhere."""
+
+    last_step: int
 
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
@@ -74,9 +77,9 @@ class Report(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # Training may end at any evaluation, and the mean loss is read from the log.
-        by_epoch = (getattr(args, "eval_strategy", None) or args.evaluation_strategy) == "epoch"
+        by_epoch = eval_strategy(args) == "epoch"
         evaluates = control.should_evaluate or (by_epoch and float(state.epoch).is_integer())
-        control.should_log |= evaluates or state.global_step >= state.max_steps
+        control.should_log |= evaluates or state.global_step >= self.last_step
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         # Each compilation takes seconds or minutes, so a count that keeps growing is what to look for in a slow job.
@@ -86,9 +89,9 @@ class Report(transformers.TrainerCallback):
             compiler = "XLA" if args.device.type == "xla" else "torch.compile"
             self.say(f"{compiler} has compiled {compilations} graphs by step {state.global_step}.")
         now = time.monotonic()
-        if "loss" in logs and (now - self._last_progress >= 1 or state.global_step >= state.max_steps):
+        if "loss" in logs and (now - self._last_progress >= 1 or state.global_step >= self.last_step):
             self._last_progress = now
-            self.say(progress_line(state.global_step, state.max_steps, logs["loss"]))
+            self.say(progress_line(state.global_step, self.last_step, logs["loss"]))
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
         for name, value in metrics.items():

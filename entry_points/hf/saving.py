@@ -15,6 +15,7 @@ from sm_launch.entry_points import seals
 from sm_launch.entry_points.checkpoints import Checkpoints
 from sm_launch.entry_points.hf.best import Best
 from sm_launch.entry_points.hf.errors import UsageError
+from sm_launch.entry_points.hf.renames import eval_strategy
 from sm_launch.entry_points.hf.report import Report
 
 _SPOT_SECONDS, _OTHER_SECONDS = 300, 1800
@@ -74,7 +75,7 @@ class Saver(TrainerCallback):
         if control.should_save:
             # A resumed run would lack the losses since the last log, and the evaluation that ends this epoch.
             control.should_log = True
-            by_epoch = (getattr(args, "eval_strategy", None) or args.evaluation_strategy) == "epoch"
+            by_epoch = eval_strategy(args) == "epoch"
             control.should_evaluate |= by_epoch and state.global_step % self._steps_per_epoch == 0
 
     def save(self, state: TrainerState, write: Callable[[], None]) -> None:

@@ -92,7 +92,8 @@ def train(argv: Sequence[str], scratch: Path) -> None:
         model, args, data, task.head, passes, strategy=ours.train_sampling_strategy, static_shapes=static_shapes
     )
     trainer.follow(ours, report)
-    arguments.fit_to_run(args, given, job, trainer.total_steps)
+    arguments.fit_to_run(args, given, job, trainer.last_step)
+    report.last_step = trainer.last_step
     trainer.start(report)
     watch = Watch(best, scratch, copies_best=not is_timed)  # a copy would be written on the clock
     facts = {"prepare_runtime": prepare_runtime, "train_examples": len(data.train.lengths), "fast_path": not obstacle}
@@ -100,13 +101,12 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     if ours.throughput_run:
         trainer.add_callback(report)
         report.say(f"Timing {trainer.total_steps} steps, without the first. Nothing is evaluated or saved.")
-        report.finish(
-            {**throughput.measure(trainer, watch), **facts, **trainer.state_metrics()}, job.output_dir, trainer
-        )
+        measured = throughput.measure(trainer, watch)
+        report.finish({**measured, **facts, **trainer.state_metrics()}, job.output_dir, trainer)
         hardware.leave_group(args)
         return
 
-    goal = Goal(ours, args, trainer.schedule, events)
+    goal = Goal(ours, args, trainer.schedule, trainer.last_step, events)
     logs = Path(ours.logging_dir or job.tensorboard_dir)
     board = Board(logs if args.process_index == 0 and arguments.wants_tensorboard(given) else None, report)
     with contextlib.closing(board):
@@ -151,8 +151,8 @@ def _fit(
     """Train, and leave the model to keep in the trainer. Returns its metrics, and why the job fails if it does."""
     checkpoint, args = saver.resume_point(), trainer.args
     report.say(
-        f"Training for {goal.length(trainer.total_steps)} steps of {trainer.schedule.step_size} examples "
-        f"on {args.world_size} x {args.device.type}."
+        f"Training for {'at most ' * bool(goal.target)}{trainer.last_step:,} steps "
+        f"of {trainer.schedule.step_size} examples on {args.world_size} x {args.device.type}."
     )
     started, failure = time.monotonic(), None
     try:
@@ -162,7 +162,7 @@ def _fit(
         metrics: dict[str, Any] = trainer.measure() if best.wanted else trainer.last_measure()
         if not math.isfinite(metrics["eval_loss"]):
             raise Diverged(trainer.state.global_step, metrics["eval_loss"])
-        if trainer.state.global_step < trainer.total_steps and not goal.is_over(trainer.state):
+        if not goal.is_over(trainer.state):
             report.say(f"Stopped early at step {trainer.state.global_step}: {best.metric} no longer improved.")
             metrics["stopped_early"] = trainer.state.global_step
     except Diverged as diverged:

@@ -1,7 +1,7 @@
 # mlperf-bert for 2 CPU cores: a pretrained BERT of 2 layers, with a target for WikiText-2's validation text.
-extends: mlperf-bert
+extends: mlperf-base
 model: google/bert_uncased_L-2_H-128_A-2
-inputs: null
+trials: 5
 hyperparameters:
   max_seq_length: 128
   max_predictions_per_seq: 20
@@ -10,3 +10,4 @@ hyperparameters:
   eval_iter_samples: 200
   max_samples_termination: 6000
   max_steps: 400
+  save_strategy: "no"

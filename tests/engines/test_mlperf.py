@@ -101,6 +101,7 @@ def test_evaluations_follow_the_samples_and_a_missed_target_is_no_failure(runs):
     assert (run.metrics["target_reached"], run.metrics["samples_trained"]) == (False, 57)
     assert run.metrics["eval_mlm_accuracy"] == of(run, "eval_accuracy")[-1]
     assert not {"time_to_target", "samples_to_target", "stopped_early"} & set(run.metrics)
+    assert "9/9 steps" in run.outputs[0]
     assert "MLLOG" not in run.outputs[1]
     assert of(runs["diverged"], "run_stop", "status") == ["aborted"]
     assert runs["diverged"].metrics["target_reached"] is False

@@ -50,5 +50,5 @@ def test_a_throughput_run_outranks_every_length_and_evaluation(preset):
 
 
 def test_a_script_has_no_throughput_run(tmp_path):
-    with pytest.raises(JobError, match="needs the built-in trainer.* Drop --throughput-run"):
+    with pytest.raises(JobError, match=r"needs the built-in trainer.* Drop --throughput-run"):
         plan_of(None, script=write(tmp_path / "train.py", "print(1)"), throughput_run=True)

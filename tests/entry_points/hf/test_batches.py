@@ -2,13 +2,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModelForMaskedLM
 
 from sm_launch.entry_points.data.examples import Example, Reader
 from sm_launch.entry_points.hf import encoding
 from sm_launch.entry_points.hf.batches import IGNORED, Batches, Schedule, Share
 from sm_launch.entry_points.hf.mlm import MaskedExamples
+from sm_launch.entry_points.hf.passes import Passes
 from tests.entry_points.hf.tokens import masked_corpus
 
 
@@ -17,6 +20,36 @@ def examples(tokenizer, tmp_path_factory):
     lines = ["the cat sat " * (1 + index * 7 % 11) for index in range(37)]
     corpus = masked_corpus(tmp_path_factory.mktemp("tokens"), lines, tokenizer)
     return MaskedExamples(corpus, tokenizer, 0.15, seed=1)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_samples_are_counted_as_they_are_dealt(examples, drop_last):
+    schedule = Schedule(examples, 5, drop_last=drop_last)
+    seen = np.cumsum([len(share.indices) for epoch in range(3) for share in schedule.shares(epoch)]).tolist()
+    assert [schedule.samples(step + 1) for step in range(len(seen))] == seen
+    assert [schedule.steps_for(count) for count in range(1, 100)] == list(np.searchsorted(seen, range(1, 100)) + 1)
+
+
+def test_no_example_has_more_masks_than_allowed(examples, tokenizer):
+    capped = MaskedExamples(examples.corpus, tokenizer, 1, seed=1, most=5)
+    counts = [(capped.example(index, 0)[1] != IGNORED).sum() for index in range(37)]
+    assert counts == list(capped.label_counts(0))
+    assert set(counts) == {3, 5}
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta"])
+def test_the_stock_head_sees_only_as_many_positions_as_may_be_masked(examples, tokenizer, materials, family):
+    model = AutoModelForMaskedLM.from_pretrained(materials.model("mlm", family))
+    batch = Batches(MaskedExamples(examples.corpus, tokenizer, 0.3, seed=1, most=4))[Share([0, 1, 2])]
+    batch["input_ids"] %= model.config.vocab_size
+    widths, outcomes = [], []
+    model.get_output_embeddings().register_forward_hook(lambda _, inputs, logits: widths.append(logits.shape[1]))
+    for most in (None, 4):
+        passes = Passes(model, "vocabulary", False, model.device, lambda function: function, most)
+        loss, predictions = passes.predict(model, batch)
+        outcomes.append((loss, passes.of_labels(predictions, batch["labels"])))
+    assert widths == [batch["labels"].shape[1], 4]
+    torch.testing.assert_close(*outcomes)
 
 
 @given(
