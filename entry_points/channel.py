@@ -13,6 +13,8 @@ Message = Dict[str, Any]
 MOST_BYTES = 16384
 # Followed by the script and its arguments, this makes a launcher one worker.
 WORKER_FLAG = "--sm_launch_worker"
+# As the first argument, this has a launcher first make a Slurm node look like a SageMaker host.
+SLURM_FLAG = "--sm_launch_slurm"
 # Where a worker finds its supervisor.
 SOCKET_VARIABLE = "SM_LAUNCH_SOCKET"
 # Asks a worker for its stacks. Not SIGUSR1 or SIGUSR2 where there is a choice: Slurm users' scripts handle those.

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator
 
 from . import seals
+from .cluster import SLURM_VARIABLE
 from .ranks import Ranks
 
 # The ranks compare notes about this often, since doing so at every step would hold up a GPU.
@@ -37,6 +38,9 @@ class Checkpoints:
         # S3 may hear of a deletion before it has all of the newest checkpoint, so one more is always kept.
         self._keep = None if keep is None else max(2, keep)
         self._ranks = Ranks()
+        # Slurm's nodes share the job's folder, so one rank does for all of them what one a host does elsewhere.
+        is_shared = SLURM_VARIABLE in os.environ and str(self._folder) == os.environ.get("SM_LAUNCH_CHECKPOINT_DIR")
+        self._keeps_folder = not (self._ranks.rank if is_shared else self._ranks.local_rank)
         self._host = os.environ.get("SM_CURRENT_HOST") or socket.gethostname()
         self._good: set[int] = set()
         self._spared: int | None = None
@@ -117,7 +121,7 @@ class Checkpoints:
 
     def _prune(self) -> None:
         """Remove what is older than the newest few that are known to be good. All hosts come to the same list."""
-        if self._keep is None or len(self._good) < self._keep or self._ranks.local_rank:
+        if self._keep is None or len(self._good) < self._keep or not self._keeps_folder:
             return
         oldest_kept = sorted(self._good)[-self._keep]
         for step in self._steps():
@@ -126,7 +130,7 @@ class Checkpoints:
 
     def _on_each_host(self, action: Callable[..., Any], *arguments: Any) -> list[tuple[str, Any]]:
         """Have one rank a host do something. Every rank waits for that, and gets each host's name and result."""
-        rows = self._ranks.gather(None if self._ranks.local_rank else [self._host, action(*arguments)])
+        rows = self._ranks.gather([self._host, action(*arguments)] if self._keeps_folder else None)
         return [(row[0], row[1]) for row in rows if row]
 
     def _steps(self) -> list[int]:

@@ -13,6 +13,7 @@ from . import folders
 from .errors import LaunchError
 
 PORT = 7777
+SLURM_VARIABLE = "SM_LAUNCH_SLURM"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Cluster:
     instance_type: str | None = None
     port: int = PORT
     addresses: dict[str, str] = field(default_factory=dict)
+    on_slurm: bool = False
+    # What to look up in place of a host's name. Slurm's names for its nodes need not be known to DNS.
+    aliases: dict[str, str] = field(default_factory=dict)
 
     @property
     def leader(self) -> str:
@@ -45,7 +49,7 @@ class Cluster:
         for host in self.hosts:
             if host not in self.addresses:
                 try:
-                    self.addresses[host] = socket.gethostbyname(host)
+                    self.addresses[host] = socket.gethostbyname(self.aliases.get(host, host))
                 except (OSError, UnicodeError):
                     continue
         return [host for host in self.hosts if host not in self.addresses]
@@ -99,10 +103,13 @@ def _parse(config: Any, port: int) -> Cluster:
         raise ValueError('"hosts" names a host twice')
     if not isinstance(current, str) or current not in hosts:
         raise ValueError(f'"current_host" ({current!r}) is not among "hosts"')
+    on_slurm = SLURM_VARIABLE in os.environ
     return Cluster(
         hosts=in_order(hosts),
         current=current,
-        interface=str(config.get("network_interface_name") or "eth0"),
+        on_slurm=on_slurm,
+        aliases=config.get("node_addresses", {}) if on_slurm else {},
+        interface=str(config.get("network_interface_name") or ("" if on_slurm else "eth0")),
         instance_type=str(config.get("current_instance_type") or os.environ.get("SM_CURRENT_INSTANCE_TYPE", "")),
         port=port,
         # A rehearsal's hosts have no DNS names.

@@ -77,6 +77,9 @@ def xla_command(python: str, cluster: Cluster, workers: int, worker: Sequence[st
 
 
 def network_variables(cluster: Cluster) -> dict[str, str]:
+    if cluster.on_slurm:
+        # NCCL finds InfiniBand or EFA itself, and the cluster's own settings know better than we do.
+        return {"NCCL_DEBUG": "WARN"}
     variables = {"NCCL_SOCKET_IFNAME": cluster.interface} if cluster.interface else {}
     variables["NCCL_DEBUG"] = "WARN"
     instance = INSTANCES.get(cluster.instance_type or "")

@@ -5,13 +5,17 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from .channel import WORKER_FLAG
+from .channel import SLURM_FLAG, WORKER_FLAG
 
 
 def main(kind: str, launcher: str, index: int | None = None) -> int:
     """Run the ``ddp`` or ``smtc`` launcher. ``index`` is the local rank, when an XLA spawner calls."""
     argv, xla = sys.argv[1:], kind == "smtc"
-    if WORKER_FLAG in argv:
+    if argv[:1] == [SLURM_FLAG]:
+        from .slurm_node import prepare_node
+
+        argv = prepare_node(Path(launcher), argv[1:])
+    elif WORKER_FLAG in argv:
         from .worker import run_supervised
 
         script, *arguments = argv[argv.index(WORKER_FLAG) + 1 :]

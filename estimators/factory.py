@@ -77,6 +77,8 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework
         raise refusal(message, "Give plain values, or max_run in place of budget.")
     check = EstimatorCheck(spec)
     plan = check.when_made(draft(spec, ask_price=spec.budget is not None))
+    if plan.trials and passed.get("distribution"):
+        raise refusal("trials are repeated by sm-launch's launcher, which distribution replaces.", "Drop one of them.")
     if "instance_type" in passed and "GPU_NUM_DEVICES" not in spec.environment:
         # Each execution may have another instance type, so the launcher has to count the GPUs.
         environment = {name: value for name, value in plan.environment.items() if name != "GPU_NUM_DEVICES"}

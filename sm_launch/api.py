@@ -22,6 +22,7 @@ class Prepared:
     plan: Plan
     contents: bundle.Bundle
     request: dict[str, Any] | None
+    batch_script: str | None = None
 
 
 def train(spec: JobSpec | None = None, /, *, wait: bool = True, **keywords: Any) -> Run:
@@ -39,6 +40,10 @@ def prepare(spec: JobSpec, console: Console | None = None, purpose: Purpose = "d
     plan = refuse_errors(job.plan)
     if purpose == "start":
         backend_of(plan).check(plan)
+    if plan.slurm:
+        from sm_launch.backends.slurm import script
+
+        return Prepared(plan, job.contents, None, script.render(plan, job.contents))
     if not plan.instance or purpose == "check":
         return Prepared(plan, job.contents, None)
     from sm_launch.estimators.request import render
@@ -58,14 +63,14 @@ def start(spec: JobSpec, console: Console) -> Record:
     return record
 
 
-def restart(name: str, console: Console, budget: float | None = None) -> Record:
+def restart(name: str, console: Console, budget: float | None = None, secrets: dict[str, str] | None = None) -> Record:
     record = runs.load(name)
     record.refuse_if_completed()
     try:
         # The hosts of a rehearsal whose sm-launch was killed take a few seconds to save and end.
         record.hold(patience=12)
         record.refuse_if_completed()
-        record.restore_secrets()
+        record.restore_secrets(secrets)
         backend_of(record.plan).restart(record, console, budget)
     except BaseException:
         record.release()
@@ -84,7 +89,8 @@ def finish(record: Record, console: Console, wait: bool) -> Run:
     except KeyboardInterrupt:
         if record.run.status == "InProgress" and not record.lock:
             follow, stop = record.command("logs -f"), record.command("stop")
-            console.say(f"\nDetached. The job goes on, and is billed: `{follow}` follows it, and `{stop}` stops it.")
+            billed = ", and is billed" * bool(record.request)
+            console.say(f"\nDetached. The job goes on{billed}: `{follow}` follows it, and `{stop}` stops it.")
         raise
     finally:
         record.release()

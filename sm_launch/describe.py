@@ -12,8 +12,9 @@ MOST_SHOWN = 400
 
 
 def headline(plan: Plan, dry_run: bool) -> str:
-    if plan.backend == "sagemaker":
-        return "Dry run: nothing was submitted. Drop --dry-run to submit." if dry_run else "Submitting to SageMaker."
+    if plan.backend != "local":
+        where = "Slurm" if plan.slurm else "SageMaker"
+        return "Dry run: nothing was submitted. Drop --dry-run to submit." if dry_run else f"Submitting to {where}."
     missing = ["--instance TYPE"] * (not plan.instance) + ["--role ARN"] * (not plan.role)
     missing += ["--backend sagemaker"] * (plan.is_kept_local or not missing)
     variables = " ".join(flag.removeprefix("--").split()[0].upper() + "=..." for flag in missing)
@@ -34,7 +35,12 @@ def describe_plan(plan: Plan, contents: bundle.Bundle, request: dict[str, Any] |
         ("environment", " ".join(f"{k}={shlex.quote(v)}" for k, v in plan.without_secrets().environment.items())),
         ("bundle", f"{len(contents)} files, {bundle.size(contents) / 1e6:.1f} MB, started by {plan.entry_point}"),
     ]
-    if instance := plan.hardware:
+    if slurm := plan.slurm:
+        each = f"{_count(slurm.gpus, 'GPU')} and {_count(plan.workers, 'worker')} each"
+        named = [f"{key} {slurm.options[key]}" for key in ("partition", "account", "time") if key in slurm.options]
+        rows.append(("Slurm", ", ".join([_count(plan.nodes, "node"), each, *named])))
+        rows += [("image", slurm.image or ""), ("python", slurm.python)]
+    elif instance := plan.hardware:
         gpus = f"{instance.gpus} x {instance.gpu.name}" if instance.gpu else "GPUs" if instance.gpus else "CPU"
         extras = ["spot"] * bool(plan.sagemaker.get("use_spot_instances")) + ["SMDDP"] * plan.smddp
         limit = f"at most {plan.sagemaker['max_run'] / 3600:.3g} h"

@@ -1,4 +1,4 @@
-"""Names of runs, training jobs and regions."""
+"""Names of runs, training jobs, roles and regions."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 import time
 
 MOST_LENGTH = 63
+ROLE = re.compile(r"(arn:aws[a-z-]*:iam::(?P<account>\d{12}):role/([\w+=,.@/-]*/)?)?(?P<name>[\w+=,.@-]+)")
 
 
 def is_job_name(name: str) -> bool:

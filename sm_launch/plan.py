@@ -14,7 +14,7 @@ from sm_launch.entry_points.instances import Instance
 from sm_launch.entry_points.manifest import LAUNCHERS, PACKAGE
 from sm_launch.errors import Finding
 from sm_launch.redaction import hide_secrets
-from sm_launch.spec import Launcher
+from sm_launch.spec import BackendName, Launcher
 
 TRAINER = f"{PACKAGE}/hf/train.py"
 MODEL_CHANNEL = "model"
@@ -31,6 +31,19 @@ class Rehearsal(_Frozen):
     # The ids of the GPUs that the workers get, in rank order. With none they run on the CPU.
     gpus: tuple[str, ...] = ()
     interrupt_after: float | None = None
+
+
+class Slurm(_Frozen):
+    # sbatch's options by their long names. None is a bare flag.
+    options: dict[str, str | None]
+    # In the image, if there is one.
+    python: str
+    image: str | None = None
+    # What the nodes are taken to be, if the job names an instance type.
+    instance: str | None = None
+    gpus: int = 0
+    # Near its time limit, the job is requeued until it has run this long in all.
+    most_seconds: int = 0
 
 
 class Trials(_Frozen):
@@ -65,7 +78,7 @@ class Price(_Frozen):
 
 class Plan(_Frozen):
     name: str
-    backend: Literal["local", "sagemaker"]
+    backend: BackendName
     launcher: Literal["ddp", "smtc"]
     task: str | None = None
     # The script and the handlers are paths in the bundle. No handlers means ours.
@@ -103,6 +116,7 @@ class Plan(_Frozen):
     budget: float | None = None
     skip_checks: tuple[str, ...] = ()
     rehearsal: Rehearsal | None = None
+    slurm: Slurm | None = None
     # Whether an instance and a role would not be enough to submit it.
     is_kept_local: bool = False
     uses_sample: bool = False
@@ -122,7 +136,15 @@ class Plan(_Frozen):
 
     @property
     def hardware(self) -> Instance | None:
-        return instance_named(self.instance) if self.instance else None
+        name = self.slurm.instance if self.slurm else self.instance
+        return instance_named(name) if name else None
+
+    @property
+    def python(self) -> str | None:
+        """The interpreter that runs the job, if it is one of this machine's."""
+        if self.slurm:
+            return None if self.slurm.image else self.slurm.python
+        return self.rehearsal.python if self.rehearsal else None
 
     @property
     def workers(self) -> int:
@@ -133,15 +155,15 @@ class Plan(_Frozen):
         return mirror({SCRIPT_KEY: self.script, **self.options})
 
     def commands(self) -> dict[str, str]:
-        """What each host's launcher runs: on SageMaker if the job has an instance, otherwise in the rehearsal."""
+        """What each host's launcher runs: at full size if the job has an instance or is for Slurm, else rehearsed."""
         nodes, workers, interface = self.nodes, self.workers, "eth0"
         if self.rehearsal and not self.instance:
             nodes, workers, interface = self.rehearsal.hosts, self.rehearsal.workers, "lo"
-        hosts = host_names(nodes)
+        hosts = host_names(nodes, "node" if self.slurm else "algo")
         worker = worker_words(self.entry_point, self.script, self.arguments)
         commands = {}
         for host in hosts:
-            cluster = Cluster(hosts, host, interface, self.instance)
+            cluster = Cluster(hosts, host, interface, self.instance, on_slurm=bool(self.slurm))
             if self.image and self.image.xla_spawner:
                 command = xla_command("python", cluster, workers, worker, self.image.xla_spawner)
             else:
@@ -162,8 +184,8 @@ class Plan(_Frozen):
         return self.model_copy(update={"environment": hide_secrets(self.environment)})
 
 
-def host_names(count: int) -> tuple[str, ...]:
-    return tuple(f"algo-{number}" for number in range(1, count + 1))
+def host_names(count: int, stem: str = "algo") -> tuple[str, ...]:
+    return tuple(f"{stem}-{number}" for number in range(1, count + 1))
 
 
 def without_secrets(request: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from sm_launch.entry_points.instances import Instance
 from sm_launch.errors import Finding, collecting, refusal
 from sm_launch.plan import TRAINER, Plan, Rehearsal
 from sm_launch.spec import JobSpec
-from sm_launch.steps import inputs, nccl, scaling, sharding, throughput, trials, zero
+from sm_launch.steps import inputs, nccl, scaling, sharding, slurm, throughput, trials, zero
 from sm_launch.survey import Survey, choose_backend
 
 MOST_REHEARSED_WORKERS = 32
@@ -23,10 +23,10 @@ _SDK_KEYS = """max_wait volume_size input_mode output_path checkpoint_s3_uri sub
 
 def resolve(spec: JobSpec, survey: Survey) -> Plan:
     """Never refuses. What could not be decided is left out, and the cause is among the plan's ``warnings``."""
-    instance = catalog.instance_named(spec.instance) if spec.instance else None
     backend = choose_backend(spec, survey.role)
+    instance = catalog.instance_named(spec.instance) if spec.instance and backend != "slurm" else None
     is_default_job = survey.uses_sample and not spec.task
-    nodes = spec.nodes or (sample.HOSTS if is_default_job and not instance else 1)
+    nodes = spec.nodes or (sample.HOSTS if is_default_job and backend == "local" and not instance else 1)
     task = None if spec.script else spec.task or builtin.DEFAULT_TASK
     options = builtin.options(spec, is_default_job) if task else spec.hyperparameters
     found = [*survey.findings, *rules.of_keys(spec, backend), *rules.of_age(spec, instance)]
@@ -77,7 +77,7 @@ def resolve(spec: JobSpec, survey: Survey) -> Plan:
         warnings=(*found, *compiling.warnings),
     )
     plan = plan.adding(notes=_notes(plan))
-    for step in (inputs, scaling, nccl, sharding, zero, throughput, trials):
+    for step in (slurm, inputs, scaling, nccl, sharding, zero, throughput, trials):
         refused: list[Finding] = []
         with collecting(refused):
             plan = step.apply(plan, spec, survey)

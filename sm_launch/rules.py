@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from sm_launch import names
@@ -25,7 +24,7 @@ def of_keys(spec: JobSpec, backend: str) -> Iterator[Finding]:
         yield _error("a source folder was given without a script.", "Name the script in it that trains.")
     if backend == "sagemaker" and not spec.instance:
         yield _error("a job on SageMaker needs an instance type.", "Add --instance, such as --instance ml.g5.xlarge.")
-    if backend == "sagemaker" and spec.interrupt_after and "interrupt_after" not in spec._origins:
+    if backend != "local" and spec.interrupt_after and "interrupt_after" not in spec._origins:
         yield _error("--interrupt-after is for rehearsals, and this job would be submitted.", "Add --backend local.")
     if spec.smtc and spec.smddp:
         yield _error("the Training Compiler does not work with SMDDP.", "Drop --smtc or --smddp.", "compiler")
@@ -42,7 +41,8 @@ def of_keys(spec: JobSpec, backend: str) -> Iterator[Finding]:
         yield _error("the built-in trainer reads the channel train, which is not given.", "Add --data train=PATH.")
     if any(set(definition) != {"Name", "Regex"} for definition in spec.metric_definitions):
         yield _error("a metric definition lacks its Name or its Regex.", "Give each one both.")
-    if spec.name and not (names.is_run_name(spec.name) and (names.is_job_name(spec.name) or not spec.instance)):
+    has_request = spec.instance and backend != "slurm"
+    if spec.name and not (names.is_run_name(spec.name) and (names.is_job_name(spec.name) or not has_request)):
         yield _error(
             f"{spec.name!r} cannot be a job's name{spec._where('name')}.",
             f"SageMaker takes up to 63 letters, digits and inner hyphens, such as {names.tidy(spec.name)}.",
@@ -57,7 +57,7 @@ def of_times(spec: JobSpec, max_run: int) -> Iterator[Finding]:
 
 
 def of_account(spec: JobSpec, survey: Survey) -> Iterator[Finding]:
-    if survey.role and not re.fullmatch(r"(arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]+|[\w+=,.@-]+)", survey.role):
+    if survey.role and not names.ROLE.fullmatch(survey.role):
         fix = "Give its name, or an ARN such as arn:aws:iam::123456789012:role/SageMakerRole."
         yield _error(f"{survey.role} is not an IAM role{spec._where('role')}.", fix)
     if survey.region and not names.is_region(survey.region):

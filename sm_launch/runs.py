@@ -25,7 +25,7 @@ from sm_launch.standing import Jobs
 from sm_launch.standing import Run as Run
 
 VERSION = 1
-_RECORD, _BUNDLE, _LOG = "run.json", "bundle.tar.gz", "log.txt"
+_RECORD, _BUNDLE, LOG = "run.json", "bundle.tar.gz", "log.txt"
 _RUN = TypeAdapter(Run)
 
 
@@ -36,7 +36,7 @@ class Record:
     # The CreateTrainingJob body of the run's latest job, for a run on SageMaker.
     request: dict[str, Any] | None = None
     jobs: Jobs = field(default_factory=Jobs)
-    # Held from before a run is recorded as in progress until SageMaker has it, or the rehearsal has ended.
+    # Held from before a run is recorded as in progress until SageMaker or Slurm has it, or the rehearsal has ended.
     lock: BinaryIO | None = field(default=None, compare=False, repr=False)
     _stored: str = field(default="", compare=False, repr=False)
 
@@ -47,6 +47,11 @@ class Record:
     @property
     def bundle(self) -> Path:
         return self.folder / _BUNDLE
+
+    @property
+    def log(self) -> Path:
+        """Of a run that is not on SageMaker."""
+        return self.folder / LOG
 
     @property
     def archive(self) -> Path:
@@ -77,7 +82,7 @@ class Record:
         self.run = dataclasses.replace(self.run, **changes)
         if self.run.status != "InProgress":
             self._stop_clock(time.time())
-        elif not self.request and self.jobs.since is None:
+        elif self.plan.rehearsal and self.jobs.since is None:
             self.jobs.since = time.time()
         text = self._as_json()
         write_atomically(self.folder / _RECORD, text)
@@ -114,9 +119,7 @@ class Record:
             self.reload()
             if self.jobs.since is not None:
                 # Its last holder was killed, perhaps long ago. The last sign of life is the latest write.
-                written = [
-                    path.stat().st_mtime for path in (self.folder / _RECORD, self.folder / _LOG) if path.exists()
-                ]
+                written = [path.stat().st_mtime for path in (self.folder / _RECORD, self.log) if path.exists()]
                 self._stop_clock(max(written))
 
     def release(self) -> None:
@@ -132,14 +135,15 @@ class Record:
         if self.run.status == "Completed":
             raise refusal(f"the run {self.run.name} has completed.", f"Its model is at {self.run.model_dir}.")
 
-    def restore_secrets(self) -> None:
-        """Take the values that the record does not hold from this process's environment."""
+    def restore_secrets(self, given: dict[str, str] | None = None) -> None:
+        """Take the values that the record does not hold from those given, or else this process's environment."""
+        known = {**os.environ, **(given or {})}
         hidden = [name for name, value in self.plan.environment.items() if value == HIDDEN]
-        missing = [name for name in hidden if name not in os.environ]
+        missing = [name for name in hidden if name not in known]
         if missing:
             message = f"the run had the secret {', '.join(missing)}, whose value is not recorded."
             raise refusal(message, "Export it in this shell and run the command again.")
-        secrets = {name: os.environ[name] for name in hidden}
+        secrets = {name: known[name] for name in hidden}
         self.plan = self.plan.model_copy(update={"environment": {**self.plan.environment, **secrets}})
         if self.request and secrets:
             self.request["Environment"].update(secrets)

@@ -15,7 +15,7 @@ from sm_launch.rivals import give_way
 from sm_launch.spec import JobSpec, make_spec
 
 # In these a null is kept, to leave out a default too.
-_KEEPING_NULL = ("data", "inputs", "hyperparameters", "environment", "nccl")
+_KEEPING_NULL = ("data", "inputs", "hyperparameters", "environment", "nccl", "slurm")
 MAPPINGS = (*_KEEPING_NULL, "tags", "launcher", "scale_lr")
 # The origin of `backend: local` where nobody wrote it.
 ONLY_A_PRESET = "only a preset names the instance"

@@ -16,8 +16,8 @@ from sm_launch.errors import CHECK_NAMES, Finding, JobError, suggestion
 
 # Linux allows a command-line word 128 KiB, and macOS all of them together 1 MiB.
 MOST_ARGUMENT_BYTES = 100_000
-_DAY = 24 * 3600
-MOST_RUN_SECONDS = 28 * _DAY
+DAY = 24 * 3600
+MOST_RUN_SECONDS = 28 * DAY
 MOST_TRIALS = 100
 
 
@@ -52,6 +52,7 @@ Word = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(_list)]
 Option = Annotated[str | tuple[str, ...] | None, BeforeValidator(_option)]
 S3Uri = Annotated[str, Field(pattern=r"^s3://[a-z0-9][a-z0-9.-]+[a-z0-9](/.*)?$")]
+BackendName = Literal["local", "sagemaker", "slurm"]
 Seconds = Annotated[float, Field(ge=0, le=MOST_RUN_SECONDS)]
 
 
@@ -89,7 +90,7 @@ class JobSpec(_Strict):
     task: Literal["mlm", "causal-lm", "sft", "classification", "token-classification"] | None = None
     model: Word | None = None
     name: Word | None = None
-    backend: Literal["local", "sagemaker"] | None = None
+    backend: BackendName | None = None
     instance: Word | None = None
     nodes: Annotated[int, Field(ge=1, le=1000)] | None = None
     procs: Annotated[int, Field(ge=1, le=64)] | None = None
@@ -109,6 +110,7 @@ class JobSpec(_Strict):
     offload: Literal["none", "optimizer", "all"] | None = None
     scale_lr: ScaleLr | None = None
     nccl: dict[str, Text | None] = {}
+    slurm: dict[str, Text | None] = {}
     spot: bool = False
     budget: Annotated[float, Field(gt=0, le=1e9)] | None = None
     trials: Annotated[int, Field(ge=1, le=MOST_TRIALS)] | None = None
@@ -119,7 +121,7 @@ class JobSpec(_Strict):
     transformers_version: Word | None = None
     pytorch_version: Word | None = None
     image: Word | None = None
-    max_run: Annotated[int, Field(ge=1, le=MOST_RUN_SECONDS)] = _DAY
+    max_run: Annotated[int, Field(ge=1, le=MOST_RUN_SECONDS)] = DAY
     max_wait: Annotated[int, Field(ge=1)] | None = None
     volume_size: Annotated[int, Field(ge=1)] | None = None
     input_mode: Literal["File", "FastFile", "Pipe"] | None = None

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from sm_launch import aws_config, downloads, names, prices, sample
 from sm_launch.analysis.facts import ScriptFacts, has_handlers, read_script
@@ -21,7 +20,7 @@ from sm_launch.memory_estimate import ModelShape
 from sm_launch.model_shapes import shape_for
 from sm_launch.plan import MODEL_CHANNEL, Price
 from sm_launch.sources import holds_data, is_shipped
-from sm_launch.spec import JobSpec, local_path
+from sm_launch.spec import BackendName, JobSpec, local_path
 
 _FIND_XLA = "import importlib.util as u; print(u.find_spec('torch_xla').submodule_search_locations[0])"
 
@@ -50,6 +49,8 @@ class Survey:
     # Of the built-in trainer's model, where it can be told from here.
     model_shape: ModelShape | None = None
     price: Price | None = None
+    # The absolute path of an image that is a file.
+    image_file: str | None = None
     findings: tuple[Finding, ...] = ()
 
 
@@ -79,11 +80,12 @@ def survey(spec: JobSpec, ask_price: bool | None = False) -> Survey:
             root, script = _find_script(spec)
             program = read_program(script, root)
     with collecting(found):
-        python = _find_python(spec)
+        in_image = spec.backend == "slurm" and spec.image
+        python = spec.python or "python3" if in_image else _find_python(spec)
     with collecting(found):
         output_dir = _check_output_dir(spec)
     price = None
-    if spec.instance:
+    if spec.instance and spec.backend != "slurm":
         with collecting(found):
             role, region = role or aws_config.configured_role(), aws_config.configured_region()
         online = choose_backend(spec, role) == "sagemaker" if ask_price is None else ask_price
@@ -91,7 +93,7 @@ def survey(spec: JobSpec, ask_price: bool | None = False) -> Survey:
     return Survey(
         stamp=names.new_stamp(),
         python=python,
-        xla_is_single=spec.smtc and _xla_is_single(python),
+        xla_is_single=spec.smtc and spec.backend != "slurm" and _xla_is_single(python),
         source_dir=str(root) if root else None,
         script=script.relative_to(root).as_posix() if root and script else None,
         handlers=_find_handlers(root, script) if root and script else None,
@@ -108,11 +110,12 @@ def survey(spec: JobSpec, ask_price: bool | None = False) -> Survey:
         gpus=tuple(visible_gpus()) if spec.procs else (),
         model_shape=None if spec.script else shape_for(spec, channels.get(MODEL_CHANNEL)),
         price=price,
+        image_file=str(local_path(spec.image)) if spec.image and _is_image_file(spec.image) else None,
         findings=tuple(found),
     )
 
 
-def choose_backend(spec: JobSpec, role: str | None) -> Literal["local", "sagemaker"]:
+def choose_backend(spec: JobSpec, role: str | None) -> BackendName:
     return spec.backend or ("sagemaker" if spec.instance and role else "local")
 
 
@@ -146,6 +149,10 @@ def _check_place(place: str, what: str) -> str:
 def is_place(model: str) -> bool:
     """Anything else is a name on the hub."""
     return model.startswith(("s3://", "/", ".", "~")) or os.path.exists(model)
+
+
+def _is_image_file(image: str) -> bool:
+    return image.startswith(("/", ".", "~")) or image.endswith((".sqsh", ".squashfs"))
 
 
 def _find_script(spec: JobSpec) -> tuple[Path, Path]:

@@ -39,6 +39,12 @@ def totals(record: Record) -> dict[str, Any]:
     return found
 
 
+def seconds_spent(record: Record) -> int:
+    """On each instance of the run's finished jobs. A pool that is still warm may be billed to its end."""
+    keep_alive = record.plan.sagemaker.get("keep_alive_period_in_seconds") or 0
+    return sum(each.billed + (keep_alive if each.still_warm else each.warm_pool) for each in record.jobs.bills.values())
+
+
 def next_limits(record: Record, budget: float) -> dict[str, int]:
     """The time limits that keep all of the run's jobs together within the budget."""
     plan, price = record.plan, record.plan.price
@@ -46,9 +52,7 @@ def next_limits(record: Record, budget: float) -> dict[str, int]:
         message = f"the price of {plan.instance} was not known when the run began, so no budget can be kept."
         raise refusal(message, "Resume without --budget.")
     keep_alive = plan.sagemaker.get("keep_alive_period_in_seconds") or 0
-    # A pool that is still warm may be billed to its end.
-    used = sum(each.billed + (keep_alive if each.still_warm else each.warm_pool) for each in record.jobs.bills.values())
-    spent = money.cost(price, plan.nodes, used)
+    spent = money.cost(price, plan.nodes, seconds_spent(record))
     seconds = money.seconds_within(budget - spent, price, plan.nodes, keep_alive)
     if seconds < 1:
         raise refusal(

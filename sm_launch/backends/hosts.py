@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sm_launch.backends.container import Container
+from sm_launch.backends.on_disk import first_failure
 from sm_launch.entry_points import processes
 from sm_launch.entry_points.reasons import signal_name
 from sm_launch.entry_points.relay import Relay
@@ -152,9 +153,8 @@ def _wait(
 
 
 def _reason(containers: Sequence[Container], statuses: list[int | None], relays: list[Relay]) -> str:
-    files = [path for container in containers if (path := container.output / "failure").is_file()]
-    if files:
-        return min(files, key=lambda path: path.stat().st_mtime_ns).read_bytes()[:4096].decode(errors="replace")[:1024]
+    if reason := first_failure(container.root for container in containers):
+        return reason
     told = [line for relay in relays for line in relay.last_lines(50) if line.startswith(REASON_MARK)]
     if told:
         return told[0].removeprefix(REASON_MARK)

@@ -8,26 +8,23 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from sm_launch import bundle, locks, runs
-from sm_launch.backends import overlay
+from sm_launch.backends import on_disk, overlay
 from sm_launch.backends.container import Container
 from sm_launch.backends.hosts import Ending, Signals, run_hosts
-from sm_launch.backends.results import collect, sync_checkpoints
+from sm_launch.backends.results import collect, packed, sync_checkpoints
 from sm_launch.console import Console
-from sm_launch.entry_points.hf import extras
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import Record, Run
 
 POLL_SECONDS = 0.1
-_LOG, _STOP = "log.txt", "stop"
+_STOP = "stop"
 _KILLED = "The sm-launch process that ran it was killed, or the machine went down."
 _CXX = "clang++" if sys.platform == "darwin" else "g++"
-_FIND_MISSING = "import importlib.util, sys; print(*[n for n in sys.argv[1:] if not importlib.util.find_spec(n)])"
 
 
 def check(plan: Plan) -> None:
@@ -35,41 +32,22 @@ def check(plan: Plan) -> None:
     assert plan.rehearsal
     if os.name != "posix":
         raise refusal("a rehearsal needs Linux or macOS.", "Run it under WSL, or submit with --backend sagemaker.")
-    for name, place in plan.channels.items():
-        if place.startswith("s3://"):
-            flag = next((f"--input {key}" for key in plan.inputs if plan.inputs[key] == name), f"--data {name}")
-            fix = f"Rehearse on a local sample with {flag}=PATH, or submit with --instance and --role."
-            raise refusal(f"the channel {name} is in S3, and a rehearsal never contacts AWS.", fix)
-        if not os.path.exists(place):
-            raise refusal(f"the data of the channel {name} is no longer at {place}.", "Put it back.")
+    on_disk.refuse_missing_data(
+        plan,
+        "a rehearsal never contacts AWS",
+        "Rehearse on a local sample with {}, or submit with --instance and --role.",
+    )
     if plan.task and plan.compile and not plan.rehearsal.gpus:
         compiler = plan.environment.get("CXX") or os.environ.get("CXX") or _CXX
         if not shutil.which(compiler):
             fix = "Install it, name another in CXX, or rehearse with --no-compile."
             raise refusal(f"torch.compile on the CPU needs the C++ compiler {compiler}, which is not here.", fix)
-    if plan.source_dir and any(Path(plan.source_dir, name).exists() for name in ("requirements.txt", "setup.py")):
-        return
-    needed = ["torch", "transformers", *extras.modules(plan.options)] if plan.task else ["torch"]
-    needed += ["deepspeed"] * (plan.zero is not None)
-    python = plan.rehearsal.python
-    try:
-        missing = subprocess.run(
-            [python, "-c", _FIND_MISSING, *needed], capture_output=True, text=True, check=True
-        ).stdout
-    except (OSError, subprocess.CalledProcessError):
-        raise refusal(f"{python} does not run as a Python 3 interpreter.", "Give another with --python.") from None
-    if missing.strip():
-        extra = "extras `local` and `deepspeed`" if "deepspeed" in missing.split() else "extra `local`"
-        fix = f"Install sm-launch with its {extra}, or name another interpreter with --python."
-        raise refusal(f"a rehearsal needs {' and '.join(missing.split())}, which {python} lacks.", fix)
+    on_disk.refuse_missing_modules(plan, plan.rehearsal.python, "a rehearsal")
 
 
 def submit(plan: Plan, contents: bundle.Bundle, console: Console) -> Record:
     with runs.reserved(plan.name) as lock:
-        model, output, checkpoints = (str(runs.run_folder(plan.name) / n) for n in ("model", "output", "checkpoints"))
-        run = Run(plan.name, "local", "InProgress", None, model, output, checkpoints, created=runs.timestamp())
-        record = Record(run, plan, lock=lock)
-        bundle.pack(contents, record.bundle)
+        record = on_disk.new_record(plan, contents, lock)
         record.update()
     return record
 
@@ -81,9 +59,7 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
         console.say("warning: --budget does nothing for a rehearsal, which costs nothing.")
     unbroken = record.plan.rehearsal.model_copy(update={"interrupt_after": None})
     record.plan = record.plan.model_copy(update={"rehearsal": unbroken})
-    if record.plan.task:
-        # Left there, an earlier attempt's divergence would pass for this one's.
-        Path(record.run.output_dir, "metrics.json").unlink(missing_ok=True)
+    on_disk.forget_metrics(record)
     (record.folder / _STOP).unlink(missing_ok=True)
     record.update(status="InProgress", failure_reason=None)
 
@@ -117,7 +93,7 @@ def follow(record: Record, console: Console) -> Run:
         except (overlay.InstallError, OSError) as error:
             ending = signals.ending() or Ending(f"The rehearsal could not be set up: {error}")
         try:
-            results = collect(record, containers, log, completed=not ending.failure)
+            results = collect(record, [each.root for each in containers], log, completed=not ending.failure)
         except OSError as error:
             results, ending = {}, Ending(ending.failure or f"The job's results could not be stored: {error}")
         status = "Stopped" if ending.stopped else "Failed" if ending.failure else "Completed"
@@ -137,7 +113,7 @@ def refresh(record: Record) -> None:
     try:
         record.hold(patience=0.2)
         if record.run.status == "InProgress":
-            sync_checkpoints(record, _containers(record))
+            sync_checkpoints(record, [each.root for each in _containers(record)])
             record.update(status="Failed", failure_reason=_KILLED)
     except JobError:
         record.reload()
@@ -146,18 +122,7 @@ def refresh(record: Record) -> None:
 
 
 def logs(record: Record, write: Callable[[bytes], None], console: Console, following: bool) -> None:
-    path, place = record.folder / _LOG, 0
-    while True:
-        last = not following or record.run.status != "InProgress"
-        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-            file.seek(place)
-            while chunk := file.read(1 << 16):
-                write(chunk)
-            place = file.tell()
-        if last:
-            return
-        time.sleep(POLL_SECONDS)
-        refresh(record)
+    on_disk.tail(record, write, refresh if following else None, POLL_SECONDS)
 
 
 def stop(record: Record) -> None:
@@ -166,7 +131,7 @@ def stop(record: Record) -> None:
 
 
 def archive(record: Record, console: Console) -> Path | None:
-    return record.archive if record.archive.is_file() else None
+    return packed(record)
 
 
 def _containers(record: Record) -> list[Container]:
@@ -185,7 +150,7 @@ def _attempt(
 ) -> Ending:
     assert record.plan.rehearsal
     # SageMaker keeps only the checkpoints of an interrupted job, merged in S3, and gives every new host all of them.
-    synced = sync_checkpoints(record, containers)
+    synced = sync_checkpoints(record, [each.root for each in containers])
     shutil.rmtree(record.folder / "hosts", ignore_errors=True)
     for container in containers:
         container.build(record.bundle)
@@ -203,7 +168,7 @@ def _attempt(
 
 @contextlib.contextmanager
 def _logging(record: Record, console: Console) -> Iterator[Callable[[bytes], None]]:
-    with open(record.folder / _LOG, "ab", buffering=0) as file:
+    with open(record.log, "ab", buffering=0) as file:
 
         def log(lines: bytes) -> None:
             with contextlib.suppress(OSError, ValueError):

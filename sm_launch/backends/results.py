@@ -1,4 +1,4 @@
-"""Gathering what a rehearsal's hosts have written."""
+"""Gathering what the hosts of a rehearsal or of a Slurm job have written, each in a folder of its own."""
 
 from __future__ import annotations
 
@@ -11,51 +11,61 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sm_launch import metrics
+from sm_launch import metrics, trials
 from sm_launch.backends import files
-from sm_launch.backends.container import Container
 from sm_launch.runs import Record
 
 _MOST_METRICS_BYTES = 1 << 20
 
 
-def sync_checkpoints(record: Record, containers: list[Container]) -> Path:
+def sync_checkpoints(record: Record, hosts: list[Path]) -> Path:
     synced = Path(record.run.checkpoint_dir)
-    files.merge([container.checkpoints for container in containers], synced, newest_wins=True)
+    files.merge([host / "checkpoints" for host in hosts], synced, newest_wins=True)
     return synced
 
 
-def collect(
-    record: Record, containers: list[Container], log: Callable[[bytes], None], completed: bool
-) -> dict[str, Any]:
-    """Merge the hosts' folders and pack the model, as SageMaker does when a job ends."""
-    sync_checkpoints(record, containers)
-    model, output = record.folder / "model", Path(record.run.output_dir)
-    files.merge([container.output / "data" for container in containers], output, newest_wins=True)
-    fresh = record.folder / "hosts" / "model"
-    clashes = files.merge([container.model for container in containers], fresh)
-    if clashes:
+def collect(record: Record, hosts: list[Path], log: Callable[[bytes], object], completed: bool) -> dict[str, Any]:
+    """Merge the hosts' folders, as SageMaker does when a job ends. If this is cut short, it can be done again."""
+    sync_checkpoints(record, hosts)
+    model, output, fresh = record.folder / "model", Path(record.run.output_dir), record.folder / "hosts" / ".model"
+    files.merge([host / "output" / "data" for host in hosts], output, newest_wins=True)
+    replaces = completed and any((host / "model").exists() for host in hosts)
+    if clashes := files.merge([host / "model" for host in hosts], fresh):
         names = ", ".join(clashes[:5])
         log(
             f"sm-launch: warning: several hosts saved {names}, and SageMaker keeps only one. Save on rank 0.\n".encode()
         )
     found = _read_metrics(output / "metrics.json")
     results: dict[str, Any] = {"metrics": metrics.typed(found, None) if record.plan.task else found}
-    diverged = record.plan.task and found.get("diverged") is not None
-    if completed or any(fresh.iterdir()) or not model.exists():
+    if replaces or any(fresh.iterdir()) or not model.exists():
+        record.archive.unlink(missing_ok=True)
         shutil.rmtree(model, ignore_errors=True)
         os.rename(fresh, model)
-        partial = record.folder / "hosts" / "model.tar.gz"
-        with tarfile.open(partial, "w:gz", compresslevel=1) as packed:
-            for path in sorted(model.iterdir()):
-                packed.add(path, path.name)
-        os.replace(partial, record.archive)
         results["model_dir"] = str(model)
-        if (completed or diverged) and record.plan.output_dir and any(model.iterdir()):
-            results["model_dir"] = str(files.hand_over(model, Path(record.plan.output_dir), record.run.name))
+    # Packing would hold a Slurm job's GPUs, so there it waits until the archive is wanted or the model is moved.
+    if record.plan.rehearsal or record.plan.output_dir:
+        packed(record)
+    results["trials"] = trials.in_folders(record.plan, record.run.checkpoint_dir, output)
+    diverged = record.plan.task and found.get("diverged") is not None
+    if (completed or diverged) and record.plan.output_dir and any(model.iterdir()):
+        results["model_dir"] = str(files.hand_over(model, Path(record.plan.output_dir), record.run.name))
     for name in ("hosts", "environment"):
         shutil.rmtree(record.folder / name, ignore_errors=True)
     return results
+
+
+def packed(record: Record) -> Path | None:
+    """The run's ``model.tar.gz``, made now if its model has not been packed yet."""
+    model, partial = record.folder / "model", record.folder / f".model-{os.getpid()}.tar.gz"
+    if not record.archive.is_file() and model.is_dir():
+        try:
+            with tarfile.open(partial, "w:gz", compresslevel=1) as archive:
+                for path in sorted(model.iterdir()):
+                    archive.add(path, path.name)
+            os.replace(partial, record.archive)
+        finally:
+            partial.unlink(missing_ok=True)
+    return record.archive if record.archive.is_file() else None
 
 
 def _read_metrics(path: Path) -> dict[str, Any]:

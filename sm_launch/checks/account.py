@@ -78,7 +78,7 @@ def ask(job: Job, boto_session: Any = None) -> Answers:
 
 def _questions(job: Job, region: str | None) -> Iterator[_Question]:
     plan = job.plan
-    if role := roles.ROLE.fullmatch(plan.role or ""):
+    if role := names.ROLE.fullmatch(plan.role or ""):
         yield _Question(("role",), ("iam", "sts"), roles.findings, (role, job.where("role")))
     if plan.instance in INSTANCES:
         for name in quotas.quota_names(plan):

@@ -32,7 +32,7 @@ def review(spec: JobSpec, purpose: Purpose, console: Console) -> Job:
     with collecting(found):
         if purpose != "dry-run" and spec.name:
             runs.refuse_taken(plan.name)
-    if purpose == "check-online" or (purpose == "start" and plan.backend == "sagemaker"):
+    if (purpose == "check-online" and not plan.slurm) or (purpose == "start" and plan.backend == "sagemaker"):
         from sm_launch.checks import account
 
         answers = account.ask(job)

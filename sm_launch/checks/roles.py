@@ -10,7 +10,6 @@ from sm_launch.asking import Skipped
 from sm_launch.errors import Finding
 
 # As a bare name or an ARN, with or without a path. Anything else is refused offline.
-ROLE = re.compile(r"(arn:aws[a-z-]*:iam::(?P<account>\d{12}):role/([\w+=,.@/-]*/)?)?(?P<name>[\w+=,.@-]+)")
 _ELSEWHERE = "the role is another account's"
 
 

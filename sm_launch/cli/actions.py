@@ -15,6 +15,7 @@ from sm_launch.console import Console
 from sm_launch.describe_runs import describe_run
 from sm_launch.runs import Record
 from sm_launch.spec import JobSpec
+from sm_launch.sweeps import resuming
 
 
 def train(spec: JobSpec, wait: bool, as_json: bool) -> int:
@@ -22,7 +23,7 @@ def train(spec: JobSpec, wait: bool, as_json: bool) -> int:
 
 
 def resume(name: str, wait: bool, as_json: bool, budget: float | None = None) -> int:
-    return _run(lambda console: api.restart(name, console, budget), wait, as_json)
+    return _run(lambda console: resuming.restart(name, console, budget), wait, as_json)
 
 
 def _run(start: Callable[[Console], Record], wait: bool, as_json: bool) -> int:

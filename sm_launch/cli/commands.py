@@ -27,7 +27,9 @@ def _job(
     model: Annotated[str | None, flag("Its model: a hub name, a folder or an S3 location.", "NAME")] = None,
     name: Annotated[str | None, flag("The run's name.", "NAME", "--name")] = None,
     source_dir: Annotated[str | None, flag("The folder to ship. Default: the script's.", "DIR")] = None,
-    backend: Annotated[str | None, flag("Default: sagemaker given an instance and a role.", "local|sagemaker")] = None,
+    backend: Annotated[
+        str | None, flag("Default: sagemaker given an instance and a role.", "local|sagemaker|slurm")
+    ] = None,
     instance: Annotated[str | None, flag("A SageMaker instance type.", "TYPE")] = None,
     nodes: Annotated[int | None, flag("How many hosts.", "N")] = None,
     procs: Annotated[int | None, flag("Workers a host. Default: one a GPU.", "N")] = None,
@@ -51,7 +53,7 @@ def _job(
     clear_caches: Annotated[bool | None, flag("Clear the hosts' page caches before each trial.")] = None,
     throughput_run: Annotated[bool | None, flag("Take 4 steps, and report samples per second.")] = None,
     skip_check: Annotated[list[str] | None, flag("Turn off the check of this name.", "NAME")] = None,
-    python: Annotated[str | None, flag("The interpreter to rehearse with.", "PATH")] = None,
+    python: Annotated[str | None, flag("The interpreter for a rehearsal or for Slurm.", "PATH")] = None,
     interrupt_after: Annotated[float | None, flag("Rehearse a spot reclaim at this time.", "SECONDS")] = None,
 ) -> Any:
     flags = dict(locals())
@@ -80,12 +82,12 @@ def takes_job(command: Callable[..., int]) -> Callable[..., int]:
 def train(
     given: Any,
     dry_run: Annotated[
-        bool, flag("Show the plan, the commands and the request; start nothing.", None, "--dry-run")
+        bool, flag("Show the plan and what would be submitted; start nothing.", None, "--dry-run")
     ] = False,
     no_wait: NoWait = False,
     as_json: AsJson = False,
 ) -> int:
-    """Rehearse a job on this machine, or submit it to SageMaker."""
+    """Rehearse a job on this machine, or submit it to SageMaker or Slurm."""
     from sm_launch.cli import actions, planning
 
     spec = given.spec()

@@ -24,7 +24,11 @@ def dry_run(spec: JobSpec, as_json: bool) -> int:
         if spec._origins:
             console.say(f"\n{describe_origins(spec, plan)}")
         if as_json:
-            print(json.dumps({"plan": _as_json(plan, spec), **({"request": request} if request else {})}), file=out)
+            submitted = {"request": request, "batch_script": prepared.batch_script}
+            print(json.dumps({"plan": _as_json(plan, spec), **{k: v for k, v in submitted.items() if v}}), file=out)
+            return 0
+        if prepared.batch_script:
+            console.say(f"\n{prepared.batch_script}")
             return 0
         for host, command in plan.commands().items():
             console.say(f"\nOn {host}:\n  {command}")

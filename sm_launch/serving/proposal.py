@@ -10,9 +10,9 @@ from typing import Any
 import botocore.session
 
 from sm_launch import aws_config, catalog, names
-from sm_launch.checks.roles import ROLE
 from sm_launch.errors import refusal, suggestion
 from sm_launch.estimators.images import inference_uri
+from sm_launch.names import ROLE
 from sm_launch.runs import Record
 from sm_launch.serving.contents import Contents
 from sm_launch.serving.deployment import Deployment, training_of

@@ -69,7 +69,7 @@ def configuration(plan: Plan) -> dict[str, Any]:
         "zero_optimization": zero,
         # The job's own optimizer also runs in host memory. DeepSpeed's would be compiled on the paid instance.
         "zero_force_ds_cpu_optimizer": False,
-        "checkpoint": {"use_node_local_storage": True},
+        "checkpoint": {"use_node_local_storage": not plan.slurm},
     }
 
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 
 from sm_launch import life, money, runs
+from sm_launch.backends.bills import seconds_spent
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import Record
@@ -13,9 +14,7 @@ from sm_launch.sweeps.record import Sweep
 
 
 def spent(record: Record) -> float:
-    """On the run's finished jobs. A pool that is still warm may be billed to its end."""
-    bills = record.jobs.bills.values()
-    return _cost(record, sum(b.billed + (_keep_alive(record.plan) if b.still_warm else b.warm_pool) for b in bills))
+    return _cost(record, seconds_spent(record))
 
 
 def committed(records: Iterable[Record]) -> float:

@@ -10,7 +10,6 @@ from sm_launch import api, life, money, runs
 from sm_launch.backends import backend_of
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal
-from sm_launch.redaction import HIDDEN
 from sm_launch.runs import Record
 from sm_launch.sweeps import budget
 from sm_launch.sweeps.entries import Entry, code_digest, quiet
@@ -117,23 +116,9 @@ class Runner:
 
     def _resume(self, entry: Entry, limit: float | None) -> Record:
         assert entry.spec
-        assert entry.record
-        record = entry.record
-        record.hold(patience=12)
-        try:
-            record.refuse_if_completed()
-            # The record lacks the secrets, and the command has them.
-            hidden = [name for name, value in record.plan.environment.items() if value == HIDDEN]
-            secrets = {name: value for name in hidden if (value := entry.spec.environment.get(name)) is not None}
-            record.plan = record.plan.adding(environment=secrets)
-            if record.request and secrets:
-                record.request["Environment"].update(secrets)
-            record.restore_secrets()
-            backend_of(record.plan).restart(record, quiet(), limit)
-        except BaseException:
-            record.release()
-            raise
-        return record
+        # The record lacks the secrets, and the command has them.
+        given = {name: value for name, value in entry.spec.environment.items() if value is not None}
+        return api.restart(entry.row.run, quiet(), limit, given)
 
     def _look(self) -> bool:
         """Report the runs that have ended, or pause. False once they have been out of sight for too long."""

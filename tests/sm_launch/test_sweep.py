@@ -156,7 +156,7 @@ def test_a_resume_keeps_to_what_the_sweep_has_left(sweep, account, monkeypatch, 
     # They were given $4 and $6, and spent half. So the second gets $3 more, and nothing is left for the first.
     resuming.restart(second, Console(), None)
     with pytest.raises(JobError, match=r"the sweep s has .* left of its \$8.00"):
-        resuming.restart(first, Console(), None)
+        app(["resume", first, "--no-wait"], standalone_mode=False)
     # The refusal looked at the second once. It ends now, with $1.50 unspent, and the first's own budget has $2.
     account.described({"TrainingJobName": list(account.jobs)[-1]})
     resuming.restart(first, Console(), None)

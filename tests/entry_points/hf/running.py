@@ -6,7 +6,6 @@ import os
 import random
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from sm_launch.entry_points.hf.tasks import TASKS
+from tests.support import free_port
 from tests.tiny_model import WORDS, make_family_model
 
 SCRIPT = Path(__file__).resolve().parents[3] / "entry_points" / "hf" / "train.py"
@@ -150,9 +150,7 @@ def flags(**options):
 
 
 def run_workers(folder, arguments, environment, hosts=1, workers=1, python=sys.executable, script=SCRIPT):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     folder.mkdir(parents=True, exist_ok=True)
     logs = [folder / f"rank-{rank}.log" for rank in range(hosts * workers)]
     processes = []
