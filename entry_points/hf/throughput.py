@@ -7,12 +7,14 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from sm_launch.entry_points.hf import hardware
 from sm_launch.entry_points.hf.divergence import Diverged, Watch
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.loop import TokenTrainer
+from sm_launch.entry_points.hf.report import Report
 
 
-def measure(trainer: TokenTrainer, watch: Watch) -> dict[str, Any]:
+def measure(trainer: TokenTrainer, watch: Watch, report: Report) -> dict[str, Any]:
     clock = _Clock()
     trainer.add_callback(clock)
     try:
@@ -21,6 +23,8 @@ def measure(trainer: TokenTrainer, watch: Watch) -> dict[str, Any]:
         raise UsageError(f"{diverged}. Lower --learning_rate, or add --warmup_steps.") from None
     last, samples = trainer.state.global_step, trainer.schedule.samples
     pace = (samples(last) - samples(1)) / (clock.ends[last] - clock.ends[1])
+    if clock.graphs[last] > clock.graphs[1]:
+        report.say("warning: the timed steps include compiling, so training is faster than this. Time a longer run.")
     return {
         "throughput_samples_per_second": pace,
         "train_loss": trainer.mean_train_loss(),
@@ -34,9 +38,11 @@ class _Clock(TrainerCallback):
 
     def __init__(self) -> None:
         self.ends: dict[int, float] = {}
+        self.graphs: dict[int, int] = {}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_log = True
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.ends.setdefault(state.global_step, time.perf_counter())
+        self.graphs.setdefault(state.global_step, hardware.compilations(args.device))

@@ -101,7 +101,7 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     if ours.throughput_run:
         trainer.add_callback(report)
         report.say(f"Timing {trainer.total_steps} steps, without the first. Nothing is evaluated or saved.")
-        measured = throughput.measure(trainer, watch)
+        measured = throughput.measure(trainer, watch, report)
         report.finish({**measured, **facts, **trainer.state_metrics()}, job.output_dir, trainer)
         hardware.leave_group(args)
         return

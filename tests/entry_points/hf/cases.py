@@ -67,6 +67,8 @@ def main():
             except Exception:
                 sys.exit(f"{folder.name}: {traceback.format_exc()}")
         (folder / f"exchanges-{rank}").write_text(json.dumps(exchanges))
+    # The group is still open, and its threads abort an interpreter that is shutting down.
+    os._exit(0)
 
 
 if __name__ == "__main__":
