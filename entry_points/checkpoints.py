@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
-from . import seals
+from . import loader_workers, seals
 from .cluster import SLURM_VARIABLE
 from .ranks import Ranks
 
@@ -50,6 +50,8 @@ class Checkpoints:
         self._pid = os.getpid()
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._on_sigterm)
+            if SLURM_VARIABLE in os.environ:
+                loader_workers.outlast_sigterm()
 
     def latest(self) -> Path | None:
         """The newest checkpoint that every host can load, or None for a fresh start."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import fcntl
 import os
@@ -111,3 +112,5 @@ def _stop_when_told(folder: Path, names: set[str]) -> None:
     # A timer, since the supervisor forks and so wants no thread.
     signal.signal(signal.SIGALRM, look)
     signal.setitimer(signal.ITIMER_REAL, 1, 1)
+    # Python drops its handlers as it ends, and the next tick would then kill a launcher that has succeeded.
+    atexit.register(signal.setitimer, signal.ITIMER_REAL, 0)

@@ -236,7 +236,8 @@ class Supervisor:
 
     def _finish(self, verdict: Verdict) -> None:
         if verdict.status == 0:
-            if self._leads and not verdict.saved and folders.model():
+            wants_model = folders.model() and "throughput_run" not in self._job.manifest.options
+            if self._leads and wants_model and not verdict.saved:
                 say(
                     f"warning: the job saved no model. Only what is saved in $SM_MODEL_DIR ({folders.model()}) is kept."
                 )

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 # The path of DeepSpeed's configuration, from the root of the bundle.
 VARIABLE = "SM_LAUNCH_ZERO"
-_PRECISIONS = ("fp16", "bf16", "tf32", "fp16_full_eval", "bf16_full_eval")
+PRECISIONS = ("fp16", "bf16", "tf32", "fp16_full_eval", "bf16_full_eval")
 
 
 def changes() -> dict[str, Callable[[Any], None]]:
@@ -53,7 +53,7 @@ def _give_configuration(module: Any) -> None:
         args.deepspeed = path
         if _on_the_cpu():
             args.use_cpu = True
-            turned_off = [name for name in _PRECISIONS if getattr(args, name, None)]
+            turned_off = [name for name in PRECISIONS if getattr(args, name, None)]
             for name in turned_off:
                 setattr(args, name, False)
             if turned_off and os.environ.get("RANK", "0") == "0":

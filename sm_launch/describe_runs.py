@@ -36,7 +36,7 @@ def describe_run(record: Record) -> str:
     if run.status == "Failed":
         rows += _after_failure(record)
     if run.status == "Completed":
-        rows.append(("model", run.model_dir))
+        rows.append(("model", "" if record.plan.is_throughput_run else run.model_dir))
     elif record.diverged:
         # Resuming would take the same steps to the same end.
         rows.append(("model", f"{run.model_dir} (the best before the loss diverged)"))

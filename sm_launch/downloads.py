@@ -25,9 +25,7 @@ from sm_launch.home import home
 SILENCE_SECONDS = 30.0
 _THIS_MACHINE = ("127.0.0.1", "localhost", "::1")
 # The parts of a query that S3, CloudFront, Google and Azure renew with a signature.
-_SIGNING = re.compile(
-    r"(?i)(x-(amz|goog)-[\w-]+|awsaccesskeyid|signature|expires|policy|key-pair-id|sig|s[et])="
-)
+_SIGNING = re.compile(r"(?i)(x-(amz|goog)-[\w-]+|awsaccesskeyid|signature|expires|policy|key-pair-id|sig|s[et])=")
 
 
 def is_url(place: str) -> bool:

@@ -79,6 +79,8 @@ def archive(record: Record, console: Console) -> Path:
     if run.status == "InProgress":
         fix = f"Wait for it with `{record.command('logs -f')}`."
         raise refusal(f"the run {run.name} is still going, so it has no model yet.", fix)
+    if record.plan.is_throughput_run:
+        raise refusal(f"the run {run.name} only measured throughput, so it has no model.", "Train without that flag.")
     path = backend_of(record.plan).archive(record, console)
     if path and (run.status == "Completed" or not _is_empty(path)):
         return path

@@ -135,6 +135,10 @@ class Plan(_Frozen):
         return LAUNCHERS[self.launcher]
 
     @property
+    def is_throughput_run(self) -> bool:
+        return bool(self.task and self.options.get("throughput_run"))
+
+    @property
     def hardware(self) -> Instance | None:
         name = self.slurm.instance if self.slurm else self.instance
         return instance_named(name) if name else None

@@ -1,4 +1,4 @@
-"""The flags that pyxis adds to srun, and their forms, from the README of its release 0.21."""
+"""The flags that pyxis adds to srun, and their forms, from the README of its release 0.24."""
 
 import re
 

@@ -15,7 +15,7 @@ from sm_launch.entry_points.hf import hardware, renames, saving
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.job import Job
 from sm_launch.entry_points.hf.requirements import release
-from sm_launch.entry_points.zero import _PRECISIONS
+from sm_launch.entry_points.zero import PRECISIONS
 
 
 def build(
@@ -34,7 +34,7 @@ def build(
     if kind == "cpu":
         values[cpu_option] = True
         values["dataloader_pin_memory"] = False
-        turned_off = [name for name in _PRECISIONS if values.pop(name, False)]
+        turned_off = [name for name in PRECISIONS if values.pop(name, False)]
         if turned_off:
             notes.append(f"Training in fp32 on the CPU: {', '.join(turned_off)} turned off.")
     elif "fp16" not in given and "bf16" not in given:

@@ -32,11 +32,12 @@ def check(plan: Plan) -> None:
     assert plan.rehearsal
     if os.name != "posix":
         raise refusal("a rehearsal needs Linux or macOS.", "Run it under WSL, or submit with --backend sagemaker.")
-    on_disk.refuse_missing_data(
-        plan,
-        "a rehearsal never contacts AWS",
-        "Rehearse on a local sample with {}, or submit with --instance and --role.",
-    )
+    for name, place in plan.channels.items():
+        if place.startswith("s3://"):
+            flag = next((f"--input {key}" for key in plan.inputs if plan.inputs[key] == name), f"--data {name}")
+            fix = f"Rehearse on a local sample with {flag}=PATH, or submit with --instance and --role."
+            raise refusal(f"the channel {name} is in S3, and a rehearsal never contacts AWS.", fix)
+    on_disk.refuse_missing_data(plan)
     if plan.task and plan.compile and not plan.rehearsal.gpus:
         compiler = plan.environment.get("CXX") or os.environ.get("CXX") or _CXX
         if not shutil.which(compiler):

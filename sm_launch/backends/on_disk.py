@@ -20,12 +20,8 @@ from sm_launch.runs import Record, Run
 _FIND_MISSING = "import importlib.util, sys; print(*[n for n in sys.argv[1:] if not importlib.util.find_spec(n)])"
 
 
-def refuse_missing_data(plan: Plan, why_not_s3: str, fix: str) -> None:
-    """The flag that gives the channel a path goes into the braces of ``fix``."""
+def refuse_missing_data(plan: Plan) -> None:
     for name, place in plan.channels.items():
-        if place.startswith("s3://"):
-            flag = next((f"--input {key}" for key in plan.inputs if plan.inputs[key] == name), f"--data {name}")
-            raise refusal(f"the channel {name} is in S3, and {why_not_s3}.", fix.format(f"{flag}=PATH"))
         if not os.path.exists(place):
             raise refusal(f"the data of the channel {name} is no longer at {place}.", "Put it back.")
 

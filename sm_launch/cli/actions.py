@@ -36,12 +36,12 @@ def _run(start: Callable[[Console], Record], wait: bool, as_json: bool) -> int:
             started = True
             with contextlib.suppress(KeyboardInterrupt):
                 api.finish(record, console, wait)
-        run = record.run
+        run, plan = record.run, record.plan
         console.say(describe_run(record))
-        if run.status == "Completed" and record.plan.is_default_job and record.plan.rehearsal:
+        if run.status == "Completed" and plan.is_default_job and plan.rehearsal and not plan.is_throughput_run:
             from sm_launch.serving.demonstration import predict
 
-            console.say(f"  prediction   {predict(record.plan.rehearsal.python, Path(run.model_dir))}")
+            console.say(f"  prediction   {predict(plan.rehearsal.python, Path(run.model_dir))}")
         if as_json:
             print(json.dumps(dataclasses.asdict(run)), file=out)
     return 0 if run.status == "Completed" or (started and not wait) else 1

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from sm_launch.catalog import instance_named
 from sm_launch.entry_points.arguments import FALSE_WORDS, TRUE_WORDS
 from sm_launch.entry_points.instances import INSTANCES
+from sm_launch.entry_points.manifest import input_channel
 from sm_launch.errors import Finding, collecting, refusal, suggestion
 from sm_launch.plan import Plan, Slurm
 from sm_launch.spec import DAY, JobSpec
@@ -51,7 +52,10 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     if plan.backend != "slurm":
         return plan.adding(warnings=found)
     instance = INSTANCES.get(instance_named(spec.instance).name) if spec.instance else None
-    if not given.keys() & {"gpus", "gpus-per-node"} and "gpu" not in (given.get("gres") or ""):
+    ways = [key for key in ("gpus", "gpus-per-node") if key in given] + ["gres"] * ("gpu" in (given.get("gres") or ""))
+    if len(ways) > 1:
+        found.append(Finding("error", f"GPUs are asked for twice, by slurm.{' and '.join(ways)}.", "Keep one."))
+    if not ways:
         given["gpus"] = str(instance.gpus if instance else 0)
     gpus = _ask_for_gpus(given)
     workers = spec.procs or gpus or 1
@@ -86,7 +90,7 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
         most_seconds=spec.max_run - notice - 60 if has_max_run else max(DAY, _MOST_ALLOCATIONS * (limit or DAY)),
     )
     plan = plan.model_copy(update={"slurm": slurm, "procs": workers})
-    return plan.adding(warnings=[*found, *_conflicts(spec)], notes=list(_notes(spec, slurm, "gpus" in spec.slurm)))
+    return plan.adding(warnings=[*found, *_conflicts(plan, spec)], notes=list(_notes(spec, slurm, bool(ways))))
 
 
 def _option(key: str, value: str | None, where: str, found: list[Finding]) -> dict[str, str | None]:
@@ -107,7 +111,7 @@ def _option(key: str, value: str | None, where: str, found: list[Finding]) -> di
     if name in ("gpus", "gpus-per-node") and not _GPUS.fullmatch(value):
         raise refusal(f"{what} cannot be {value[:80]!r}.", "Give each node's count, such as 8 or a100:8.")
     if name not in _VALUED and value.lower() in TRUE_WORDS + FALSE_WORDS and (name in _SWITCHES or len(value) > 1):
-        return {name: None} if value.lower() in TRUE_WORDS else {}
+        return {name: None} if value.lower() in TRUE_WORDS else {"no-requeue": None} if name == "requeue" else {}
     if name in _SWITCHES and (name, value) not in [("exclusive", each) for each in ("user", "mcs", "topo")]:
         raise refusal(f"{what} cannot be {value[:80]!r}.", "Give true or false.")
     return {name: value}
@@ -132,7 +136,13 @@ def _seconds(time: str) -> int | None:
     return 60 * math.ceil(days * 1440 + hours * 60 + minutes + seconds / 60)
 
 
-def _conflicts(spec: JobSpec) -> Iterator[Finding]:
+def _conflicts(plan: Plan, spec: JobSpec) -> Iterator[Finding]:
+    flags = {input_channel(option): f"--input {option}=" for option in spec.inputs}
+    for name, place in plan.channels.items():
+        if place.startswith("s3://"):
+            flag = "--model " if place == spec.model else flags.get(name, f"--data {name}=")
+            fix = f"Copy it to the cluster, and give it with {flag}PATH."
+            yield Finding("error", f"the channel {name} is in S3, and Slurm's nodes read files.", fix)
     for flag, what in (("smtc", "the Training Compiler"), ("smddp", "SMDDP")):
         if getattr(spec, flag):
             yield Finding("error", f"{what} runs only on SageMaker{spec._where(flag)}.", f"Add --no-{flag}.")

@@ -29,7 +29,7 @@ if latest:
     dist.barrier()
     raise SystemExit
 pathlib.Path(os.environ["SM_OUTPUT_DATA_DIR"], "first-attempt").touch()
-for step in range(1, 10_000):
+for step in map(int, torch.utils.data.DataLoader(range(1, 3000), num_workers=1)):
     total = torch.ones(1)
     dist.all_reduce(total)
     if step == 1:
@@ -37,6 +37,7 @@ for step in range(1, 10_000):
     time.sleep(0.05)
     if checkpoints.due():
         with checkpoints.saving(step) as folder:
+            time.sleep(3)  # longer than srun takes to pass a signal on
             (folder / f"rank-{dist.get_rank()}").write_text(str(step))
 """
 SLEEPER = "import time; print('training'); time.sleep(600)"
@@ -164,7 +165,7 @@ def test_a_job_that_is_requeued_or_preempted_resumes_by_itself(tmp_path, cluster
 
 
 def test_near_its_time_limit_a_job_is_requeued_only_if_that_gets_it_further(tmp_path, cluster):
-    submit(tmp_path, "saves", COUNTER, "--set", "slurm.time=2")
+    submit(tmp_path, "saves", COUNTER, "--set", "slurm.time=10")
     jobs = {
         "unsaved": submit(tmp_path, "unsaved", SLEEPER, "--set", "slurm.time=60"),
         "spent": submit(tmp_path, "spent", COUNTER, "--set", "slurm.time=60", "--set", "max_run=100"),
@@ -172,7 +173,7 @@ def test_near_its_time_limit_a_job_is_requeued_only_if_that_gets_it_further(tmp_
     wait_until(lambda: all(log_of(name).count("] training") == 2 for name in ("saves", *jobs)))
     # Slurm itself gives the first job notice, once the limit is near. It looks every half minute.
     first = cluster.run("squeue", "--noheader", "--name=saves", "--format=%i")
-    cluster.run("scontrol", "update", f"JobId={first}", "EndTime=now+65")
+    cluster.run("scontrol", "update", f"JobId={first}", "EndTime=now+150")
     cluster.run("scancel", "--batch", "--signal=USR1", *jobs.values())
     unsaved, spent, saves = ended("unsaved"), ended("spent"), ended("saves")
     assert (unsaved["status"], spent["status"]) == ("Stopped", "Stopped")
@@ -234,9 +235,7 @@ def test_trials_share_one_allocation_and_sweeps_are_reported(tmp_path):
     assert all(Path(run["output_dir"], trial["log"]).is_file() for trial in run["trials"])
     swept = run_json("sweep", script, "--backend", "slurm", "--grid", "rate=0.25,0.5", "--name", "rates")
     assert [(each["backend"], each["status"]) for each in swept["runs"]] == [("slurm", "Completed")] * 2
-    report = sm_launch("report", "rates").stdout
-    assert "0.25" in report
-    assert "0.5" in report
+    assert [row["lowest_validation_loss"] for row in run_json("report", "rates")["runs"]] == [0.25, 0.5]
 
 
 def test_in_a_container_the_job_finds_what_is_mounted(tmp_path, monkeypatch):

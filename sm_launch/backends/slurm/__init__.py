@@ -33,7 +33,7 @@ _log_starts: dict[str, int] = {}
 def check(plan: Plan) -> None:
     assert plan.slurm
     tools.refuse_absent()
-    on_disk.refuse_missing_data(plan, "Slurm's nodes read files", "Copy it to the cluster, and give it with {}.")
+    on_disk.refuse_missing_data(plan)
     if not plan.slurm.image:
         on_disk.refuse_missing_modules(plan, plan.slurm.python, "the job")
     elif not tools.has_pyxis():
