@@ -15,7 +15,7 @@ from tests.support import sm_launch, write
         (["train", "--instnace", "x"], "No such option"),
         (["train", "--nodes", "two"], "--nodes"),
         (["train", "--hp", "lr"], "KEY=VALUE"),
-        (["train", "--backend", "cloud"], "'local' or 'sagemaker'"),
+        (["train", "--backend", "cloud"], "'local', 'sagemaker' or 'slurm'"),
         (["train", "--instance", "ml.g5.xlarg"], "Did you mean ml.g5.xlarge?"),
         (["train", "trian.py"], "Did you mean train.py?"),
         (["train", "train.py", "--source-dir", "nowhere"], "source folder nowhere is not there"),
