@@ -18,4 +18,4 @@ RunName = Annotated[str, typer.Argument(help="The run's name.")]
 
 @app.callback()
 def sm_launch() -> None:
-    """Take a PyTorch or Hugging Face training job from this machine to SageMaker."""
+    """Take a PyTorch or Hugging Face training job from this machine to SageMaker or a Slurm cluster."""

@@ -104,7 +104,7 @@ def _option(key: str, value: str | None, where: str, found: list[Finding]) -> di
     if name not in _SWITCHES + _VALUED:
         fix = suggestion(name, _SWITCHES + _VALUED, "For a plugin's option, add --skip-check slurm-option.")
         found.append(Finding("error", f"{what} is not a known option of sbatch.", fix, "slurm-option"))
-    if not (value.isprintable() and 0 < len(value) <= 1000):
+    if not re.fullmatch(r"[^\x00-\x1f]{1,1000}", value):
         raise refusal(f"{what} cannot be {value[:80]!r}.", "sbatch takes one line, of 1 to 1,000 characters.")
     if name == "time" and value.lower() not in ("unlimited", "infinite") and _seconds(value) is None:
         raise refusal(f"{what} cannot be {value[:80]!r}.", "Give minutes, HH:MM:SS or DAYS-HH:MM:SS.")
