@@ -148,7 +148,10 @@ class Trials(Round):
         facts = {"trial": self._number, "seed": self._seed, "log": log.name, "seconds": seconds}
         self._finished.append({**facts, "caches_cleared": self._cleared, **found})
         ending = {"reached": "reached the target", "missed": "missed the target"}.get(found["status"], found["status"])
-        say(f"trial {self._number} {ending} after {seconds:.1f} s" + f": {verdict.reason}" * bool(verdict.reason))
+        say(
+            f"trial {self._number} {ending} after {seconds:.1f} s of wall time"
+            + f": {verdict.reason}" * bool(verdict.reason)
+        )
         files.keep_log(self._number)
         for folder in (files.checkpoints, files.output):
             trials_results.store(folder, self._set.stamp, self._set.seeds, self._finished)

@@ -86,7 +86,7 @@ def _contents(data: ChannelData | None) -> str:
     counts += [_count(data.labels, "label")] * bool(data.labels)
     counts += [f"{_count(data.dropped, 'row')} dropped"] * bool(data.dropped)
     lines = [", ".join(counts)] * (data.examples is not None) + list(data.notes)
-    return "".join(f"\n{'':15}{line}" for line in lines)
+    return "".join(f"\n{line}" for line in lines)
 
 
 def _tensorboard(request: dict[str, Any]) -> str:
@@ -95,7 +95,9 @@ def _tensorboard(request: dict[str, Any]) -> str:
 
 
 def table(rows: list[tuple[str, str]]) -> str:
-    return "\n".join(f"  {label:<12} {text}" for label, text in rows if text)
+    rows = [(label, text) for label, text in rows if text]
+    width = max([12, *(len(label) for label, _ in rows)])
+    return "\n".join(f"  {label:<{width}} " + text.replace("\n", "\n" + " " * (width + 3)) for label, text in rows)
 
 
 def _count(number: int, noun: str) -> str:

@@ -14,6 +14,8 @@ from sm_launch.trials import Score, Trial, in_folders
 
 # The launchers and the trainer end a reason with such a sentence where they know the fix.
 _ADVICE = re.compile(r"[.\n] ?(Try|Lower|Raise|Choose|Give|Set|Add|Leave|End|Ask|Use|Check|Install|Did you mean)\b")
+# Nothing in the job is at fault, and resuming is the remedy.
+_LOST = re.compile(r" was lost: |went down|nodes (failed|did not boot)|before Slurm had the job")
 _MOST_TRIALS_SHOWN = 10
 
 
@@ -25,7 +27,7 @@ def describe_run(record: Record) -> str:
             rows.append(("trials", f"{len(record.plan.trials.seeds)}; `{record.command('report')}` has those finished"))
         return f"InProgress: {run.name}\n" + table([*rows, ("model", f"will be at {run.model_dir}")])
     metrics = dict(run.metrics)
-    rows = [("reason", (run.failure_reason or "").replace("\n", "\n    "))]
+    rows = [("reason", run.failure_reason or "")]
     if all(isinstance(metrics.get(key), float) for key in ("eval_loss_before", "eval_loss")):
         rows.append(
             ("eval loss", f"{metrics.pop('eval_loss_before'):.4f} before, {metrics.pop('eval_loss'):.4f} after")
@@ -89,7 +91,7 @@ def _after_failure(record: Record) -> list[tuple[str, str]]:
     plan, reason = record.plan, record.run.failure_reason or ""
     command = scrub(shlex.join(["python", plan.script, *plan.arguments]), plan.environment, plan.options)
     rows = [("command", command[:MOST_SHOWN] + " ..." * (len(command) > MOST_SHOWN)), ("log", record.command("logs"))]
-    if _ADVICE.search(reason):
+    if _ADVICE.search(reason) or _LOST.search(reason):
         return rows
     if named := [name for name in dict.fromkeys(re.findall(r"--([\w-]+)", reason)) if name in plan.options]:
         return [*rows, ("to change", f"give another value with --hp {named[0]}=VALUE, and train again")]

@@ -58,7 +58,9 @@ def stop(record: Record, console: Console, wait: bool) -> None:
         console.say(f"{record.run.name} has already ended.")
         return
     backend.stop(record)
-    console.say(f"Asked {record.run.name} to stop. It gets time to save.")
+    # AWS's toolkit does not pass the signal on.
+    kept = "It can be resumed from its latest checkpoint." if record.request else "It gets time to save."
+    console.say(f"Asked {record.run.name} to stop. {kept}")
     deadline = time.monotonic() + STOP_SECONDS * wait
     # It stops whether or not anyone waits.
     with contextlib.suppress(KeyboardInterrupt):

@@ -119,8 +119,8 @@ class Record:
             self.reload()
             if self.jobs.since is not None:
                 # Its last holder was killed, perhaps long ago. The last sign of life is the latest write.
-                written = [path.stat().st_mtime for path in (self.folder / _RECORD, self.log) if path.exists()]
-                self._stop_clock(max(written))
+                files = (self.folder / name for name in (_RECORD, LOG, locks.NAME))
+                self._stop_clock(max(path.stat().st_mtime for path in files if path.exists()))
 
     def release(self) -> None:
         if self.lock:

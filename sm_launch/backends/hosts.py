@@ -108,7 +108,7 @@ def run_hosts(
                         start_new_session=True,
                     )
                 launchers.append(launcher)
-            reclaimed = _wait(launchers, signals, reclaim_after, log)
+            reclaimed = _wait(launchers, signals, reclaim_after, log, lock)
         finally:
             statuses = [launcher.poll() for launcher in launchers]
             processes.kill_marked(mark, [launcher.pid for launcher in launchers if launcher.returncode is None])
@@ -131,11 +131,18 @@ def _wait(
     signals: Signals,
     reclaim_after: float | None,
     log: Callable[[bytes], None],
+    lock: int,
 ) -> bool:
     """Return when the launchers have ended, or are to be killed. True if that is for a rehearsed spot reclaim."""
     began, failed, forwarded = time.monotonic(), None, False
+    touched = began
     while None in (statuses := [launcher.poll() for launcher in launchers]):
         now = time.monotonic()
+        if now - touched > 1:
+            # Should this process be killed, the lock's time tells how long the run had lasted.
+            with contextlib.suppress(OSError):
+                os.utime(lock)
+            touched = now
         if failed is None and any(status not in (None, 0, STOPPED) for status in statuses):
             failed = now
         if signals.received.count(signal.SIGINT) > 1 or (failed and now - failed > _LINGER_SECONDS and not forwarded):

@@ -51,6 +51,7 @@ def test_however_sm_launch_ends_the_job_saves_and_can_be_resumed(tmp_path, home,
     (listed,) = json.loads(command(capsys, "runs", "--json")[1])["runs"]
     assert listed["status"] == ("Failed" if number == signal.SIGKILL else "Stopped")
     assert os.listdir(listed["checkpoint_dir"])
+    assert "to change" not in command(capsys, "status", "run")[1]
 
     run = run_json("resume", "run")
     assert (run["status"], run["failure_reason"]) == ("Completed", None)
