@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import ast
+import atexit
 import functools
 import os
 import sys
+import time
 import types
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
@@ -28,6 +30,7 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
     others = [entry for entry in sys.path if entry != str(code)]
     sys.path[:] = [*dict.fromkeys([os.path.dirname(path), os.getcwd()]), *others]
     sys.argv = [script, *arguments]
+    atexit.register(_let_collectives_finish)
     _offer_to_argparse(local_rank, xla)
     click = functools.partial(_load_click, local_rank)
     hooks: dict[str, Any] = {name: functools.partial(_load_and, change) for name, change in zero.changes().items()}
@@ -48,6 +51,15 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
         if any(f"{kind.__module__}.{kind.__name__}" in _MISTAKES for kind in type(error).__mro__):
             raise _Mistake(str(error)) from None
         raise
+
+
+def _let_collectives_finish() -> None:
+    """gloo's threads need the GIL to drop a collective's tensors, and abort a process whose Python is shutting down.
+
+    Destroying the group would not do, since a DDP model keeps it and its threads alive.
+    """
+    if "torch.distributed" in sys.modules:
+        time.sleep(0.05)
 
 
 def _offer_to_argparse(local_rank: int, xla: bool) -> None:

@@ -190,7 +190,8 @@ class Workers:
         lines = worker.relay.last_lines(400)
         fatal = [i for i, line in enumerate(lines) if line.startswith("Fatal Python error")]
         if fatal and status < 0:
-            lines = [*lines[: fatal[-1]][-4:], f"It {_place(lines[fatal[-1] :], 'Current thread')}."]
+            place = _place(lines[fatal[-1] :], "Current thread")
+            lines = [*lines[: fatal[-1]][-4:], f"(It {place}.)"]
         lines = own_reason() or lines
         self._on_failure(reasons.ended(self._name(worker), status, now - self._started, lines[-5:]), now)
 

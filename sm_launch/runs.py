@@ -198,8 +198,8 @@ def reserved(name: str) -> Iterator[BinaryIO]:
                 lock = locks.take(folder, patience=1)
                 break
     except OSError as error:
-        message = f"the run's folder {folder} cannot be made: {error.strerror}."
-        raise refusal(message, "Point SM_LAUNCH_HOME at a folder to write in.") from None
+        message = f"the run's folder {folder} cannot be made or locked: {error.strerror}."
+        raise refusal(message, "Point SM_LAUNCH_HOME at a folder to write in, on a file system with flock.") from None
     if not lock:
         raise _taken(name)
     try:

@@ -45,6 +45,20 @@ def test_two_hosts_start_one_worker_a_gpu(tmp_path):
     assert saved[-2:] == ["--text", "a b"]
 
 
+def test_a_script_may_end_with_its_process_group_open(tmp_path):
+    # gloo's threads still have tensors to drop as the script ends. Under plain Python that aborts the process.
+    script = """
+    import atexit, sys, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    kept = dist.group.WORLD  # as a DistributedDataParallel keeps it
+    sys.setswitchinterval(10)
+    atexit.register(lambda: [dist.all_reduce(torch.ones(1), async_op=True) and None for _ in range(500)])
+    """
+    write(tmp_path / "src" / "train.py", script)
+    (host,) = make_hosts(tmp_path, 1)
+    assert host.start(cwd=tmp_path / "src").wait() == 0, host.log
+
+
 def test_efa_settings_and_the_users_own(tmp_path):
     write(tmp_path / "src" / "run.py", PROBE)
     (host,) = make_hosts(tmp_path, 1, current_instance_type="ml.p4d.24xlarge")
