@@ -211,6 +211,21 @@ def test_a_waiting_job_says_why_and_can_be_stopped(tmp_path, cluster):
     assert cluster.field(job, "State") == "CANCELLED"
 
 
+def test_a_job_that_slurm_took_although_sbatch_timed_out_does_nothing(tmp_path, cluster, monkeypatch):
+    submit(tmp_path, "late", SLEEPER, "--set", "slurm.hold=true")
+    run_json("stop", "late")
+    taken = tmp_path / "taken"
+    lines = f'{shutil.which("sbatch")} "$@" >{taken}\necho "error: Socket timed out on send/recv operation" >&2\nexit 1'
+    write(tmp_path / "bin" / "sbatch", f"#!/bin/sh\n{lines}").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    assert "again when `sinfo` answers" in sm_launch("resume", "late").stderr
+    job = taken.read_text().strip()
+    cluster.run("scontrol", "release", job)
+    wait_until(lambda: cluster.field(job, "State") == "COMPLETED")
+    assert log_of("late") == f"sm-launch: job {job} is not this run's job, and does nothing\n"
+    assert run_json("status", "late")["status"] == "Stopped"
+
+
 @pytest.mark.parametrize(
     ("setting", "words"), [("slurm.partition=nowhere", "Invalid partition name"), ("image=ubuntu", "lacks the pyxis")]
 )

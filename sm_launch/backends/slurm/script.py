@@ -27,6 +27,11 @@ if [[ -e $note.end || -e $note.stop ]]; then
   echo 'sm-launch: this job is over; `sm-launch resume` starts another'
   exit
 fi
+# Slurm may take a job although sbatch timed out. The run has then gone on without that one.
+if [[ -s slurm/job ]] && ! grep -Eq "^$SLURM_JOB_ID(;|$)" slurm/job; then
+  echo "sm-launch: job $SLURM_JOB_ID is not this run's job, and does nothing"
+  exit
+fi
 rm -f "$note.limit" "$note.signalled"
 # The launchers watch for .limit and .stop, and then have the job save.
 trap 'touch "$note.limit"' USR1

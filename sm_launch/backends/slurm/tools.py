@@ -60,7 +60,11 @@ def submit(script: Path, options: Mapping[str, Any], secrets: Mapping[str, str],
             errors="replace",
         )
     if told.returncode:
+        # The batch script reads this, should Slurm start it after all.
+        answer.write_text("refused\n")
         fix = "Check the job keys under slurm against `sinfo` and the cluster's limits."
+        if "timed out" in told.stderr or "Unable to contact" in told.stderr:
+            fix = "Run the command again when `sinfo` answers."
         raise refusal(f"Slurm did not take the job: {_complaint(told)}.", fix)
 
 
