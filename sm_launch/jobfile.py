@@ -25,6 +25,8 @@ _PATH_KEYS = ("source_dir", "output_dir")
 
 def read_job_file(path: Path, label: str | None = None) -> tuple[dict[str, Any], dict[str, str]]:
     """The file's values, with its paths taken from its own folder, and the origin of each dotted key."""
+    if path.suffix == ".py":
+        raise refusal(f"{path} is a script, not a job file.", "Give it without -f, or in Python as script=.")
     reader = _Reader(label or str(path))
     values = reader.parse(_read_text(path), ())
     if values is None:

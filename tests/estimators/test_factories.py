@@ -286,6 +286,7 @@ def test_telemetry_is_off_without_a_defaults_file(aws, script, monkeypatch):
         ({"instnace": "x"}, "Did you mean instance"),
         ({"role": None}, "needs an execution role"),
         ({"instance_type": "ml.g5.xlarge"}, "the same setting"),
+        ({"trials": 2, "distribution": {"torch_distributed": {"enabled": True}}}, "which distribution replaces"),
         ({"script": None, "smtc": True, "transformers_version": "4.17"}, "4.21.1 or later"),
     ],
 )

@@ -117,3 +117,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}, *a{i - 
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(JobError, match=message):
         combine(write(tmp_path / "job.yaml", text), {})
+
+
+def test_a_script_is_not_taken_for_a_job_file(tmp_path):
+    with pytest.raises(JobError, match="is a script, not a job file"):
+        combine(write(tmp_path / "train.py", "print(1)"), {})
