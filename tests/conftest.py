@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import runpy
+import signal
 import tempfile
 import time
 import urllib.request
@@ -52,6 +53,8 @@ def pytest_configure(config):
     shared = functools.cache(load)
     JSONFileLoader.load_file = lambda _, path: (load if "/s3/" in path else shared)(path)
     gc.set_threshold(200_000)
+    # A shell's background job ignores SIGINT, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -214,15 +214,16 @@ def test_mistakes_are_refused_and_a_file_takes_its_format_from_its_ending(cli, t
     assert (tmp_path / "new" / "r.csv").read_text().startswith("run,status,seconds,")
 
 
-def test_time_is_summed_over_resumes_and_a_killed_attempt_ends_at_its_last_line(cli, monkeypatch):
+@pytest.mark.parametrize("latest", ["log.txt", "lock"])
+def test_time_is_summed_over_resumes_and_a_killed_attempt_ends_at_its_last_sign_of_life(cli, monkeypatch, latest):
     now = time.time()
     with monkeypatch.context() as patch:
         patch.setattr(runs.time, "time", iter([now - 9000, now - 8940, now - 5000]).__next__)
         record = rehearsed("job", "InProgress", seconds=None, options={"note": "a b"})
         record.update(status="Stopped")
         record.update(status="InProgress")
-    for name in "run.json", "log.txt":
-        os.utime(record.folder / name, (now - 4970, now - 4970))
+    for name in "run.json", "log.txt", "lock":
+        os.utime(record.folder / name, (now, now - (4970 if name == latest else 4990)))
     shown = cli("status", "job")[1]
     assert runs.load("job").run.seconds == 90
     for words in "1 min 30 s", "python train.py --note 'a b'", "sm-launch logs job", "to change":
