@@ -113,14 +113,15 @@ class Record:
     def hold(self, patience: float) -> None:
         """Take the lock, and whatever its last holder stored."""
         if not self.lock:
+            # Listed first, since taking the lock would make its file.
+            files = [self.folder / name for name in (_RECORD, LOG, locks.NAME) if (self.folder / name).exists()]
             self.lock = locks.take(self.folder, patience)
             if not self.lock:
                 raise self.still_going()
             self.reload()
             if self.jobs.since is not None:
                 # Its last holder was killed, perhaps long ago. The last sign of life is the latest write.
-                files = (self.folder / name for name in (_RECORD, LOG, locks.NAME))
-                self._stop_clock(max(path.stat().st_mtime for path in files if path.exists()))
+                self._stop_clock(max(path.stat().st_mtime for path in files))
 
     def release(self) -> None:
         if self.lock:

@@ -222,11 +222,12 @@ def test_time_is_summed_over_resumes_and_a_killed_attempt_ends_at_its_last_sign_
         record = rehearsed("job", "InProgress", seconds=None, options={"note": "a b"})
         record.update(status="Stopped")
         record.update(status="InProgress")
-    for name in "run.json", "log.txt", "lock":
+    for name in "run.json", "log.txt", latest:
+        (record.folder / name).touch()
         os.utime(record.folder / name, (now, now - (4970 if name == latest else 4990)))
     shown = cli("status", "job")[1]
     assert runs.load("job").run.seconds == 90
-    for words in "1 min 30 s", "python train.py --note 'a b'", "sm-launch logs job", "to change":
+    for words in "1 min 30 s", "python train.py --note 'a b'", "sm-launch logs job", "sm-launch resume job":
         assert words in shown
 
 
