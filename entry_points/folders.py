@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+TENSORBOARD_VARIABLE = "SM_LAUNCH_TENSORBOARD_DIR"
+
 
 def _folder(variable: str, relative: str) -> Path | None:
     """The folder that ``variable`` names, or its usual place. None outside SageMaker."""

@@ -63,7 +63,7 @@ def _supervise(job: Job, cluster: Cluster, xla: bool, failure: FailureFile) -> i
 def _prepare_environment(job: Job, cluster: Cluster, xla: bool, started_by_aws: bool) -> None:
     environment = os.environ
     under_toolkit = job.bundled or "sagemaker_pytorch_container" in environment.get("SM_FRAMEWORK_MODULE", "")
-    if under_toolkit and not started_by_aws and "SM_LAUNCH_SLURM" not in environment:
+    if under_toolkit and not started_by_aws and not cluster.on_slurm:
         # These are the toolkit's choices, not the user's, and must not outrank ours.
         for name, forced in (("NCCL_IB_DISABLE", "1"), ("NCCL_DEBUG", "WARN")):
             if environment.get(name) == forced:

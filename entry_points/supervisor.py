@@ -22,8 +22,7 @@ from .interruptions import Interruptions
 from .peers import SILENCE_SECONDS, Peers, bind
 from .reasons import Failure
 from .report import MOST_REASON, FailureFile, say
-from .rounds import STOPPED as STOPPED
-from .rounds import Round, Verdict
+from .rounds import STOPPED, Round, Verdict
 from .workers import Workers
 
 # How long the leader waits for an earlier failure than the one it has: briefly, unless that one is a consequence.

@@ -14,6 +14,7 @@ from . import trials_caches, trials_results
 from .channel import Message, number
 from .cluster import Cluster
 from .commands import Command
+from .folders import TENSORBOARD_VARIABLE
 from .interruptions import Interruptions
 from .job import Job, as_variable, read_job
 from .manifest import PACKAGE, TrialSet
@@ -22,7 +23,7 @@ from .rounds import STOPPED, Round, Verdict
 from .supervisor import Supervisor
 from .trials_files import TrialFiles
 
-_CLEARED, _TENSORBOARD = "SM_LAUNCH_CACHES_CLEARED", "SM_LAUNCH_TENSORBOARD_DIR"
+_CLEARED = "SM_LAUNCH_CACHES_CLEARED"
 _MOST_CAUSES = 3
 
 
@@ -41,7 +42,7 @@ class Trials(Round):
         self._set, self._cluster, self._failure = trials, cluster, failure
         self._leads = cluster.current == cluster.leader
         self._files = TrialFiles(trials.stamp)
-        self._tensorboard = os.environ.get(_TENSORBOARD)
+        self._tensorboard = os.environ.get(TENSORBOARD_VARIABLE)
         self._finished: list[trials_results.Result] = []
         self._number, self._began, self._resumes, self._cleared = 0, 0.0, False, False
 
@@ -125,7 +126,7 @@ class Trials(Round):
         if self._cleared:
             environment[_CLEARED] = "1"
         if self._tensorboard:
-            environment[_TENSORBOARD] = os.path.join(self._tensorboard, f"trial-{self._number}")
+            environment[TENSORBOARD_VARIABLE] = os.path.join(self._tensorboard, f"trial-{self._number}")
         if option and "SM_HPS" in environment:
             environment[f"SM_HP_{option.upper()}"] = str(self._seed)
             environment["SM_HPS"] = as_variable({**json.loads(environment["SM_HPS"]), option: self._seed})

@@ -18,9 +18,9 @@ from sagemaker.workflow.functions import Join
 from sagemaker.workflow.pipeline_context import PipelineSession
 
 from sm_launch import bundle, catalog, names
-from sm_launch.builtin import TENSORBOARD_VARIABLE
 from sm_launch.console import Console
 from sm_launch.entry_points.arguments import SCRIPT_KEY, mirror
+from sm_launch.entry_points.folders import TENSORBOARD_VARIABLE
 from sm_launch.errors import refusal
 from sm_launch.estimators import storage
 from sm_launch.estimators.images import versions
@@ -145,8 +145,9 @@ class _Launched(Framework):
     def _endpoint_choice(self) -> tuple[catalog.Image, str]:
         version = None if self.image_uri else self.framework_version
         trained_on = self.instance_type if isinstance(self.instance_type, str) else None
+        had_gpus = bool(trained_on and catalog.instance_named(trained_on).gpus)
         is_trainer = self._hyperparameters.get(SCRIPT_KEY) == TRAINER
-        return catalog.endpoint_choice(self._framework_name, version, trained_on, is_trainer)
+        return catalog.endpoint_choice(self._framework_name, version, had_gpus, is_trainer)
 
     def _checked(self, plan: Plan, check: EstimatorCheck, inputs: dict[str, Any]) -> Plan:
         """The plan for one ``fit``. It is held to the attributes as they are now, since users change them."""

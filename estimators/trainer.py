@@ -17,7 +17,7 @@ from sagemaker.core.fw_utils import validate_smdistributed
 from sagemaker.train import configs
 from sagemaker.train.model_trainer import Mode, ModelTrainer
 
-from sm_launch.builtin import TENSORBOARD_VARIABLE
+from sm_launch.entry_points.folders import TENSORBOARD_VARIABLE
 from sm_launch.errors import refusal
 from sm_launch.estimators import storage
 from sm_launch.plan import MODEL_CHANNEL, Plan

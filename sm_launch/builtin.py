@@ -15,7 +15,6 @@ from sm_launch.spec import JobSpec, make_spec
 from sm_launch.steps import zero
 
 DEFAULT_TASK = "mlm"
-TENSORBOARD_VARIABLE = "SM_LAUNCH_TENSORBOARD_DIR"
 _GENERATING_TASKS = ("causal-lm", "sft")
 _GENERATING_MODEL = "distilbert/distilgpt2"
 _DATA_WANTED = {

@@ -87,8 +87,8 @@ def serving_image(framework: Framework, trained_with: str | None) -> Image:
 
 
 def endpoint_choice(
-    framework: Framework, trained_with: str | None, trained_on: str | None, is_trainer: bool
+    framework: Framework, trained_with: str | None, had_gpus: bool, is_trainer: bool
 ) -> tuple[Image, str]:
     """The image and the default instance type for a job's endpoint. ``trained_with`` is None for a custom image."""
     image = serving_image("huggingface", None) if is_trainer else serving_image(framework, trained_with)
-    return image, "ml.g4dn.xlarge" if trained_on and instance_named(trained_on).gpus else "ml.m5.xlarge"
+    return image, "ml.g4dn.xlarge" if had_gpus else "ml.m5.xlarge"

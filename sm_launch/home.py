@@ -10,6 +10,10 @@ def home() -> Path:
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("SM_LAUNCH_HOME") or "~/.sm-launch")))
 
 
+def token_cache() -> Path:
+    return home() / "cache" / "tokens"
+
+
 def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")

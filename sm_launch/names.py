@@ -7,7 +7,9 @@ import re
 import time
 
 MOST_LENGTH = 63
+# As a bare name or an ARN, with or without a path. Anything else is refused offline.
 ROLE = re.compile(r"(arn:aws[a-z-]*:iam::(?P<account>\d{12}):role/([\w+=,.@/-]*/)?)?(?P<name>[\w+=,.@-]+)")
+ROLE_FIX = "Give its name, or an ARN such as arn:aws:iam::123456789012:role/SageMakerRole."
 
 
 def is_job_name(name: str) -> bool:

@@ -58,8 +58,7 @@ def of_times(spec: JobSpec, max_run: int) -> Iterator[Finding]:
 
 def of_account(spec: JobSpec, survey: Survey) -> Iterator[Finding]:
     if survey.role and not names.ROLE.fullmatch(survey.role):
-        fix = "Give its name, or an ARN such as arn:aws:iam::123456789012:role/SageMakerRole."
-        yield _error(f"{survey.role} is not an IAM role{spec._where('role')}.", fix)
+        yield _error(f"{survey.role} is not an IAM role{spec._where('role')}.", names.ROLE_FIX)
     if survey.region and not names.is_region(survey.region):
         yield _error(f"{survey.region} is not an AWS region{spec._where('region')}.", "Give one such as us-east-1.")
 

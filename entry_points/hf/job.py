@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sm_launch.entry_points import zero
+from sm_launch.entry_points.folders import TENSORBOARD_VARIABLE
 from sm_launch.entry_points.hf.errors import UsageError
 
 
@@ -41,7 +42,7 @@ class Job:
             output_dir=output,
             checkpoint_dir=_path("SM_LAUNCH_CHECKPOINT_DIR") or Path("checkpoints"),
             cache_dir=cache,
-            tensorboard_dir=_path("SM_LAUNCH_TENSORBOARD_DIR") or output / "tensorboard",
+            tensorboard_dir=_path(TENSORBOARD_VARIABLE) or output / "tensorboard",
             spot=os.environ.get("SM_LAUNCH_SPOT") == "1",
             static_shapes=os.environ.get("SM_LAUNCH_STATIC_SHAPES") == "1",
             zero=_path(zero.VARIABLE),

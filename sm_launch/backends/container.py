@@ -8,9 +8,9 @@ import subprocess
 from pathlib import Path
 
 from sm_launch.backends.files import unpack
-from sm_launch.builtin import TENSORBOARD_VARIABLE
+from sm_launch.entry_points.folders import TENSORBOARD_VARIABLE
 from sm_launch.entry_points.toolkit import Toolkit
-from sm_launch.home import home
+from sm_launch.home import token_cache
 from sm_launch.plan import Plan, Rehearsal, host_names
 from sm_launch.sources import data_files
 
@@ -58,7 +58,7 @@ class Container:
         if plan.task:
             # Outside the host's folder, so that event files are live and outlast a lost host, as they do in S3.
             environment.setdefault(TENSORBOARD_VARIABLE, str(self._run_folder / "output" / "tensorboard"))
-            environment.setdefault("SM_LAUNCH_CACHE_DIR", str(home() / "cache" / "tokens"))
+            environment.setdefault("SM_LAUNCH_CACHE_DIR", str(token_cache()))
         if "GPU_NUM_DEVICES" in plan.environment:
             environment["GPU_NUM_DEVICES"] = str(rehearsal.workers)
         if plan.launcher == "smtc" and not self._gpus:

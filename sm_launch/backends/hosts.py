@@ -20,7 +20,7 @@ from sm_launch.entry_points import processes
 from sm_launch.entry_points.reasons import signal_name
 from sm_launch.entry_points.relay import Relay
 from sm_launch.entry_points.report import REASON_MARK
-from sm_launch.entry_points.supervisor import STOPPED
+from sm_launch.entry_points.rounds import STOPPED
 
 # After a host has failed, the others get this long to end by themselves.
 _LINGER_SECONDS = 6.0

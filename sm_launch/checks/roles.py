@@ -9,7 +9,6 @@ from typing import Any
 from sm_launch.asking import Skipped
 from sm_launch.errors import Finding
 
-# As a bare name or an ARN, with or without a path. Anything else is refused offline.
 _ELSEWHERE = "the role is another account's"
 
 

@@ -12,12 +12,11 @@ import botocore.session
 from sm_launch import aws_config, catalog, names
 from sm_launch.errors import refusal, suggestion
 from sm_launch.estimators.images import inference_uri
-from sm_launch.names import ROLE
 from sm_launch.runs import Record
 from sm_launch.serving.contents import Contents
 from sm_launch.serving.deployment import Deployment, training_of
 
-_CODE, _GPU_INSTANCE = "/opt/ml/model/code", "ml.g4dn.xlarge"
+_CODE = "/opt/ml/model/code"
 # Graviton, Inferentia, Trainium and Gaudi need images of their own.
 _OTHER_CHIPS = re.compile(r"ml\.([cmr]\dg|inf|trn|dl1|p6e-gb)")
 
@@ -110,17 +109,15 @@ def propose(record: Record, contents: Contents, wishes: Wishes) -> Proposal:
     plan = record.plan
     is_known = plan.image and plan.image.framework == contents.framework and not plan.sagemaker.get("image_uri")
     version = plan.image.transformers or plan.image.torch if plan.image and is_known else None
-    image, instance = catalog.endpoint_choice(contents.framework, version, plan.instance, bool(plan.task))
-    if plan.slurm and plan.slurm.gpus:
-        instance = _GPU_INSTANCE
+    had_gpus = bool((nodes := plan.slurm or plan.hardware) and nodes.gpus)
+    image, instance = catalog.endpoint_choice(contents.framework, version, had_gpus, bool(plan.task))
     role = wishes.role or (record.request or {}).get("RoleArn") or plan.role or aws_config.configured_role()
     region = wishes.region or plan.region or aws_config.configured_region()
     endpoint = names.tidy(record.run.name) if wishes.name is None else wishes.name
     if not role:
         raise refusal("an endpoint needs an execution role.", "Give --role, or set SAGEMAKER_ROLE.")
-    if not ROLE.fullmatch(role):
-        fix = "Give its name, or an ARN such as arn:aws:iam::123456789012:role/SageMakerRole."
-        raise refusal(f"{role[:80]!r} is not an execution role.", fix)
+    if not names.ROLE.fullmatch(role):
+        raise refusal(f"{role[:80]!r} is not an execution role.", names.ROLE_FIX)
     if not region:
         raise refusal("no AWS region is set.", "Give --region, or set AWS_DEFAULT_REGION.")
     if not names.is_region(region):

@@ -12,7 +12,7 @@ import pytest
 from moto.sagemaker.models import sagemaker_backends
 
 from sm_launch import catalog, runs
-from sm_launch.builtin import TENSORBOARD_VARIABLE
+from sm_launch.entry_points.folders import TENSORBOARD_VARIABLE
 from tests.engines.environments import python_for
 from tests.service_model import assert_within_limits
 from tests.support import AWKWARD, ROLE, write

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterator
 from sm_launch import runs
 from sm_launch.backends.slurm import pyxis
 from sm_launch.backends.slurm.quoting import as_file_pattern, for_bash, for_sbatch
-from sm_launch.builtin import TENSORBOARD_VARIABLE
 from sm_launch.entry_points.channel import SLURM_FLAG
+from sm_launch.entry_points.folders import TENSORBOARD_VARIABLE
 from sm_launch.entry_points.report import REASON_MARK
-from sm_launch.home import home
+from sm_launch.home import home, token_cache
 from sm_launch.plan import Plan
 from sm_launch.redaction import HIDDEN, scrub
 
@@ -148,7 +148,7 @@ def _launch(plan: Plan, bundled: Collection[str]) -> Iterator[str]:
     """The lines of the command that trains."""
     assert plan.slurm
     folder, places, renamed = runs.run_folder(plan.name), dict(plan.channels), {}
-    ours = {"SM_LAUNCH_CACHE_DIR": os.environ.get("SM_LAUNCH_CACHE_DIR") or str(home() / "cache" / "tokens")}
+    ours = {"SM_LAUNCH_CACHE_DIR": os.environ.get("SM_LAUNCH_CACHE_DIR") or str(token_cache())}
     if plan.slurm.image:
         root, checkpoints, ours = pyxis.RUN, pyxis.CHECKPOINTS, {}
         places = {channel: mount.target for channel, mount in pyxis.data_mounts(plan).items()}
