@@ -89,6 +89,8 @@ class Plan(_Frozen):
     options: dict[str, str | tuple[str, ...] | None] = {}
     declared: dict[str, Declared] = {}
     environment: dict[str, str] = {}
+    # Variables whose values the job fetches itself: each one's name, and its id in Secrets Manager.
+    secrets: dict[str, str] = {}
     channels: dict[str, str] = {}
     data: dict[str, ChannelData] = {}
     compile: bool = False

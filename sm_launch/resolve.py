@@ -55,6 +55,7 @@ def resolve(spec: JobSpec, survey: Survey) -> Plan:
         options={**options, **compiling.options},
         declared=survey.facts.declared,
         environment={**compiling.environment, **_environment(spec, instance)},
+        secrets={name: secret_id for name, secret_id in spec.secrets.items() if secret_id},
         compile=spec.compile,
         channels=survey.channels,
         output_dir=survey.output_dir,

@@ -103,6 +103,7 @@ class JobSpec(_Strict):
     inputs: dict[str, Word | None] = {}
     hyperparameters: dict[str, Option] = {}
     environment: dict[str, Text | None] = {}
+    secrets: dict[str, Word | None] = {}
     smtc: bool = False
     smddp: bool = False
     compile: bool = False
@@ -167,7 +168,7 @@ class JobSpec(_Strict):
     def _check_inputs(cls, inputs: dict[str, Any]) -> dict[str, Any]:
         return _check_names(inputs, r"\w[\w.-]{0,57}", "an option's name, of up to 58 letters, digits and _.-")
 
-    @field_validator("environment")
+    @field_validator("environment", "secrets")
     @classmethod
     def _check_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
         return _check_names(variables, r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name, of letters, digits and _")

@@ -38,6 +38,8 @@ class Example(NamedTuple):
     messages: tuple[dict[str, Any], ...] = ()
     words: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
+    # The JSON schemas of the tools that a conversation may call.
+    tools: tuple[dict[str, Any], ...] = ()
 
 
 class Reader:

@@ -24,8 +24,12 @@ def own_template(tokenizer: Any) -> Any:
     return getattr(tokenizer, "chat_template", None) or tokenizer.init_kwargs.get("chat_template")
 
 
-def give_plain_template(tokenizer: Any) -> None:
+def adopt_template(tokenizer: Any) -> list[str]:
+    """Make the tokenizer that will be saved write chats as they are trained. Returns lines to say."""
+    if own_template(tokenizer):
+        return []
     tokenizer.chat_template = tokenizer.init_kwargs["chat_template"] = PLAIN_TEMPLATE
+    return ["The model has no chat template, so it gets a plain one: 'User: ...' and 'Assistant: ...'."]
 
 
 def render(tokenizer: Any, example: Example) -> tuple[str, list[tuple[int, int]]]:

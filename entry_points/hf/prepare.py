@@ -31,7 +31,7 @@ _HELD_OUT = 0.05
 _CHUNK_EXAMPLES, _CHUNK_CHARACTERS = 1000, 500_000
 _SUMMARY = "summary.json"
 # A change to any of these may change the tokens.
-_CODE = [*sorted(Path(data.__file__).parent.glob("*.py")), *(Path(str(m.__file__)) for m in (chat, corpus, encoding))]
+_CODE = [file for folder in (Path(data.__file__).parent, Path(__file__).parent) for file in sorted(folder.glob("*.py"))]
 
 
 @dataclasses.dataclass
@@ -75,7 +75,7 @@ def prepare(
         longest = sys.maxsize if context else length
         encoder = encoding.Encoder(source.tokenizer, longest, pools_last=bool(family and family.causal))
         settings = (task.name, channel, columns, length, context, encoder.pools_last, *_identity(source.tokenizer))
-        key = cache.fingerprint(settings, [*_CODE, Path(__file__), *reader.files])
+        key = cache.fingerprint(settings, [*_CODE, *reader.files])
         folder, fresh = cache.entry(
             job.cache_dir, key, lambda folder: _tokenise(reader, task, encoder, folder, context)
         )
@@ -105,9 +105,8 @@ def prepare(
         order = random.permutation(len(train))
         train, validation, of_validation = train.select(order[count:]), train.select(order[:count]), of_train
 
-    if (of_train.has_chats or of_validation.has_chats) and not chat.own_template(source.tokenizer):
-        report.say("The model has no chat template, so it gets a plain one: 'User: ...' and 'Assistant: ...'.")
-        chat.give_plain_template(source.tokenizer)
+    if of_train.has_chats or of_validation.has_chats:
+        report.say(*chat.adopt_template(source.tokenizer))
     names = [] if task.head == "vocabulary" else _names(task, source.config, of_train, of_validation, report)
 
     def examples(tokens: Corpus, summary: Summary, seed: int) -> Examples:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Callable, Iterable, Sequence
 
 from sm_launch.entry_points.data.examples import Example
-from sm_launch.entry_points.hf import encoding
+from sm_launch.entry_points.hf import encoding, sft
 from sm_launch.entry_points.hf.encoding import Encoded, Encoder
 
 
@@ -31,7 +31,7 @@ _NEXT_WORD = ("vocabulary", "causal language", "AutoModelForCausalLM", "MODEL_FO
 _ROWS = (
     Task("mlm", encoding.mlm, "vocabulary", "masked language", "AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING"),
     Task("causal-lm", encoding.causal_lm, *_NEXT_WORD, generates=True),
-    Task("sft", encoding.sft, *_NEXT_WORD, generates=True),
+    Task("sft", sft.encode, *_NEXT_WORD, generates=True),
     Task(
         "classification",
         encoding.classification,

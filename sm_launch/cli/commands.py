@@ -42,6 +42,9 @@ def _job(
     ] = None,
     hp: Annotated[list[str] | None, flag("An option for the script.", "KEY=VALUE")] = None,
     env: Annotated[list[str] | None, flag("An environment variable for the job.", "KEY=VALUE")] = None,
+    secret: Annotated[
+        list[str] | None, flag("A variable that the job reads from Secrets Manager.", "KEY=SECRET_ID", "--secret")
+    ] = None,
     smtc: Annotated[bool | None, flag("Use the SageMaker Training Compiler.")] = None,
     smddp: Annotated[bool | None, flag("Use SageMaker's data parallel library.")] = None,
     compile: Annotated[bool | None, flag("Use torch.compile.")] = None,

@@ -25,15 +25,15 @@ class Given:
     @classmethod
     def from_flags(cls, typed: dict[str, Any]) -> Given:
         flags = dict(typed)
-        presets, settings, data, inputs, hp, env, skipped = (
-            flags.pop(key) or [] for key in ("preset", "settings", "data", "inputs", "hp", "env", "skip_check")
-        )
+        repeated = ("preset", "settings", "data", "inputs", "hp", "env", "secret", "skip_check")
+        presets, settings, data, inputs, hp, env, secrets, skipped = (flags.pop(key) or [] for key in repeated)
         channels = [t if re.match(r"[^/=]+=", t) and not os.path.exists(t) else f"train={t}" for t in data]
         collections = {
             "data": dict(split_pair(text, "--data", "CHANNEL=PATH") for text in channels),
             "inputs": dict(split_pair(text, "--input", "OPTION=PATH") for text in inputs),
             "hyperparameters": dict(split_pair(text, "--hp", "KEY=VALUE") for text in hp),
             "environment": dict(split_pair(text, "--env", "KEY=VALUE") for text in env),
+            "secrets": dict(split_pair(text, "--secret", "KEY=SECRET_ID") for text in secrets),
             "skip_checks": skipped,
         }
         file = flags.pop("file")
