@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from . import folders
+from .printable import printable
 from .secrecy import own_mask
 
 # SageMaker shows this much of the failure file.
@@ -57,7 +58,7 @@ def _defused(data: bytes) -> bytes:
 
 def _quoted(text: str) -> str:
     """A reason may quote a worker's last lines, and MLPerf's parser would take the events among them twice."""
-    return text.replace(":::MLLOG", "MLLOG")
+    return printable(text).replace(":::MLLOG", "MLLOG")
 
 
 def say(text: str) -> None:

@@ -1,4 +1,4 @@
-"""What sm-launch prints. Users' text is printed as text, never read as markup."""
+"""What sm-launch prints. Users' text is printed as text, never read as markup or as a terminal's codes."""
 
 from __future__ import annotations
 
@@ -14,11 +14,37 @@ from rich.console import Console as RichConsole
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from sm_launch.entry_points.printable import CONTROL, printable
+
 # The built-in trainer's progress line.
 _STEPS = re.compile(r"\[[#-]{20}\] (\d+)/(\d+) steps(.*)")
+_CODE = re.compile(
+    r"(?P<style>\x1b\[[0-9;:]*m)"
+    # Codes that move the cursor, erase, set a title or make a link. Progress bars are full of them.
+    r"|(?P<command>\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x08+)"
+    r"|(?P<redraw>\r+\n?)"
+    rf"|{CONTROL}"
+)
+# Bold, faint, italic, underlined, reversed and the colours. Not hidden text, blinking or other fonts.
+_READABLE_STYLE = re.compile(r"\x1b\[(?:(?:[34]8;5;\d+|[34]8;2;\d+;\d+;\d+|0?[0-47]?|2[2-7]|(?:[349]|10)[0-79])[;m])+")
+_PLAIN = "\x1b[0m"
 # Work that is over sooner than this is not worth a word.
 PATIENCE_SECONDS = 3.0
 _T = TypeVar("_T")
+
+
+def readable_log(lines: str, colours: bool) -> str:
+    """A program's output with nothing that could rewrite the terminal. A colour ends with its line."""
+
+    def replace(code: re.Match[str]) -> str:
+        if code["style"] and colours and _READABLE_STYLE.fullmatch(code[0]):
+            return code[0]
+        if code["style"] or code["command"]:
+            return ""
+        return "\n" if code["redraw"] else printable(code[0])
+
+    shown = _CODE.sub(replace, lines).split("\n")
+    return "\n".join(line + _PLAIN if "\x1b" in line else line for line in shown)
 
 
 class Console:
@@ -30,10 +56,14 @@ class Console:
         self._lock = threading.Lock()
 
     def say(self, text: str = "") -> None:
-        self.log(text + "\n")
+        """Print a message. Control characters in it are spelled out."""
+        self._write(printable(text) + "\n")
 
     def log(self, lines: str) -> None:
-        """Print whole lines. On a terminal, the trainer's progress lines become one live bar."""
+        """Print whole lines of a log. On a terminal they keep their colours, and the trainer's become one live bar."""
+        self._write(readable_log(lines, colours=self._live))
+
+    def _write(self, lines: str) -> None:
         # A closed pipe, as after `| head`, must not end the job.
         with self._lock, contextlib.suppress(OSError):
             if self._live and (self._steps or _STEPS.search(lines)):
@@ -54,7 +84,7 @@ class Console:
         """A bar for moving ``size`` bytes. Call what it yields with each further count."""
         columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
         with Progress(*columns, console=self._rich, redirect_stdout=False, redirect_stderr=False) as bar:
-            task = bar.add_task(label, total=size)
+            task = bar.add_task(printable(label), total=size)
             yield lambda count: bar.advance(task, count)
 
     def counting(self, items: Iterable[_T], label: str, noun: str) -> Iterator[_T]:
@@ -69,7 +99,7 @@ class Console:
                 text = f"{label}: {count:,} {noun} so far"
                 if self._live:
                     status = status or stack.enter_context(self._rich.status(""))
-                    status.update(Text(text))
+                    status.update(Text(printable(text)))
                 else:
                     self.say(text)
                 due = time.monotonic() + (0.2 if self._live else 15)

@@ -14,6 +14,7 @@ import transformers
 
 from sm_launch.entry_points.hf import hardware
 from sm_launch.entry_points.hf.renames import eval_strategy
+from sm_launch.entry_points.printable import printable
 
 _CELLS = 20
 
@@ -45,7 +46,7 @@ class Report(transformers.TrainerCallback):
     def say(self, *lines: str) -> None:
         if self._speaks:
             for line in lines:
-                print(line, flush=True)
+                print(printable(line), flush=True)
 
     def metric(self, name: str, value: float) -> None:
         self.say(f"metric {name}={value:.4f}" if isinstance(value, float) else f"metric {name}={int(value)}")

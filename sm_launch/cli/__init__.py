@@ -7,11 +7,13 @@ import dataclasses
 import gc
 import json
 import sys
+import traceback
 
 import typer
 
 from sm_launch.cli import commands, life, presets, reporting, serving, sweeping  # noqa: F401 (each adds commands)
 from sm_launch.cli.flags import app
+from sm_launch.entry_points.printable import printable
 from sm_launch.errors import JobError, refusal
 
 REFUSED = 2
@@ -34,10 +36,10 @@ def main() -> None:
         sys.exit(130)
     except Exception as error:
         if not isinstance(error, _UsageError):
-            raise
+            sys.exit(printable(traceback.format_exc().rstrip()))
         command = getattr(getattr(error, "ctx", None), "command_path", "sm-launch")
         refused = refusal(error.format_message().rstrip(".") + ".", f"See {command} --help.")  # type: ignore[attr-defined]
-    print(refused, file=sys.stderr)
+    print(printable(str(refused)), file=sys.stderr)
     if "--json" in arguments:
         print(json.dumps({"findings": [dataclasses.asdict(finding) for finding in refused.findings]}))
     sys.exit(REFUSED)

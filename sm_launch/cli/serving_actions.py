@@ -9,6 +9,7 @@ from typing import TextIO
 
 from sm_launch import life
 from sm_launch.console import Console
+from sm_launch.entry_points.printable import printable
 from sm_launch.errors import refusal
 from sm_launch.serving import local, question
 from sm_launch.serving.worker import JSON
@@ -37,7 +38,7 @@ def predict(name: str, given: str, content_type: str | None, remote: bool, conso
         with local.loaded(life.current(name), console) as model:
             answer = model.ask(body, headers)
     if answer.status == 200:
-        print(answer.body.decode(errors="replace").rstrip("\n"), file=out)
+        print(printable(answer.body.decode(errors="replace").rstrip("\r\n")), file=out)
         return 0
     cause = " ".join(json.loads(answer.body)["error"].split()).rstrip(".")
     if answer.status < 500:

@@ -11,8 +11,9 @@ from typing import Any
 
 from sm_launch import life
 from sm_launch.backends import backend_of
-from sm_launch.console import Console
+from sm_launch.console import Console, readable_log
 from sm_launch.describe_runs import describe_all, describe_run
+from sm_launch.entry_points.printable import printable
 from sm_launch.runs import Record
 
 
@@ -46,7 +47,8 @@ def logs(name: str, follow: bool) -> int:
     def write(lines: bytes) -> None:
         nonlocal written
         written = True
-        sys.stdout.buffer.write(lines)
+        text = readable_log(lines.decode(errors="backslashreplace"), colours=sys.stdout.isatty())
+        sys.stdout.buffer.write(text.encode())
         sys.stdout.buffer.flush()
 
     try:
@@ -71,8 +73,9 @@ def _print_run(record: Record, as_json: bool) -> int:
 
 def _print(as_json: bool, data: dict[str, Any], text: str) -> int:
     encoding = sys.stdout.encoding or "utf-8"
+    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
     try:
-        print(json.dumps(data) if as_json else text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(json.dumps(data) if as_json else text, flush=True)
     except BrokenPipeError:
         _drop_output()
     return 0

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import html
 
+from sm_launch.entry_points.printable import printable
 from sm_launch.reports import plots, remarks, trial_tables
 from sm_launch.reports.rows import Row
-from sm_launch.reports.tables import cells, number_columns, printable
+from sm_launch.reports.tables import cells, number_columns
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en">

@@ -11,9 +11,9 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from sm_launch.entry_points.printable import printable
 from sm_launch.reports.measures import Curve
 from sm_launch.reports.rows import Row
-from sm_launch.reports.tables import printable
 
 MOST_POINTS = 400
 _LONGEST_LABEL = 70

@@ -9,19 +9,15 @@ import re
 from typing import Any
 
 from sm_launch.describe_runs import duration
+from sm_launch.entry_points.printable import printable
 from sm_launch.money import dollars
 from sm_launch.reports import remarks, trial_tables
 from sm_launch.reports.rows import Row
 
 _NUMBERS = "Time", "Epochs", "Samples/s", "Lowest validation loss", "Best epoch", "Cost"
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 # An underscore within a word means nothing to Markdown.
 _MARKUP = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def as_data(row: Row) -> dict[str, Any]:
@@ -118,4 +114,4 @@ def _csv_cell(value: Any) -> Any:
 
 def _markdown(text: str) -> str:
     text = _MARKUP.sub(r"\\\g<0>", html.escape(printable(text), quote=False))
-    return re.sub(r"\r\n?|\n", "<br>", text)
+    return re.sub(r"\r?\n", "<br>", text)
