@@ -43,8 +43,16 @@ _USUAL = {
         "prompt": ("prompt question instruction query problem", "input inputs input_text source"),
         "input": ("input context",),
         "completion": ("completion answer output response", "solution target targets target_text output_text reply"),
+        "system": ("system system_prompt system_message system_instruction",),
+        "history": ("history",),
+        "tools": ("tools", "functions"),
+        "template_options": ("chat_template_kwargs",),
     }.items()
 }
+# A file with one of these columns holds conversations, even if it gives each as a prompt and a completion.
+CHAT_ROLES = ("system", "history", "tools", "template_options")
+# What one row may have and the next may lack.
+OPTIONAL_ROLES = ("input", *CHAT_ROLES)
 _ROLES = {
     "mlm": ("corpus",),
     "causal-lm": ("corpus",),
@@ -58,6 +66,13 @@ _OPTIONS = {
     "prompt": "prompt_column",
     "completion": "completion_column",
 }
+_NOUNS = {
+    "corpus": "text",
+    "input": "end of the prompt",
+    "system": "system prompt",
+    "history": "earlier turns",
+    "template_options": "chat template's options",
+}
 _PAIRS = [
     frozenset(pair.split())
     for pair in (
@@ -70,6 +85,10 @@ _PAIRS = [
 def plain(name: object) -> str:
     """A column's name without the differences of case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().strip("\ufeff\u200b").casefold())
+
+
+def is_usual(role: str, name: str) -> bool:
+    return bool(_usual(role, [name]))
 
 
 class Picker:
@@ -88,11 +107,17 @@ class Picker:
 
     def pick(self, where: str, names: Sequence[str]) -> list[int]:
         """The positions of the columns to read, in the order of ``roles``."""
-        picked = self._for_sft(where, names) if self.task == "sft" else self._each(where, names, _ROLES[self.task])
+        if self.task == "sft":
+            picked = self._for_sft(where, names)
+            picked.update(self._beside(where, names, picked))
+        else:
+            picked = self._each(where, names, _ROLES[self.task])
         self.roles = tuple(picked)
         taken = " and ".join(f"{shown(names[at].strip())} as the {_noun(role)}" for role, at in picked.items())
         rest = [name.strip() for at, name in enumerate(names) if at not in picked.values() and name.strip()]
         self._notes.say(f"Took the column {taken}{f', and did not use {listed(rest, 8)}' if rest else ''}.")
+        if "prompt" in picked and any(role in picked for role in CHAT_ROLES):
+            self._notes.say("Those columns make each row a chat, so ask the trained model with messages.")
         return list(picked.values())
 
     def _for_sft(self, where: str, names: Sequence[str]) -> dict[str, int]:
@@ -107,11 +132,25 @@ class Picker:
                 cause = "both a conversation and a prompt" if chat else "no column with a usual name for sft"
                 fix = "Set --hp prompt_column=NAME --hp completion_column=NAME, or --hp text_column=NAME for chat."
                 raise _doubt(where, cause, names, fix)
-        picked = self._each(where, names, ("prompt", "completion"))
-        extra = _usual("input", names, set(picked.values()))
-        if extra and plain(names[picked["prompt"]]) in ("instruction", "question"):
-            picked["input"] = extra[0]
-        return picked
+        return self._each(where, names, ("prompt", "completion"))
+
+    def _beside(self, where: str, names: Sequence[str], picked: dict[str, int]) -> dict[str, int]:
+        """The other columns that belong to a prompt or to its answer."""
+        if "messages" in picked:
+            roles = ["system", "tools", "template_options"]
+        elif plain(names[picked["prompt"]]) in ("instruction", "question", "query", "problem"):
+            roles = list(OPTIONAL_ROLES)
+        else:
+            roles = list(CHAT_ROLES)
+        beside = {}
+        for role in roles:
+            found = _usual(role, names, set(picked.values()))
+            if len(found) > 1:
+                cause = f"several columns that could be the {_noun(role)} ({listed(names[at] for at in found)})"
+                raise _doubt(where, cause, names, "Join them in one column, or rename those that are not meant.")
+            if found:
+                beside[role] = found[0]
+        return beside
 
     def _each(self, where: str, names: Sequence[str], roles: Sequence[str]) -> dict[str, int]:
         picked = {role: self._find(where, names, role) for role in roles if self._named(role)}
@@ -162,7 +201,7 @@ def _option(role: str) -> str:
 
 
 def _noun(role: str) -> str:
-    return {"corpus": "text", "input": "end of the prompt"}.get(role, role)
+    return _NOUNS.get(role, role)
 
 
 def _doubt(where: str, cause: str, names: Sequence[str], fix: str) -> DataError:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 from sm_launch.entry_points.data import TASKS, DataError, conll, delimited, excel, json_records, parquet
-from sm_launch.entry_points.data.chat import as_messages, is_answered
-from sm_launch.entry_points.data.columns import Columns, Picker, Rows, plain
+from sm_launch.entry_points.data.chat import as_chat, holds_messages
+from sm_launch.entry_points.data.columns import CHAT_ROLES, Columns, Picker, Rows, plain
 from sm_launch.entry_points.data.decoding import head, lines
 from sm_launch.entry_points.data.files import data_files, form_of, suffix_of
 from sm_launch.entry_points.data.notes import Notes, shown
@@ -40,6 +40,8 @@ class Example(NamedTuple):
     tags: tuple[str, ...] = ()
     # The JSON schemas of the tools that a conversation may call.
     tools: tuple[dict[str, Any], ...] = ()
+    # Keywords for the chat template, such as enable_thinking.
+    template_options: Mapping[str, Any] = {}
 
 
 class Reader:
@@ -86,7 +88,7 @@ class Reader:
 
     @property
     def _lack(self) -> str:
-        return "empty text (no prompt or no answer)" if self.task == "sft" else "empty text"
+        return "empty text (an empty prompt, message or answer)" if self.task == "sft" else "empty text"
 
     def _read(self, file: Path, notes: Notes) -> Iterator[tuple[str, Example | None]]:
         picker = Picker(self.task, self.columns, notes)
@@ -97,6 +99,9 @@ class Reader:
                 if line:
                     where = f"{prefix}{number}"
                     yield where, Example(where, line)
+        elif self.task == "sft":
+            for where, values in read(file, picker, notes):
+                yield where, _instructed(where, dict(zip(picker.roles, values)))
         else:
             for where, values in read(file, picker, notes):
                 yield where, _BUILDERS[picker.roles[0]](where, values, notes)
@@ -179,20 +184,19 @@ def _tagged(where: str, values: Sequence[Any], notes: Notes) -> Example | None:
     return Example(where, words=tuple(words), tags=tuple(tags))
 
 
-def _conversation(where: str, values: Sequence[Any], notes: Notes) -> Example | None:
-    messages = as_messages(values[0], where)
-    return Example(where, messages=messages) if is_answered(messages) else None
-
-
-def _prompted(where: str, values: Sequence[Any], notes: Notes) -> Example | None:
-    if isinstance(values[0], list):  # TRL's conversational prompt and completion
-        answer = values[1] if isinstance(values[1], list) else [{"role": "assistant", "content": values[1]}]
-        return _conversation(where, [values[0] + answer], notes) if is_answered(as_messages(answer, where)) else None
-    prompt, completion = as_text(values[0], where, "prompt"), as_text(values[1], where, "completion")
-    extra = as_text(values[2], where, "input") if len(values) > 2 else ""
+def _instructed(where: str, row: dict[str, Any]) -> Example | None:
+    """``row`` has the values by their columns' roles."""
+    extra = as_text(row.get("input"), where, "input")
     if extra.strip():
-        prompt = f"{prompt}\n\n{extra}" if prompt.strip() else extra
+        prompt = as_text(row["prompt"], where, "prompt")
+        row["prompt"] = f"{prompt}\n\n{extra}" if prompt.strip() else extra
+    if any(role in row for role in ("messages", *CHAT_ROLES)) or holds_messages(row["prompt"]):
+        chat = as_chat(row, where)
+        if chat is None:
+            return None
+        return Example(where, messages=chat.messages, tools=chat.tools, template_options=chat.template_options)
+    prompt, completion = as_text(row["prompt"], where, "prompt"), as_text(row["completion"], where, "completion")
     return Example(where, prompt, completion=completion) if prompt.strip() and completion.strip() else None
 
 
-_BUILDERS = {"corpus": _corpus, "text": _classified, "tokens": _tagged, "messages": _conversation, "prompt": _prompted}
+_BUILDERS = {"corpus": _corpus, "text": _classified, "tokens": _tagged}

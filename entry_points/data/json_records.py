@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Iterator, Tuple
 
 from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.columns import Picker, Rows, plain
+from sm_launch.entry_points.data.columns import OPTIONAL_ROLES, Picker, Rows, is_usual, plain
 from sm_launch.entry_points.data.decoding import lines, pieces
 from sm_launch.entry_points.data.json_scanner import DECODER, Scanner, invalid
 from sm_launch.entry_points.data.notes import Notes, listed, shown
@@ -18,15 +18,21 @@ _SAMPLED = 20
 
 
 def rows(file: Path, picker: Picker, notes: Notes) -> Rows:
-    found = _from_lines(file) if _is_json_lines(file) else _from_document(file, picker, notes)
-    records = ((where, _fields(where, record)) for where, record in found if record not in (None, {}, []))
+    records = _records(file, picker, notes)
     sample = list(islice(records, _SAMPLED))
     if not sample:
         return
     names = list(sample[0][1])
-    for _, record in sample[1:]:
-        seen = set(map(plain, names))
-        names += [name for name in record if plain(name) not in seen]
+    later = [name for _, record in sample[1:] for name in record]
+    if picker.task == "sft" and len(sample) == _SAMPLED:
+        # The first record with tools or a system prompt may be the file's last.
+        everywhere = {name: None for _, record in _records(file, picker, notes) for name in record}
+        later += [name for name in everywhere if any(is_usual(role, name) for role in OPTIONAL_ROLES)]
+    seen = set(map(plain, names))
+    for name in later:
+        if plain(name) not in seen:
+            seen.add(plain(name))
+            names.append(name)
     keys = [names[at] for at in picker.pick(sample[0][0], names)]
     for where, record in chain(sample, records):
         try:
@@ -34,6 +40,11 @@ def rows(file: Path, picker: Picker, notes: Notes) -> Rows:
         except KeyError:
             values = [_loosely(where, record, key, role) for key, role in zip(keys, picker.roles)]
         yield where, values
+
+
+def _records(file: Path, picker: Picker, notes: Notes) -> Records:
+    found = _from_lines(file) if _is_json_lines(file) else _from_document(file, picker, notes)
+    return ((where, _fields(where, record)) for where, record in found if record not in (None, {}, []))
 
 
 def _fields(where: str, record: Any) -> dict[str, Any]:
@@ -50,9 +61,9 @@ def _fields(where: str, record: Any) -> dict[str, Any]:
 
 def _loosely(where: str, record: dict[str, Any], key: str, role: str) -> Any:
     for name, value in record.items():
-        if plain(name) == plain(key):
+        if plain(name) == plain(key) or (role in OPTIONAL_ROLES and is_usual(role, name)):
             return value
-    if role != "input":
+    if role not in OPTIONAL_ROLES:
         raise DataError(f"{where} has no key {shown(key)}, only {listed(record)}. Add it, or remove the record.")
     return None
 

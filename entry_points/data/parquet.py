@@ -12,6 +12,7 @@ from sm_launch.entry_points.data.columns import Picker, Rows
 from sm_launch.entry_points.data.decoding import seekable
 from sm_launch.entry_points.data.notes import Notes
 from sm_launch.entry_points.data.packages import load, one_line
+from sm_launch.entry_points.data.values import without_nulls
 
 _BATCH = 256
 
@@ -31,12 +32,19 @@ def rows(file: Path, picker: Picker, notes: Notes) -> Rows:
                 for values in zip(*columns):
                     number += 1
                     where = f"{file}, row {number}"
-                    yield where, [_named(value, known, where) for value, known in zip(values, classes)]
+                    yield where, [_named(_as_written(value), known, where) for value, known in zip(values, classes)]
     except (arrow.ArrowException, OSError, EOFError, zlib.error, UnicodeError) as error:
         after = f" after row {number}" if number else ""
         raise DataError(
             f"{file} cannot be read as Parquet{after}: {one_line(error)}. Replace the file with a whole copy."
         ) from error
+
+
+def _as_written(value: Any) -> Any:
+    """Parquet gives each mapping, as null, every key that any has. A message needs its own keys, so they stay."""
+    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+        return value
+    return [{key: without_nulls(part) for key, part in (item or {}).items()} for item in value]
 
 
 def _class_names(metadata: dict[bytes, bytes] | None, column: str) -> list[str] | None:

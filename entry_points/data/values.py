@@ -7,7 +7,7 @@ import json
 import re
 import unicodedata
 import warnings
-from typing import Any
+from typing import Any, Container
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.decoding import MAX_LINE
@@ -63,12 +63,32 @@ def as_list(value: Any, where: str, what: str) -> list[Any]:
         return _literal(text, where, what)
 
 
-def _literal(text: str, where: str, what: str) -> list[Any]:
-    problem = DataError(f"{where} has {shown(text)} as its {what}, which is not a whole list. Write it as JSON.")
+def as_structure(value: Any, where: str, what: str) -> Any:
+    """A list or a mapping, also as JSON or Python prints it. None for an empty cell."""
+    if isinstance(value, (list, dict)):
+        return value
+    text = as_text(value, where, what).strip()
+    if not text:
+        return None
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return _literal(text, where, what, "valid JSON")
+
+
+def without_nulls(value: Any, kept: Container[str] = ()) -> Any:
+    """The value with no mapping in it holding None, except under the keys ``kept``."""
+    if isinstance(value, dict):
+        return {key: without_nulls(part, kept) for key, part in value.items() if part is not None or key in kept}
+    return [without_nulls(part, kept) for part in value] if isinstance(value, list) else value
+
+
+def _literal(text: str, where: str, what: str, wanted: str = "a whole list") -> Any:
+    problem = DataError(f"{where} has {shown(text)} as its {what}, which is not {wanted}. Write it as JSON.")
     if len(text) > _MAX_LITERAL:
         raise problem
     # NumPy prints no commas, and Python would join the neighbouring strings into one.
-    if not _STRING.sub("", text[1:-1]).strip():
+    if text.startswith("[") and text.endswith("]") and not _STRING.sub("", text[1:-1]).strip():
         text = f"[{','.join(_STRING.findall(text))}]"
     try:
         with warnings.catch_warnings():
@@ -76,7 +96,7 @@ def _literal(text: str, where: str, what: str) -> list[Any]:
             items = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise problem from None
-    if not isinstance(items, list) or ... in items:
+    if not isinstance(items, (list, dict)) or ... in items:
         raise problem
     return items
 

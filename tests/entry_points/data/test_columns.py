@@ -7,6 +7,7 @@ from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.labels import label_names
 
 CHAT = ({"role": "user", "content": "Hi "}, {"role": "assistant", "content": " Yes"})
+ADD = {"name": "add", "arguments": {"a": 1}}
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_conversations(read, record):
 
 
 def test_a_tool_call_is_an_answer_and_silence_is_not(read, parquet):
-    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": ADD}]}
     reader = read("a.parquet", parquet({"turns": [[CHAT[0], call], [CHAT[0]], None]}), "sft", text_column="turns")
     assert (reader.examples[0].messages, reader.count, reader.dropped) == ((CHAT[0], call), 1, 2)
 
