@@ -73,12 +73,15 @@ def missing_checkpoint(plan: Plan, spec: JobSpec) -> list[Finding]:
     return [Finding("warning", message, fix, "options")]
 
 
-def with_requirements(plan: Plan, file_names: Sequence[str] | None) -> Plan:
-    """The plan with what its container has to install to read these files, or with None, any files."""
+def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: bool = False) -> Plan:
+    """The plan with what its container has to install to read these files, or with None, any files.
+
+    If the data ``is_read`` whole on this machine, the job has no encoding left to guess.
+    """
     image = plan.image
     if not (plan.task and image):
         return plan
-    from sm_launch.entry_points.data.packages import packages_for
+    from sm_launch.entry_points.data.packages import guessing_packages, packages_for
 
     python = (3, int(image.python.removeprefix("py3")))
     if "image_uri" in plan.sagemaker:
@@ -87,6 +90,8 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None) -> Plan:
     else:
         lines = [*requirements(image.torch, image.transformers), *packages_for(file_names, python)]
         lines += tensorboard_requirements(image.torch, image.transformers)
+        if not (is_read or plan.options.get("encoding")):
+            lines += guessing_packages(python)
     lines += [*extras.requirements(plan.options, image.torch), *zero.requirements(plan)]
     if plan.task == "sft":
         lines.append("jinja2>=3.1")  # for chat templates

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sm_launch import builtin, downloads, s3_sample
+from sm_launch import builtin, bundle, downloads, s3_sample
 from sm_launch.console import Console
-from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data import DataError, charsets
 from sm_launch.entry_points.data.examples import Columns, Reader
+from sm_launch.entry_points.data.files import holds_split
 from sm_launch.entry_points.data.labels import label_names
+from sm_launch.entry_points.data.splits import splits_named
 from sm_launch.errors import Finding, JobError
 from sm_launch.plan import ChannelData, Plan
 from sm_launch.sources import data_files
 
 CHANNELS = ("train", "validation")
 _LABELLED_TASKS = ("classification", "token-classification")
+_GUESSES = f"{bundle.PACKAGE}/data/{charsets.CHECKED}"
 _BRIEF_BYTES = 8 << 20
 _NOT_READ = "Not checked: data in S3 is read only when the job is submitted or by check --online, if S3 answers."
 
@@ -36,6 +40,10 @@ class _Reading:
     # None where they are not known.
     file_names: tuple[str, ...] | None = None
     is_whole: bool = False
+    holds_validation: bool = False
+    # Where the files really are, if on this machine.
+    local_files: frozenset[Path] = frozenset()
+    guesses: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 class DataCheck:
@@ -57,11 +65,14 @@ class DataCheck:
         chosen: dict[str, Any] = {each.name: given.get(each.name) for each in dataclasses.fields(Columns)}
         for key, value in chosen.items():
             if isinstance(value, tuple):
-                raise JobError(Finding("error", f"the option {key} is a list.", "Give it one column's name."))
+                raise JobError(Finding("error", f"the option {key} is a list.", "Give it one value."))
         columns, readings = Columns(**chosen), {}
         try:
             for channel in (name for name in CHANNELS if name in places and (not briefly or _is_small(places[name]))):
                 readings[channel] = self._channel(places[channel], plan.task, columns, channel, s3)
+            if "validation" not in places and readings.get("train", _Reading()).holds_validation:
+                readings["validation"] = self._channel(places["train"], plan.task, columns, "validation", s3)
+            _refuse_overlap(readings)
             label_warnings = _label_warnings(plan.task, readings)
         except DataError as error:
             raise JobError(_finding("error", str(error))) from None
@@ -72,7 +83,11 @@ class DataCheck:
         warnings = (*plan.warnings, *(each for r in readings.values() for each in r.warnings), *label_warnings)
         are_known = readings and all(reading.file_names is not None for reading in readings.values())
         names = [name for reading in readings.values() for name in reading.file_names or ()] if are_known else None
-        return builtin.with_requirements(plan.model_copy(update={"data": data, "warnings": warnings}), names)
+        generated = {name: text for name, text in plan.generated.items() if name != _GUESSES}
+        if guesses := {key: name for reading in readings.values() for key, name in reading.guesses.items()}:
+            generated[_GUESSES] = json.dumps(guesses)
+        plan = plan.model_copy(update={"data": data, "warnings": warnings, "generated": generated})
+        return builtin.with_requirements(plan, names, bool(readings) and all(r.is_whole for r in readings.values()))
 
     def _channel(self, place: Any, task: str, columns: Columns, channel: str, s3: Any) -> _Reading:
         if not isinstance(place, str):
@@ -81,25 +96,37 @@ class DataCheck:
             return _Reading(notes=("Not checked: it is downloaded only when the job starts.",))
         if place.startswith("s3://"):
             return self._from_s3(place, task, columns, channel, s3) if s3 else _Reading(notes=(_NOT_READ,))
-        files = tuple(
-            (name, (s := path.stat()).st_size, s.st_mtime_ns) for name, path in data_files(Path(place)).items()
-        )
-        key = (place, task, dataclasses.astuple(columns), files)
+        shipped = data_files(Path(place))
+        files = tuple((name, (s := path.stat()).st_size, s.st_mtime_ns) for name, path in shipped.items())
+        key = (place, task, channel, dataclasses.astuple(columns), files)
         if key not in self._read_before:
-            self._read_before[key] = self._read(Path(place), task, columns, channel)
+            reading = self._read(Path(place), set(shipped.values()), task, columns, channel)
+            if channel == "train" and os.path.isdir(place):
+                _refuse_lone_test_file(place, reading.file_names or ())
+            self._read_before[key] = reading
         return self._read_before[key]
 
-    def _read(self, path: Path, task: str, columns: Columns, channel: str) -> _Reading:
-        reader = Reader(path, task, columns, channel)
+    def _read(self, path: Path, only: set[Path] | None, task: str, columns: Columns, channel: str) -> _Reading:
+        reader = Reader(path, task, columns, channel, only)
         for _ in self._console.counting(reader, f"Reading the {channel} data (nothing was submitted yet)", "examples"):
             pass
-        names = tuple(Path(file).name for file in reader.files)
-        return _Reading(reader.count, reader.dropped, reader.labels, tuple(reader.notes), (), names, is_whole=True)
+        return _Reading(
+            reader.count,
+            reader.dropped,
+            reader.labels,
+            notes=tuple(note for note in reader.notes if note not in reader.warnings),
+            warnings=tuple(_finding("warning", text) for text in reader.warnings),
+            file_names=tuple(file.name for file in reader.files),
+            is_whole=True,
+            holds_validation=holds_split(path, "validation", only),
+            local_files=frozenset(file.resolve() for file in reader.files),
+            guesses=reader.guesses,
+        )
 
     def _from_s3(self, uri: str, task: str, columns: Columns, channel: str, s3: Any) -> _Reading:
         with tempfile.TemporaryDirectory(prefix="sm-launch-data-") as scratch:
             try:
-                copy = s3_sample.download(s3, uri, Path(scratch), self._console)
+                copy = s3_sample.download(s3, uri, channel, Path(scratch), self._console)
             except s3_sample.Unreadable as error:
                 return _Reading(notes=(f"Not checked: {error}. The job reads it with its own role.",))
             except s3_sample.Missing as error:  # the check of the account reports it
@@ -111,14 +138,38 @@ class DataCheck:
             reading = _Reading()
             try:
                 if copy.whole or copy.cut or not copy.left_out:
-                    reading = self._read(Path(scratch), task, columns, channel)
+                    reading = self._read(Path(scratch), None, task, columns, channel)
             except DataError as error:
                 if not copy.left_out or any(name in str(error) for name in copy.whole):
                     raise DataError(in_s3(str(error))) from None
                 # The fault may lie in where the download ended.
                 reading = _Reading(warnings=(_finding("warning", f"in the part that was read, {in_s3(str(error))}"),))
         notes = (*map(in_s3, reading.notes), *filter(None, [copy.left_out]))
-        return dataclasses.replace(reading, notes=notes, file_names=copy.names, is_whole=not copy.left_out)
+        return dataclasses.replace(
+            reading,
+            notes=notes,
+            warnings=tuple(dataclasses.replace(each, message=in_s3(each.message)) for each in reading.warnings),
+            file_names=copy.names,
+            is_whole=not copy.left_out,
+            holds_validation=copy.holds_validation,
+            local_files=frozenset(),
+        )
+
+
+def _refuse_lone_test_file(folder: str, names: Sequence[str]) -> None:
+    """The job cannot tell this folder from a file that the user named, since each arrives as a folder."""
+    if len(names) == 1 and splits_named(names[0]) == ["test"]:
+        raise DataError(f"{folder} holds only {names[0]}, and a test file is not trained on. Add the training file.")
+
+
+def _refuse_overlap(readings: Mapping[str, _Reading]) -> None:
+    """The very same data for both is the user's choice. A validation file within the training folder is a slip."""
+    train, validation = (readings.get(channel, _Reading()).local_files for channel in CHANNELS)
+    if train != validation and train & validation:
+        raise DataError(
+            f"{min(train & validation)} is in both the train and the validation channel, so the scores would be of "
+            "trained rows. Move it out of the training folder, or put validation in its name."
+        )
 
 
 def _is_small(place: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -14,6 +13,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from sm_launch.console import Console
+from sm_launch.entry_points.data.charsets import decode
 from sm_launch.errors import JobError, refusal
 
 MOST_BYTES = 256 * 1024
@@ -170,14 +171,15 @@ def _read_text(path: Path) -> str:
         raise refusal(f"the job file {path} cannot be read: {error.strerror}.", "Check the path after -f.") from None
     if len(data) > MOST_BYTES:
         raise refusal(f"the job file {path} is over {MOST_BYTES // 1024} KiB.", "Move large values into data files.")
-    for encoding in (
-        ("utf-16",) if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else ("utf-8-sig", "cp1252")
-    ):
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise refusal(f"the job file {path} is not text.", "Save it as UTF-8.")
+    text, charset = decode(data)
+    if "\ufffd" in text:
+        raise refusal(f"the job file {path} is not text, or is damaged.", "Save it as UTF-8.")
+    if charset.is_guess:
+        Console().say(
+            f"warning: guessed the encoding {charset.name} for the job file {path}, where a line reads "
+            f"{charset.line!r}. If that is not what the file says, save it as UTF-8."
+        )
+    return text
 
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:

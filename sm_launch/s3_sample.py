@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import io
 import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from typing import Any
 
 from sm_launch.console import Console
 from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.files import data_files
+from sm_launch.entry_points.data.charsets import charset_of
+from sm_launch.entry_points.data.files import data_files, holds_split
 
 # For each channel.
 MOST_BYTES = 64 << 20
@@ -40,10 +41,12 @@ class Copy:
     cut: str | None
     # A sentence on what was not fetched, if anything.
     left_out: str | None
+    # Whether some of the files at the location are named as its validation split.
+    holds_validation: bool
 
 
-def download(s3: Any, uri: str, folder: Path, console: Console) -> Copy:
-    """Fetch the files that fit the limits. If a file of lines is too large for them, fetch its beginning."""
+def download(s3: Any, uri: str, channel: str, folder: Path, console: Console) -> Copy:
+    """Fetch the channel's files that fit the limits. If a file of lines is too large for them, fetch its beginning."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     bucket, _, prefix = uri.removeprefix("s3://").partition("/")
@@ -52,7 +55,8 @@ def download(s3: Any, uri: str, folder: Path, console: Console) -> Copy:
         sizes, is_all = _list(s3, bucket, prefix, base)
         if not sizes:
             raise Missing(f"there are no files at {uri}")
-        sizes = {name: sizes[name] for name in _data_among(sizes, folder, f"s3://{bucket}/{base}")}
+        names, holds_validation = _data_among(sizes, channel, folder, f"s3://{bucket}/{base}")
+        sizes = {name: sizes[name] for name in names}
         wanted, cut = _choose(sizes)
         with console.transfer(f"checking {uri}", sum(wanted.values())) as advance:
             for name, size in wanted.items():
@@ -75,7 +79,7 @@ def download(s3: Any, uri: str, folder: Path, console: Console) -> Copy:
             f"{len(wanted)} of {over}{len(sizes):,} files, were checked: the limit is {MOST_BYTES >> 20} MiB and "
             f"{MOST_FILES} files. The job checks the rest, and the labels."
         )
-    return Copy(f"s3://{bucket}/{base}", tuple(sizes) if is_all else None, whole, cut, left_out)
+    return Copy(f"s3://{bucket}/{base}", tuple(sizes) if is_all else None, whole, cut, left_out, holds_validation)
 
 
 def _list(s3: Any, bucket: str, prefix: str, base: str) -> tuple[dict[str, int], bool]:
@@ -89,20 +93,23 @@ def _list(s3: Any, bucket: str, prefix: str, base: str) -> tuple[dict[str, int],
     return sizes, True
 
 
-def _data_among(names: Iterable[str], folder: Path, base: str) -> list[str]:
-    """The files that the readers would read. They judge by name, so empty files in ``folder`` stand in for all."""
+def _data_among(names: Iterable[str], channel: str, folder: Path, base: str) -> tuple[list[str], bool]:
+    """The files that the readers would read, and whether there is a validation split.
+
+    The readers judge by name, so empty files in ``folder`` stand in for all.
+    """
     for name in names:
         # A key such as ../x would land outside the folder.
         if posixpath.normpath(f"/{name.lstrip('/')}") == f"/{name}":
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).touch()
     try:
-        data, _ = data_files(folder)
+        data, holds_validation = data_files(folder, channel).files, holds_split(folder, "validation")
     except DataError as error:
-        raise DataError(str(error).replace(f"{folder}/", base)) from None
+        raise DataError(str(error).replace(f"{folder}/", base).replace(str(folder), base)) from None
     for file in data:
         file.unlink()
-    return [file.relative_to(folder).as_posix() for file in data]
+    return [file.relative_to(folder).as_posix() for file in data], holds_validation
 
 
 def _choose(sizes: dict[str, int]) -> tuple[dict[str, int], str | None]:
@@ -120,7 +127,10 @@ def _choose(sizes: dict[str, int]) -> tuple[dict[str, int], str | None]:
 
 
 def _whole_lines(content: bytes) -> bytes:
-    end = content.rfind(b"\n") + 1
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        end = min(end + end % 2, len(content) // 2 * 2)
-    return content[:end]
+    """The beginning of a file without its last line, which the download cut, perhaps inside a character."""
+    head, feed, _ = content.rpartition(b"\n")
+    name = charset_of(io.BytesIO(head + feed)).name
+    if not name.startswith(("utf-16", "utf-32")):
+        return head + feed
+    text, feed_of_text, _ = content.decode(name, "ignore").rpartition("\n")
+    return (text + feed_of_text).encode(name)

@@ -19,8 +19,8 @@ _ROLES.update(dict.fromkeys(("function", "observation", "function_response", "to
 # ShareGPT gives a call a turn of its own, with the call as its text.
 _CALLING_ROLES = ("function_call", "tool_call")
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
-_REASONING = ("reasoning_content", "thinking", "reasoning")
-_BODIES = ("content", "tool_calls", "function_call", *_REASONING)
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_BODIES = ("content", "tool_calls", "function_call", *REASONING_KEYS)
 # Other trainers' spellings of OpenAI's weight.
 _WEIGHTS = ("weight", "loss", "train", "training")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")

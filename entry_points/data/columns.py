@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Iterator, Sequence, Tuple
 
 from sm_launch.entry_points.data import DataError
@@ -15,12 +15,16 @@ Rows = Iterator[Tuple[str, Sequence[Any]]]
 
 @dataclass(frozen=True)
 class Columns:
-    """The user's options. For chat, ``text_column`` names the messages; for tagging, the tokens."""
+    """The user's options for reading. For chat, ``text_column`` names the messages; for tagging, the tokens."""
 
     text_column: str | None = None
     label_column: str | None = None
     prompt_column: str | None = None
     completion_column: str | None = None
+    # Of files that are not UTF-8.
+    encoding: str | None = None
+    # What the label -1 means: one of labels.MINUS_ONE.
+    minus_one: str | None = None
 
 
 _TEXT = (
@@ -94,13 +98,14 @@ def is_usual(role: str, name: str) -> bool:
 class Picker:
     """Picks one file's columns. Afterwards ``roles`` says what each picked column is."""
 
-    def __init__(self, task: str, columns: Columns, notes: Notes) -> None:
+    def __init__(self, task: str, columns: Columns, notes: Notes, channel: str = "train") -> None:
         self.task = task
+        self.channel = channel
         self.columns = columns
         self.roles: tuple[str, ...] = ()
         self._notes = notes
         self._known = {name for role in _ROLES[task] for group in _USUAL[role] for name in group}
-        self._known.update(plain(name) for name in astuple(columns) if name)
+        self._known.update(plain(name) for key, name in asdict(columns).items() if name and key.endswith("_column"))
 
     def knows(self, name: object) -> bool:
         return isinstance(name, str) and len(name) < 200 and plain(name) in self._known

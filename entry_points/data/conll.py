@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.columns import Picker, Rows, plain
-from sm_launch.entry_points.data.decoding import lines
+from sm_launch.entry_points.data.decoding import DataFile, lines
 from sm_launch.entry_points.data.notes import Notes, listed, shown
 
 MAX_WORDS = 100_000
@@ -22,7 +21,7 @@ class _Layout(NamedTuple):
     header: int  # the number of the line that names the columns, or 0
 
 
-def rows(file: Path, picker: Picker, notes: Notes) -> Rows:
+def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
     layout = _layout(file, picker)
     if layout is None:
         return
@@ -75,7 +74,7 @@ def _is_comment(line: str, cells: list[str], layout: _Layout) -> bool:
     return "\t" not in line and ("=" in cells or not _TAG.fullmatch(cells[layout.tag]))
 
 
-def _layout(file: Path, picker: Picker) -> _Layout | None:
+def _layout(file: DataFile, picker: Picker) -> _Layout | None:
     sample = []
     for number, line in enumerate(lines(file), 1):
         cells = _cells(line)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import csv
 import re
 from itertools import islice
-from pathlib import Path
 from typing import Any, Iterable, Iterator
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.columns import Picker, Rows
-from sm_launch.entry_points.data.decoding import MAX_LINE, head, lines
+from sm_launch.entry_points.data.decoding import MAX_LINE, DataFile, head, lines
 from sm_launch.entry_points.data.files import suffix_of
 from sm_launch.entry_points.data.header import REPEATED, SEARCHED_ROWS, TITLE, filled, find_header
 from sm_launch.entry_points.data.notes import Notes
@@ -21,7 +20,7 @@ _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 _NO_DELIMITER = "\x1e"
 
 
-def rows(file: Path, picker: Picker, notes: Notes) -> Rows:
+def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     layout = _layout(file, picker, notes)
     if layout is None:
@@ -48,7 +47,7 @@ def rows(file: Path, picker: Picker, notes: Notes) -> Rows:
             yield where, [cells[at] for at in picked]
 
 
-def _layout(file: Path, picker: Picker, notes: Notes) -> tuple[int, dict[str, Any]] | None:
+def _layout(file: DataFile, picker: Picker, notes: Notes) -> tuple[int, dict[str, Any]] | None:
     """The count of lines above the header, and the arguments for ``csv.reader``."""
     start = head(file, SEARCHED_ROWS)
     delimiters = ",;\t|" if suffix_of(file.name) == ".csv" else "\t,;|"
@@ -101,7 +100,7 @@ def _quotes_are_text(source: Iterable[str], width: int) -> bool:
     return stray
 
 
-def _records(file: Path, skipped: int, dialect: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+def _records(file: DataFile, skipped: int, dialect: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     reader = csv.reader(islice(lines(file), skipped, None), strict=True, **dialect)
     prefix, number = f"{file}, line ", skipped + 1
     try:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from sm_launch.entry_points.data import TASKS, DataError, conll, delimited, excel, json_records, parquet
+from sm_launch.entry_points.data.charsets import check_name
 from sm_launch.entry_points.data.chat import as_chat, holds_messages
 from sm_launch.entry_points.data.columns import CHAT_ROLES, Columns, Picker, Rows, plain
-from sm_launch.entry_points.data.decoding import head, lines
+from sm_launch.entry_points.data.decoding import DataFile, head, lines
 from sm_launch.entry_points.data.files import data_files, form_of, suffix_of
+from sm_launch.entry_points.data.labels import is_unlabelled
 from sm_launch.entry_points.data.notes import Notes, shown
 from sm_launch.entry_points.data.values import as_label, as_list, as_text
 
 __all__ = ["Columns", "Example", "Reader"]
 
 MAX_LABELS = 100_000
+_IF_MISREAD = "If that is not what the file says, set --hp encoding=NAME."
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _READERS = {
     "delimited": delimited.rows,
@@ -45,30 +48,49 @@ class Example(NamedTuple):
 
 
 class Reader:
-    """Streams examples. ``count``, ``dropped``, ``labels`` and ``notes`` describe the last full iteration."""
+    """Streams the examples of one channel's files. With ``only``, a folder's other files are taken not to be there.
 
-    def __init__(self, path: Path, task: str, columns: Columns = Columns(), channel: str = "train") -> None:  # noqa: B008
+    ``count``, ``dropped``, ``labels``, ``notes`` and ``guesses`` describe the last full iteration. ``warnings`` are
+    those of the notes that the user may have to act on.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        task: str,
+        columns: Columns = Columns(),  # noqa: B008
+        channel: str = "train",
+        only: Collection[Path] | None = None,
+    ) -> None:
         if task not in TASKS:
             raise ValueError(f"{task!r} is not one of {', '.join(TASKS)}")
+        if columns.encoding:
+            check_name(columns.encoding)
         self.path, self.task, self.columns, self.channel = Path(path), task, columns, channel
-        self.files, self._companions = data_files(self.path)
+        self._selection = data_files(self.path, channel, only)
+        self.files = self._selection.files
         self.count = self.dropped = 0
         self.labels: Counter[str] = Counter()
         self.notes: list[str] = []
+        self.warnings: list[str] = []
+        # Each encoding that was guessed, by the key of its Charset.
+        self.guesses: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[Example]:
-        notes = Notes()
+        notes, guessed = Notes(), Notes()
         labels: Counter[str] = Counter()
+        lacks: dict[str, None] = {}
         count = dropped = 0
-        for file in self._companions:
-            notes.count("Skipped {n} file{s} that the name shows not to be data", str(file))
-        for file in self.files:
+        for path in self.files:
+            file = DataFile(path, self.columns.encoding)
             before = count + dropped
             example = None
-            for where, example in self._read(file, notes):
-                if example is None:
+            for where, example in self._explained(file, notes):
+                lack = self._lack(example)
+                if example is None or lack:
                     dropped += 1
-                    notes.count(f"Dropped {{n}} row{{s}} with {self._lack}", where)
+                    lacks[lack] = None
+                    notes.count(f"Dropped {{n}} row{{s}} with {lack}", where)
                     continue
                 if example.label or example.tags:
                     _count_labels(labels, example)
@@ -79,19 +101,46 @@ class Reader:
             if len(self.files) > 1:
                 held = count + dropped > before
                 notes.count("Read {n} file{s}" if held else "Found no rows in {n} file{s}", str(file))
+            if file.charset and file.charset.is_guess:
+                self.guesses[file.charset.key] = file.charset.name
+                sentence = f"Guessed the encoding {file.charset.name} for {{n}} file{{s}}"
+                guessed.count(sentence, f"{file}, where a line reads {file.charset.line!r}")
+            elif file.charset and file.encoding and file.charset.sample:
+                notes.count(
+                    f"Took {{n}} file{{s}} as {file.encoding}", f"{file}, where a line reads {file.charset.line!r}"
+                )
         if not count:
-            cause = f"Each of its {dropped:,} rows has {self._lack}. Check the columns." if dropped else "Add the data."
+            cause = "Add the data."
+            if dropped:
+                cause = f"Each of its {dropped:,} rows has {' or '.join(lacks)}. Check the columns."
             raise DataError(f"{self.path} holds no text for the {self.channel} channel, so no examples. {cause}")
         if self.task == "token-classification" and sum(labels.values()) == count > 1:
             notes.say("Each example is a single word. If a row is a word and not a sentence, save the data as CoNLL.")
-        self.count, self.dropped, self.labels, self.notes = count, dropped, labels, notes.sentences()
+        self.count, self.dropped, self.labels = count, dropped, labels
+        self.warnings = [*self._selection.warnings, *(f"{each} {_IF_MISREAD}" for each in guessed.sentences())]
+        self.notes = [*self._selection.notes, *notes.sentences(), *self.warnings]
 
-    @property
-    def _lack(self) -> str:
-        return "empty text (an empty prompt, message or answer)" if self.task == "sft" else "empty text"
+    def _lack(self, example: Example | None) -> str:
+        """Why a row is dropped. Empty if it is kept."""
+        if example is None:
+            return "empty text (an empty prompt, message or answer)" if self.task == "sft" else "empty text"
+        labels = (example.label,) if example.label else example.tags
+        if labels and is_unlabelled(labels, self.columns.minus_one, example.where):
+            return "the mark for no label"
+        return ""
 
-    def _read(self, file: Path, notes: Notes) -> Iterator[tuple[str, Example | None]]:
-        picker = Picker(self.task, self.columns, notes)
+    def _explained(self, file: DataFile, notes: Notes) -> Iterator[tuple[str, Example | None]]:
+        """A wrong guess of the encoding can be what hides a column, or breaks a row."""
+        try:
+            yield from self._read(file, notes)
+        except DataError as error:
+            if not (file.charset and file.charset.is_guess):
+                raise
+            guess = f"Its encoding was guessed to be {file.charset.name}, in which a line reads {file.charset.line!r}."
+            raise DataError(f"{error} {guess} {_IF_MISREAD}") from None
+
+    def _read(self, file: DataFile, notes: Notes) -> Iterator[tuple[str, Example | None]]:
+        picker = Picker(self.task, self.columns, notes, self.channel)
         read = _reader_for(file, picker)
         if read is None:
             prefix = f"{file}, line "
@@ -107,7 +156,7 @@ class Reader:
                 yield where, _BUILDERS[picker.roles[0]](where, values, notes)
 
 
-def _reader_for(file: Path, picker: Picker) -> Callable[[Path, Picker, Notes], Rows] | None:
+def _reader_for(file: DataFile, picker: Picker) -> Callable[[DataFile, Picker, Notes], Rows] | None:
     """None for plain text. Where the name says little, the first lines decide."""
     form, tagging = form_of(file.name), picker.task == "token-classification"
     if form == "conll" and not tagging:

@@ -6,15 +6,15 @@ import warnings
 import zipfile
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
 from typing import IO, Any
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.columns import Picker, Rows
-from sm_launch.entry_points.data.decoding import MAX_RATIO, MAX_UNPACKED, seekable
+from sm_launch.entry_points.data.decoding import MAX_RATIO, MAX_UNPACKED, DataFile, seekable
 from sm_launch.entry_points.data.header import REPEATED, SEARCHED_ROWS, TITLE, Header, filled, find_header
 from sm_launch.entry_points.data.notes import Notes, shown
 from sm_launch.entry_points.data.packages import load, one_line
+from sm_launch.entry_points.data.splits import splits_named
 
 # Sheets stream, but the rest of a workbook, above all its table of distinct texts, is held in memory.
 MAX_HELD = 256 << 20
@@ -22,8 +22,8 @@ _MAX_ROWS = 1 << 20
 _ERRORS = frozenset("#DIV/0! #N/A #NAME? #NULL! #NUM! #REF! #VALUE!".split())
 
 
-def rows(file: Path, picker: Picker, notes: Notes) -> Rows:
-    openpyxl = load("openpyxl", file)
+def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
+    openpyxl = load("openpyxl", file.path)
     try:
         with seekable(file) as raw:
             _check_size(file, raw)
@@ -43,7 +43,7 @@ def rows(file: Path, picker: Picker, notes: Notes) -> Rows:
         ) from error
 
 
-def _check_size(file: Path, raw: IO[bytes]) -> None:
+def _check_size(file: DataFile, raw: IO[bytes]) -> None:
     with zipfile.ZipFile(raw) as archive:
         parts = [part for part in archive.infolist() if "/media/" not in part.filename]
     size = sum(part.file_size for part in parts)
@@ -53,7 +53,7 @@ def _check_size(file: Path, raw: IO[bytes]) -> None:
         raise DataError(f"{file} unpacks to {size >> 20:,} MiB, too much for a workbook. Save the sheet as CSV.")
 
 
-def _choose_sheet(file: Path, book: Any, picker: Picker, notes: Notes) -> tuple[Any, Header] | None:
+def _choose_sheet(file: DataFile, book: Any, picker: Picker, notes: Notes) -> tuple[Any, Header] | None:
     found = []
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # some programs record a wrong size, which would cut rows off
@@ -62,14 +62,19 @@ def _choose_sheet(file: Path, book: Any, picker: Picker, notes: Notes) -> tuple[
             found.append((sheet, header))
     if not found:
         return None
-    chosen = max(found, key=lambda pair: (pair[0].sheet_state == "visible", min(pair[1].known, 2)))
+
+    def merit(pair: tuple[Any, Header]) -> tuple[bool, int, bool, bool]:
+        splits = splits_named(pair[0].title)
+        return pair[0].sheet_state == "visible", min(pair[1].known, 2), splits == [picker.channel], not splits
+
+    chosen = max(found, key=merit)
     for sheet, _ in found:
         if sheet is not chosen[0]:
             notes.count("Read one sheet of a workbook, and skipped {n} other{s}", f"{file}, sheet {shown(sheet.title)}")
     return chosen
 
 
-def _sheet_rows(file: Path, sheet: Any, header: Header, picker: Picker, notes: Notes) -> Rows:
+def _sheet_rows(file: DataFile, sheet: Any, header: Header, picker: Picker, notes: Notes) -> Rows:
     prefix = f"{file}, sheet {shown(sheet.title)}, row "
     names: list[str] = []
     picked: list[int] = []

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from contextlib import closing
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, Iterator, Tuple
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.columns import OPTIONAL_ROLES, Picker, Rows, is_usual, plain
-from sm_launch.entry_points.data.decoding import lines, pieces
+from sm_launch.entry_points.data.decoding import DataFile, lines, pieces
 from sm_launch.entry_points.data.json_scanner import DECODER, Scanner, invalid
 from sm_launch.entry_points.data.notes import Notes, listed, shown
 
@@ -17,7 +16,7 @@ Records = Iterator[Tuple[str, Any]]
 _SAMPLED = 20
 
 
-def rows(file: Path, picker: Picker, notes: Notes) -> Rows:
+def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
     records = _records(file, picker, notes)
     sample = list(islice(records, _SAMPLED))
     if not sample:
@@ -42,7 +41,7 @@ def rows(file: Path, picker: Picker, notes: Notes) -> Rows:
         yield where, values
 
 
-def _records(file: Path, picker: Picker, notes: Notes) -> Records:
+def _records(file: DataFile, picker: Picker, notes: Notes) -> Records:
     found = _from_lines(file) if _is_json_lines(file) else _from_document(file, picker, notes)
     return ((where, _fields(where, record)) for where, record in found if record not in (None, {}, []))
 
@@ -68,7 +67,7 @@ def _loosely(where: str, record: dict[str, Any], key: str, role: str) -> Any:
     return None
 
 
-def _is_json_lines(file: Path) -> bool:
+def _is_json_lines(file: DataFile) -> bool:
     with closing(pieces(file)) as source:
         start = list(islice(filter(str.strip, source), 2))
     try:
@@ -78,7 +77,7 @@ def _is_json_lines(file: Path) -> bool:
     return len(start) == 2
 
 
-def _from_lines(file: Path) -> Records:
+def _from_lines(file: DataFile) -> Records:
     prefix = f"{file}, line "
     for number, line in enumerate(lines(file), 1):
         text = line.strip()
@@ -90,7 +89,7 @@ def _from_lines(file: Path) -> Records:
             yield f"{prefix}{number}", record
 
 
-def _from_document(file: Path, picker: Picker, notes: Notes) -> Records:
+def _from_document(file: DataFile, picker: Picker, notes: Notes) -> Records:
     scanner = Scanner(file)
     if scanner.peek() == "{":
         yield from _from_object(file, scanner, picker, notes)
@@ -108,7 +107,7 @@ def _from_array(scanner: Scanner) -> Records:
         yield f"{scanner.where}, record {number}", scanner.value()
 
 
-def _from_object(file: Path, scanner: Scanner, picker: Picker, notes: Notes) -> Records:
+def _from_object(file: DataFile, scanner: Scanner, picker: Picker, notes: Notes) -> Records:
     """The first object may wrap a list of records, be a whole table, or be the first of several records."""
     where, start = scanner.where, scanner.consumed
     held: dict[str, Any] = {}
@@ -159,7 +158,7 @@ def _zipped(where: str, names: list[Any], row: Any) -> dict[str, Any]:
     return dict(zip(map(str, names), row))
 
 
-def _from_table(file: Path, where: str, table: dict[str, Any], picker: Picker) -> Records:
+def _from_table(file: DataFile, where: str, table: dict[str, Any], picker: Picker) -> Records:
     values = list(table.values())
     if isinstance(table.get("columns"), list) and isinstance(table.get("data"), list):
         for number, row in enumerate(table["data"], 1):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from pathlib import Path
 from typing import Any, Iterator
 
 from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.decoding import pieces
+from sm_launch.entry_points.data.decoding import DataFile, pieces
 
 MAX_HELD = 64 << 20
 # Not strict: a tab that was typed into a string has only one meaning.
@@ -25,7 +24,7 @@ def invalid(where: str, error: Exception) -> DataError:
 
 
 class Scanner:
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: DataFile) -> None:
         self.consumed = 0
         self._file = file
         self._source = pieces(file)

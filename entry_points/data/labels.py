@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
+from typing import Sequence
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.notes import listed
@@ -12,6 +13,21 @@ from sm_launch.entry_points.data.notes import listed
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")
 _SHOWN = 5
+# The datasets library's mark for no label, and torch's.
+NO_LABEL = ("-1", "-100")
+MINUS_ONE = ("class", "unlabelled", "unlabeled")
+_MISSING = frozenset("nan null n/a #n/a <na> ? unlabeled unlabelled".split())
+
+
+def is_unlabelled(labels: Sequence[str], minus_one: str | None, where: str) -> bool:
+    """Since -1, 0, 1 is also a scale, only the user's option ``minus_one`` can tell."""
+    mark = next((mark for mark in NO_LABEL if mark in labels), None)
+    if mark and minus_one not in MINUS_ONE:
+        raise DataError(
+            f"{where} has the label {mark}, which may mark a row with no label or be a class of its own. "
+            "Set --hp minus_one=unlabelled to drop such rows, or --hp minus_one=class to train on them."
+        )
+    return bool(mark) and minus_one != "class"
 
 
 def label_names(task: str, train: Counter[str], validation: Counter[str]) -> tuple[list[str], list[str]]:
@@ -32,6 +48,12 @@ def label_names(task: str, train: Counter[str], validation: Counter[str]) -> tup
         warnings.append(
             f"The validation data has labels that the training data lacks, so the model cannot learn them: "
             f"{listed(unseen, 10)}. Check their spelling, or add training rows."
+        )
+    missing = [name for name in names if name.lower() in _MISSING]
+    if missing:
+        warnings.append(
+            f"Labels such as {listed(missing[:3])} may stand for no label, but each is trained as its own class. "
+            "Remove those rows if so."
         )
     rows = sum(train.values())
     if rows >= 10 and len(train) > 0.8 * rows:

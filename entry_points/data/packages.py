@@ -18,6 +18,11 @@ def packages_for(file_names: Iterable[str] | None, python: tuple[int, int]) -> t
     return tuple(line for form, line in lines.items() if form in forms)
 
 
+def guessing_packages(python: tuple[int, int]) -> tuple[str, ...]:
+    """The requirements.txt lines for guessing the encoding of files that the user's machine has not read."""
+    return ("chardet>=7.8,<8",) if python >= (3, 10) else ()
+
+
 def load(module: str, file: Path) -> Any:
     try:
         return importlib.import_module(module)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import zlib
-from pathlib import Path
 from typing import Any
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.columns import Picker, Rows
-from sm_launch.entry_points.data.decoding import seekable
+from sm_launch.entry_points.data.decoding import DataFile, seekable
+from sm_launch.entry_points.data.labels import NO_LABEL
 from sm_launch.entry_points.data.notes import Notes
 from sm_launch.entry_points.data.packages import load, one_line
 from sm_launch.entry_points.data.values import without_nulls
@@ -17,8 +17,8 @@ from sm_launch.entry_points.data.values import without_nulls
 _BATCH = 256
 
 
-def rows(file: Path, picker: Picker, notes: Notes) -> Rows:
-    arrow, parquet = load("pyarrow", file), load("pyarrow.parquet", file)
+def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
+    arrow, parquet = load("pyarrow", file.path), load("pyarrow.parquet", file.path)
     number = 0
     try:
         with seekable(file) as raw:
@@ -65,9 +65,8 @@ def _named(value: Any, names: list[str] | None, where: str) -> Any:
         return [_named(item, names, where) for item in value]
     if not isinstance(value, (int, float)) or value != value:
         return value
+    if value in map(int, NO_LABEL):
+        return value
     if value not in range(len(names)):
-        raise DataError(
-            f"{where} has the label {value}, but the file names only 0 to {len(names) - 1}; -1 marks a row with no "
-            "label, as in a test split. Use labelled rows."
-        )
+        raise DataError(f"{where} has the label {value}, but the file names only 0 to {len(names) - 1}. Correct it.")
     return names[int(value)]

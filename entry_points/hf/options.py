@@ -12,7 +12,9 @@ import math
 import re
 from typing import Any, Callable, Iterator, Sequence
 
-from sm_launch.entry_points.data import TASKS
+from sm_launch.entry_points.data import TASKS, DataError
+from sm_launch.entry_points.data.charsets import check_name
+from sm_launch.entry_points.data.labels import MINUS_ONE
 from sm_launch.entry_points.hf import contradictions, renames
 from sm_launch.entry_points.hf.errors import UsageError
 
@@ -29,6 +31,8 @@ class Options:
     label_column: str | None = None
     prompt_column: str | None = None
     completion_column: str | None = None
+    encoding: str | None = None
+    minus_one: str | None = None
     fast_path: str = "auto"
     early_stopping_patience: int | None = None
     early_stopping_threshold: float = 0.0
@@ -71,6 +75,7 @@ class Options:
 _DERIVED = ("lamb", "epochs_given")
 _CHOICES = {
     "task": TASKS,
+    "minus_one": MINUS_ONE,
     "fast_path": ("auto", "on", "off"),
     "train_sampling_strategy": ("random", "sequential", "group_by_length"),
 }
@@ -201,6 +206,10 @@ def _check(values: dict[str, Any]) -> None:
     for name, choices in _CHOICES.items():
         if values.get(name, choices[0]) not in choices:
             raise UsageError(f"--{name} takes {', '.join(choices)}, not {values[name]!r}.")
+    try:
+        check_name(values.get("encoding", "utf-8"))
+    except DataError as error:
+        raise UsageError(str(error)) from None
     for name in _POSITIVE:
         if values.get(name, 1) <= 0:
             raise UsageError(f"--{name} must be above 0, not {values[name]}.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import optparse
 import posixpath
 import re
@@ -15,6 +14,7 @@ from packaging.markers import Marker
 from packaging.requirements import Requirement
 
 from sm_launch.bundle import Bundle
+from sm_launch.entry_points.data.charsets import decode
 
 FILE = "requirements.txt"
 _MOST_BYTES, _MOST_LINE, _MOST_DEPTH = 4 << 20, 4000, 20
@@ -23,13 +23,6 @@ _WITH_VALUE = """-i/--index-url/--pypi-url --extra-index-url -c/--constraint -r/
     -f/--find-links --no-binary --only-binary --trusted-host --use-feature --all-releases --only-final --hash
     --global-option --install-option -C/--config-settings""".split()
 _SWITCHES = "--no-index --prefer-binary --require-hashes --no-require-hashes --pre".split()
-_BOMS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _URL = re.compile(r"(https?|file|ftp|(git|hg|svn|bzr)(\+\w+)?):", re.IGNORECASE)
 _ARCHIVE = re.compile(r"\.(whl|zip|tar|tgz|tbz|txz|tlz|tar\.(gz|bz2|xz|lz|lzma))$", re.IGNORECASE)
 # A bound that is no version, such as >=1.9.*, which pip took until 24.1.
@@ -99,8 +92,7 @@ def _text(contents: Bundle, name: str) -> str:
             content = content.read_bytes() if content.stat().st_size <= _MOST_BYTES else b""
     except OSError:
         return ""
-    encoding = next((encoding for bom, encoding in _BOMS.items() if content.startswith(bom)), "utf-8")
-    return content.decode(encoding, "replace")
+    return decode(content)[0]
 
 
 def _joined(text: str) -> Iterator[tuple[int, str]]:

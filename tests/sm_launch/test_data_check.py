@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 
 import boto3
 import botocore.handlers
@@ -7,7 +9,7 @@ import pytest
 from botocore.exceptions import ClientError
 from sagemaker.inputs import TrainingInput
 
-from sm_launch import JobError, console, make_estimator, runs, s3_sample, train
+from sm_launch import JobError, bundle, console, make_estimator, runs, s3_sample, train
 from sm_launch.cli import planning
 from sm_launch.data_check import DataCheck
 from sm_launch.resolve import resolve
@@ -110,9 +112,48 @@ def test_data_that_cannot_be_read_from_here_is_left_to_the_job(aws, monkeypatch)
     assert not plan.warnings
 
 
+def test_a_folder_and_a_prefix_bring_their_splits(aws, tmp_path):
+    files = {"train_csv": ROWS, "dev_csv": "text,label\nfine,yes\n", "test_csv": "text\nunlabelled\n"}
+    for name, text in files.items():
+        write(tmp_path / "set" / name.replace("_", "."), text)
+    for place in (str(tmp_path / "set"), in_s3(**files)):
+        plan = check(place)
+        assert {name: data.examples for name, data in plan.data.items()} == {"train": 200, "validation": 1}
+        assert "The test split is not trained on: 'test.csv'." in plan.data["train"].notes
+
+
+def test_held_out_files_are_not_trained_on_by_a_slip(aws, tmp_path):
+    with pytest.raises(JobError, match="a test file is not trained on"):
+        check(str(write(tmp_path / "lone" / "test.csv", ROWS).parent))
+    write(tmp_path / "set" / "a.csv", ROWS)
+    places = {"train": str(tmp_path / "set"), "validation": str(write(tmp_path / "set" / "b.csv", ROWS))}
+    with pytest.raises(JobError, match=r"b\.csv is in both the train and the validation channel"):
+        DataCheck(console.Console()).run(resolve(make_spec(CLOUD), Survey(stamp="0")), places)
+
+
+def test_the_job_takes_the_encoding_that_the_check_showed_and_needs_no_library(aws, tmp_path):
+    rows = tmp_path / "rows.csv"
+    rows.write_bytes("text,label\nzgubiłem kartę,karta\nprzelew nie doszedł,płatność\n".encode("cp1250"))
+    plan = check(str(rows))
+    assert "Guessed the encoding cp1250" in plan.warnings[0].message
+    assert not plan.requirements
+    bundle.stage(bundle.collect(plan), tmp_path / "code")
+    program = "import sys; from sm_launch.entry_points.data.examples import Reader as R\n"
+    program += "print(ascii([example.label for example in R(sys.argv[1], 'classification')]))"
+    command = [sys.executable, "-S", "-c", program, rows]
+    done = subprocess.run(command, cwd=tmp_path / "code" / bundle.OURS, capture_output=True, text=True, check=True)
+    assert done.stdout.strip() == ascii(["karta", "płatność"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "cp1252"])
+def test_a_download_that_was_cut_keeps_its_whole_lines(encoding):
+    whole = "Un café, s'il vous plaît\n" * 9
+    assert s3_sample._whole_lines(f"{whole}été".encode(encoding)[:-1]).decode(encoding) == whole
+
+
 def test_a_key_cannot_lead_out_of_the_scratch_folder(tmp_path):
     keys = ["../a.csv", f"{tmp_path}/b.csv", "c/../../d.csv", "e/f.csv"]
-    assert s3_sample._data_among(keys, tmp_path / "scratch", "s3://rows/") == ["e/f.csv"]
+    assert s3_sample._data_among(keys, "train", tmp_path / "scratch", "s3://rows/") == (["e/f.csv"], False)
     assert os.listdir(tmp_path) == ["scratch"]
 
 

@@ -101,6 +101,7 @@ def test_labels_have_one_order():
         (["a", "b"], ["c"], "cannot learn them: 'c'"),
         (map(str, range(20)), [], "wrong column"),
         (["1", "2.5"], [], "regression"),
+        (["spam", "NaN"], [], "may stand for no label"),
     ],
 )
 def test_doubtful_labels_are_pointed_out(train, validation, warning):
@@ -108,6 +109,24 @@ def test_doubtful_labels_are_pointed_out(train, validation, warning):
     assert set(validation) <= set(names)
     assert len(warnings) == 1
     assert warning in warnings[0]
+
+
+@pytest.mark.parametrize("mark", ["-1", "-1.0", "-100"])
+def test_the_user_says_what_minus_one_means(read, refusal, mark):
+    rows = f"text,label\na,0\nb,{mark}\nc,1\n"
+    message = refusal("a.csv", rows)
+    assert "line 3 has the label -1" in message
+    assert "--hp minus_one=unlabelled" in message
+    assert len(read("a.csv", rows, minus_one="class").labels) == 3
+    reader = read("a.csv", rows, minus_one="unlabelled")
+    assert (reader.pairs, reader.labels, reader.dropped) == ([("a", "0"), ("c", "1")], {"0": 1, "1": 1}, 1)
+    assert "Dropped 1 row with the mark for no label: a.csv, line 3" in reader.said
+
+
+def test_a_tag_can_be_the_mark_for_no_label(read, refusal):
+    rows = "tokens,tags\na b,0 1\nc d,-100 1\n"
+    assert "line 3 has the label -100" in refusal("a.csv", rows, "token-classification")
+    assert read("a.csv", rows, "token-classification", minus_one="unlabelled").tagged == [("a b", "0 1")]
 
 
 def test_one_label_is_refused():

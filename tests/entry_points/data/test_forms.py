@@ -163,7 +163,10 @@ def test_parquet_gives_the_names_of_its_classes(read, refusal, parquet):
     content = parquet({"text": ["a"], "label": [1], "tokens": [["a", "b"]], "ner_tags": [[1, 0]]}, metadata)
     assert read("a.parquet", content).pairs == [("a", "B-PER")]
     assert read("a.parquet", content, "token-classification").tagged == [("a b", "B-PER O")]
-    assert "row 1 has the label -1" in refusal("a.parquet", parquet({"text": ["a"], "label": [-1]}, metadata))
+    content = parquet({"text": ["a", "b"], "label": [-1, 0]}, metadata)
+    assert "row 1 has the label -1" in refusal("a.parquet", content)
+    assert read("a.parquet", content, minus_one="unlabelled").pairs == [("b", "O")]
+    assert "names only 0 to 1" in refusal("a.parquet", parquet({"text": ["a"], "label": [2]}, metadata))
 
 
 @pytest.mark.parametrize("name", ["a.conll", "a.txt", "a.bio", "a.iob", "a.tsv"])

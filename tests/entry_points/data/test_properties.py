@@ -39,7 +39,8 @@ def test_a_table_comes_back(read, pairs, delimiter, quoting, encoding, title, sw
     saved = io.StringIO()
     rows = [row[::swap] for row in [("text", "label"), *pairs]]
     csv.writer(saved, delimiter=delimiter, quoting=quoting).writerows(title + rows)
-    assert read("a.csv", saved.getvalue().encode(encoding)).pairs == pairs
+    named = encoding if encoding == "cp1252" else None
+    assert read("a.csv", saved.getvalue().encode(encoding), encoding=named).pairs == pairs
 
 
 @quick

@@ -37,7 +37,7 @@ def test_any_text_comes_back(tmp_path_factory, lines, encoding):
 
 
 def test_files_that_were_joined_keep_their_text(tmp_path):
-    content = "é one\n".encode("utf-8-sig") + "é two\n".encode("utf-8-sig") + "é three\n\x1a".encode("cp1252")
+    content = "é one\n".encode("utf-8-sig") + "é two\n".encode("utf-8-sig") + "é three\n\x1a".encode()
     assert read(tmp_path, content) == ["é one", "é two", "é three"]
 
 
@@ -56,8 +56,8 @@ def test_a_folder_is_read_in_order_without_its_hidden_files(tmp_path):
         ("a.txt", b"", "a.txt holds no text"),
         ("a.txt", b" \n\r\n", "a.txt holds no text"),
         ("a.txt", b"one\n\ntwo\x00\x01\n", "a.txt, line 3 is binary"),
-        ("a.txt", "one\nпривет".encode("cp1251"), "a.txt, line 2 is neither UTF-8"),
-        ("a.txt", "naïve café".encode()[:-1], "a.txt, line 1 is neither UTF-8"),
+        ("a.txt", "été\nnaïve\n".encode() + "café".encode("cp1252"), "a.txt, line 3 has a byte that is not utf-8"),
+        ("a.txt", "naïve café".encode()[:-1], "a.txt, line 1 has a byte that is not utf-8"),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "a.txt cannot be read after line 1"),
         ("a.gz", gzip.compress(b"one\n" * 50)[:-6], "a.gz cannot be read"),
     ],
