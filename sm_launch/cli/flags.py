@@ -16,6 +16,18 @@ AsJson = Annotated[bool, flag("Print one JSON object; all else goes to standard 
 RunName = Annotated[str, typer.Argument(help="The run's name.")]
 
 
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print(f"sm-launch {version('sm-launch')}")
+        raise typer.Exit
+
+
 @app.callback()
-def sm_launch() -> None:
+def sm_launch(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
     """Take a PyTorch or Hugging Face training job from this machine to SageMaker or a Slurm cluster."""
