@@ -40,6 +40,7 @@ class _Reading:
     # None where they are not known.
     file_names: tuple[str, ...] | None = None
     is_whole: bool = False
+    has_chats: bool = False
     holds_validation: bool = False
     # Where the files really are, if on this machine.
     local_files: frozenset[Path] = frozenset()
@@ -67,6 +68,8 @@ class DataCheck:
             if isinstance(value, tuple):
                 raise JobError(Finding("error", f"the option {key} is a list.", "Give it one value."))
         columns, readings = Columns(**chosen), {}
+        if briefly and columns.encoding and not charsets.is_known(columns.encoding):
+            return plan  # The check of the options has said so.
         try:
             for channel in (name for name in CHANNELS if name in places and (not briefly or _is_small(places[name]))):
                 readings[channel] = self._channel(places[channel], plan.task, columns, channel, s3)
@@ -77,7 +80,9 @@ class DataCheck:
         except DataError as error:
             raise JobError(_finding("error", str(error))) from None
         data = {
-            channel: ChannelData(examples=r.examples, dropped=r.dropped, labels=len(r.labels), notes=r.notes)
+            channel: ChannelData(
+                examples=r.examples, dropped=r.dropped, labels=len(r.labels), notes=r.notes, has_chats=r.has_chats
+            )
             for channel, r in readings.items()
         }
         warnings = (*plan.warnings, *(each for r in readings.values() for each in r.warnings), *label_warnings)
@@ -108,8 +113,9 @@ class DataCheck:
 
     def _read(self, path: Path, only: set[Path] | None, task: str, columns: Columns, channel: str) -> _Reading:
         reader = Reader(path, task, columns, channel, only)
-        for _ in self._console.counting(reader, f"Reading the {channel} data (nothing was submitted yet)", "examples"):
-            pass
+        doing, has_chats = f"Reading the {channel} data (nothing was submitted yet)", False
+        for example in self._console.counting(reader, doing, "examples"):
+            has_chats = has_chats or bool(example.messages)
         return _Reading(
             reader.count,
             reader.dropped,
@@ -118,6 +124,7 @@ class DataCheck:
             warnings=tuple(_finding("warning", text) for text in reader.warnings),
             file_names=tuple(file.name for file in reader.files),
             is_whole=True,
+            has_chats=has_chats,
             holds_validation=holds_split(path, "validation", only),
             local_files=frozenset(file.resolve() for file in reader.files),
             guesses=reader.guesses,

@@ -59,13 +59,19 @@ def charset_of(raw: IO[bytes], named: str | None = None) -> Charset:
     return Charset(name, sample, is_guess=name not in ("utf-8", "utf-8-sig", "utf-16", "utf-32"))
 
 
-def check_name(name: str) -> None:
+def is_known(name: str) -> bool:
     try:
         "a".encode(name)
     except (LookupError, ValueError):
+        return False
+    return True
+
+
+def check_name(name: str) -> None:
+    if not is_known(name):
         raise DataError(
             f"--encoding {name!r} is no encoding that Python knows. Name one such as cp1250, mac_roman or shift_jis."
-        ) from None
+        )
 
 
 def _detect(sample: bytes) -> str | None:

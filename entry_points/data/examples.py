@@ -21,6 +21,7 @@ __all__ = ["Columns", "Example", "Reader"]
 
 MAX_LABELS = 100_000
 _IF_MISREAD = "If that is not what the file says, set --hp encoding=NAME."
+_TOTAL = re.compile(r"(grand |sub)?total:?", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _READERS = {
     "delimited": delimited.rows,
@@ -86,7 +87,7 @@ class Reader:
             before = count + dropped
             example = None
             for where, example in self._explained(file, notes):
-                lack = self._lack(example)
+                lack = self._lack(example, labels)
                 if example is None or lack:
                     dropped += 1
                     lacks[lack] = None
@@ -96,7 +97,7 @@ class Reader:
                     _count_labels(labels, example)
                 count += 1
                 yield example
-            if example and example.label and example.text.lower() in ("total", "total:", "grand total"):
+            if example and example.label and _TOTAL.fullmatch(example.text):
                 notes.count("Kept {n} last row{s} that may be a spreadsheet's total and not an example", example.where)
             if len(self.files) > 1:
                 held = count + dropped > before
@@ -120,10 +121,17 @@ class Reader:
         self.warnings = [*self._selection.warnings, *(f"{each} {_IF_MISREAD}" for each in guessed.sentences())]
         self.notes = [*self._selection.notes, *notes.sentences(), *self.warnings]
 
-    def _lack(self, example: Example | None) -> str:
+    def _lack(self, example: Example | None, seen: Counter[str]) -> str:
         """Why a row is dropped. Empty if it is kept."""
         if example is None:
             return "empty text (an empty prompt, message or answer)" if self.task == "sft" else "empty text"
+        if (
+            seen
+            and example.label not in seen
+            and example.label.lstrip("-").isdigit()
+            and _TOTAL.fullmatch(example.text)
+        ):
+            return "a spreadsheet's total"
         labels = (example.label,) if example.label else example.tags
         if labels and is_unlabelled(labels, self.columns.minus_one, example.where):
             return "the mark for no label"

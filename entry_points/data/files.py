@@ -47,6 +47,11 @@ def form_of(name: str) -> str:
     return _FORMS.get(suffix_of(name), "text")
 
 
+def is_companion(name: str) -> bool:
+    """Whether the name is that of a README, a licence or the like."""
+    return bool(_COMPANION.fullmatch(name.lower()))
+
+
 class Selection(NamedTuple):
     """The files that a channel reads, and what the user is told about the others."""
 
@@ -100,7 +105,7 @@ def _data_and_companions(path: Path, only: Collection[Path] | None) -> tuple[lis
         raise DataError(f"{path} does not exist. Name a data file or a folder of them.")
     files = [file for file in _walk(path, ()) if only is None or file in only] if path.is_dir() else [path]
     # A lone file is the data whatever its name: in a container it arrives inside a folder.
-    data = [file for file in files if not _COMPANION.fullmatch(file.name.lower())] or files
+    data = [file for file in files if not is_companion(file.name)] or files
     return data, sorted(set(files) - set(data))
 
 

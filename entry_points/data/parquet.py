@@ -65,7 +65,7 @@ def _named(value: Any, names: list[str] | None, where: str) -> Any:
         return [_named(item, names, where) for item in value]
     if not isinstance(value, (int, float)) or value != value:
         return value
-    if value in map(int, NO_LABEL):
+    if value in [int(mark) for mark in NO_LABEL]:
         return value
     if value not in range(len(names)):
         raise DataError(f"{where} has the label {value}, but the file names only 0 to {len(names) - 1}. Correct it.")

@@ -32,7 +32,7 @@ def as_calls(value: Any, where: str, tools: Sequence[dict[str, Any]]) -> list[di
 def _call(item: dict[str, Any], where: str, tools: Sequence[dict[str, Any]]) -> dict[str, Any]:
     call = {key: part for key, part in item.items() if part is not None}
     if "function" not in call:
-        around = {key: call.pop(key) for key in ("id", "type") if key in call}
+        around: dict[str, Any] = {key: call.pop(key) for key in ("id", "type") if key in call}
         call = {**around, "function": call}
     function = call["function"]
     if not isinstance(function, dict) or not function.get("name"):

@@ -7,13 +7,18 @@ import json
 import re
 import unicodedata
 import warnings
+from decimal import Decimal
 from typing import Any, Container
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.decoding import MAX_LINE
 from sm_launch.entry_points.data.notes import shown
 
-_WHOLE = re.compile(r"(-?\d+)\.0+")
+_WHOLE = re.compile(r"(-?\d+)(\.0+)?")
+# As spreadsheets and NumPy write it. A code such as 1E5 stays text.
+_SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d")
+# Full-width digits, and the minus signs of typography.
+_NUMERALS = {**{0xFF10 + digit: str(digit) for digit in range(10)}, **dict.fromkeys((0x2013, 0x2212, 0xFF0D), "-")}
 _STRING = re.compile(r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*"|-?\d+""")
 _LIST = re.compile(r"""\[(?:\s*(?:['"{]|\]$)|[-\d,\s]+\]$)""")
 # Python's parser needs hundreds of bytes for each character.
@@ -45,8 +50,11 @@ def as_text(value: Any, where: str, what: str) -> str:
 
 def as_label(text: str) -> str:
     text = unicodedata.normalize("NFC", text.strip())
+    number = text if text.isascii() else text.translate(_NUMERALS)
+    if _SCIENTIFIC.fullmatch(number):
+        number = format(Decimal(number), "f")
     # One empty cell makes pandas and spreadsheets write a whole column of 1 as 1.0.
-    whole = _WHOLE.fullmatch(text) if text.endswith("0") else None
+    whole = _WHOLE.fullmatch(number)
     return whole[1] if whole else text
 
 

@@ -111,7 +111,7 @@ def test_doubtful_labels_are_pointed_out(train, validation, warning):
     assert warning in warnings[0]
 
 
-@pytest.mark.parametrize("mark", ["-1", "-1.0", "-100"])
+@pytest.mark.parametrize("mark", ["-1", "-1.0", "\u22121", "-100"])
 def test_the_user_says_what_minus_one_means(read, refusal, mark):
     rows = f"text,label\na,0\nb,{mark}\nc,1\n"
     message = refusal("a.csv", rows)

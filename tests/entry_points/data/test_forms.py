@@ -73,6 +73,17 @@ def test_a_total_row_is_pointed_out(read):
     assert "total and not an example: a.csv, line 3" in read("a.csv", "text,label\na,1\nTotal,1\n").said
 
 
+def test_a_total_does_not_become_a_class(read):
+    reader = read("a.csv", "text,label\na,1\nb,0\nc,1\nTotal,2\n")
+    assert reader.labels == {"1": 2, "0": 1}
+    assert "Dropped 1 row with a spreadsheet's total: a.csv, line 5" in reader.said
+
+
+def test_a_number_is_one_label_however_it_is_written(read):
+    rows = "".join(f"a,{label}\n" for label in ("10", "10.0", "1.00E+01", "1e+01", "\uff11\uff10", "1E5", "007"))
+    assert read("a.csv", f"text,label\n{rows}").labels == {"10": 5, "1E5": 1, "007": 1}
+
+
 def test_an_accent_gives_one_label_however_it_is_composed(read):
     assert read("a.csv", "text,label\na,\xe9\nb,e\u0301\n").labels == {"\xe9": 2}
 
