@@ -1,4 +1,4 @@
-"""Making the model folder into what an endpoint needs: the model, the handlers, and no checkpoints."""
+"""Making the model folder into what an endpoint needs: the model, the handlers, and no checkpoints or keys."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ def finish_model(job: Job, saved: Saved, leads: bool) -> None:
     model, output = folders.model(), folders.output_data()
     if not (job.bundled and model and model.is_dir() and saved):
         return
+    remove_credentials(job)
     checkpoints = [path for path in model.iterdir() if path.is_dir() and re.fullmatch(_CHECKPOINT, path.name)]
     if checkpoints and output and saved == Saved.MODEL:
         (output / "checkpoints").mkdir(parents=True, exist_ok=True)
@@ -52,9 +53,19 @@ def finish_model(job: Job, saved: Saved, leads: bool) -> None:
 def finish_failed_model(job: Job) -> None:
     """A job can fail and still leave a model, as after divergence. Workers may be running, so nothing is moved."""
     model = folders.model()
+    remove_credentials(job)
     with contextlib.suppress(OSError):
         if job.bundled and model and what_is_saved() == Saved.MODEL:
             _add_handlers(job, model)
+
+
+def remove_credentials(job: Job) -> None:
+    """People share ``model.tar.gz``, and a script may have saved its settings there, or a copy of a folder."""
+    model = folders.model()
+    if job.bundled and model:
+        from .purging import purge
+
+        purge(model, job.manifest.brought_back)
 
 
 def _add_handlers(job: Job, model: Path) -> None:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Callable
 
-from . import folders, reasons
+from . import archive, folders, reasons
 from .cluster import Cluster, read_cluster
 from .commands import XLA_MODULES, Command, ddp_command, worker_words, xla_command
 from .errors import LaunchError
@@ -28,13 +28,21 @@ def run_host(launcher: str, argv: list[str], index: int | None, xla: bool) -> in
         cluster = read_cluster()
         job = read_job(Path(os.path.abspath(launcher)), argv)
         _prepare_environment(job, cluster, xla, started_by_aws)
+        if job.manifest.secrets:
+            from .secrets_manager import set_secrets
+
+            set_secrets(job.manifest, from_shell=cluster.on_slurm or "SM_LAUNCH_REHEARSAL" in os.environ)
         if started_by_aws and job.manifest.trials:
             raise LaunchError("Trials cannot be repeated under AWS's own runner. Drop distribution=, or the trials.")
         if started_by_aws:
             from .alone import run_alone
 
             return run_alone(job, cluster, index, xla, failure)
-        return _supervise(job, cluster, xla, failure)
+        status = _supervise(job, cluster, xla, failure)
+        if status:
+            # SageMaker packs the model's folder of a job that has failed, too.
+            archive.remove_credentials(job)
+        return status
     except LaunchError as error:
         failure.write(str(error))
     except OSError as error:
@@ -74,6 +82,9 @@ def _prepare_environment(job: Job, cluster: Cluster, xla: bool, started_by_aws: 
     environment.setdefault("PYTHONUNBUFFERED", "1")
     checkpoints = folders.checkpoints()
     if checkpoints:
+        if job.is_tuned:
+            # A tuner gives all of its jobs one location, and none may resume from another's.
+            checkpoints /= environment["TRAINING_JOB_NAME"]
         checkpoints.mkdir(parents=True, exist_ok=True)
         environment["SM_LAUNCH_CHECKPOINT_DIR"] = str(checkpoints)
     if xla:
@@ -100,13 +111,17 @@ def _command_builder(job: Job, cluster: Cluster, xla: bool) -> Callable[[Job], C
     def build(job: Job) -> Command:
         worker = worker_words(str(job.launcher), job.script, job.arguments)
         if xla_folders:
-            return xla_command(sys.executable, cluster, workers, worker, spawner).with_choices(os.environ)
-        command = ddp_command(sys.executable, cluster, workers, worker)
-        names = {name for _, name in socket.if_nameindex()}
-        interface = ("lo0" if "lo0" in names else "lo") if cluster.on_one_machine else cluster.interface
-        if interface and interface in names:
-            command.variables["GLOO_SOCKET_IFNAME"] = interface
-        return command.with_choices(os.environ)
+            command = xla_command(sys.executable, cluster, workers, worker, spawner)
+        else:
+            command = ddp_command(sys.executable, cluster, workers, worker)
+            names = {name for _, name in socket.if_nameindex()}
+            interface = ("lo0" if "lo0" in names else "lo") if cluster.on_one_machine else cluster.interface
+            if interface and interface in names:
+                command.variables["GLOO_SOCKET_IFNAME"] = interface
+        command = command.with_choices(os.environ)
+        if job.manifest.ungrouped and workers == 1:
+            return command.ungrouped(cluster, worker)
+        return command
 
     return build
 

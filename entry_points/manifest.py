@@ -39,6 +39,8 @@ class Manifest:
     # The options whose value is a path under DATA_ROOT, which is elsewhere in a rehearsal.
     inputs: list[str] = field(default_factory=list)
     workers: int | None = None
+    # The one worker of each host is started without a spawner, and gets no rank.
+    ungrouped: bool = False
     xla_spawner: str | None = None
     # The user's values for variables that AWS's toolkit overwrites before a launcher starts.
     environment: dict[str, str] = field(default_factory=dict)
@@ -48,6 +50,13 @@ class Manifest:
     stall_timeout: float = STALL_TIMEOUT
     stop_timeout: float = STOP_TIMEOUT
     trials: TrialSet | None = None
+    # Each variable's id in Secrets Manager, and the region in which an id that is no ARN is looked up.
+    secrets: dict[str, str] = field(default_factory=dict)
+    region: str | None = None
+    # The ! lines of .smignore, which let a file of credentials stay in the model's folder too.
+    brought_back: list[str] = field(default_factory=list)
+    # By channel, the credentials that the built-in trainer must not take for data on Slurm, where nothing is copied.
+    left_out: dict[str, list[str]] = field(default_factory=dict)
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=1)

@@ -9,10 +9,37 @@ import re
 from typing import Any, Iterator, Mapping
 
 HIDDEN = "<hidden>"
+# Names the variables that were given with --secret, whose values are secret whatever they are called.
+SECRETS_VARIABLE = "SM_LAUNCH_SECRETS"
+# The tokens that their issuers mark.
+TOKENS = [
+    ("a Hugging Face token", r"hf_[A-Za-z0-9]{30,}"),
+    ("a Hugging Face token", r"api_org_[A-Za-z0-9]{30,}"),
+    ("an AWS key", r"AKIA[A-Z0-9]{16}(?![A-Za-z0-9])"),
+    ("an AWS key", r"ASIA(?=[A-Z]{0,15}\d)[A-Z0-9]{16}(?![A-Za-z0-9])"),
+    ("a GitHub token", r"gh[pousr]_[A-Za-z0-9]{30,}"),
+    ("a GitHub token", r"github_pat_[\w-]{20,}"),
+    ("a GitLab token", r"glpat-[\w-]{20,}"),
+    ("a W&B key", r"wandb_v1_[\w-]{20,}"),
+    ("a Kaggle token", r"KGAT_[A-Za-z0-9]{20,}"),
+    ("a Slack token", r"xox[abprs]-[\w-]{20,}"),
+    ("a Slack webhook", r"hooks\.slack\.com/services/\w+/\w+/\w{20,}"),
+    ("an API key", r"sk-(?:(?:proj|ant|svcacct|or)-[\w-]{20,}|[A-Za-z0-9]{20,})"),
+    ("an API key", r"sk_live_[A-Za-z0-9]{20,}"),
+    ("an API key", r"gsk_[A-Za-z0-9]{40,}"),
+    ("an NVIDIA key", r"nvapi-[\w-]{40,}"),
+    ("a Google key", r"AIza[\w-]{35}"),
+    ("a Google key", r"GOCSPX-[\w-]{24,}"),
+    ("a Google token", r"ya29\.[\w-]{30,}"),
+    ("an Azure key", r"AccountKey=[A-Za-z0-9+/]{20,}"),
+    ("a Databricks token", r"dapi[0-9a-f]{32}"),
+    ("a Docker token", r"dckr_pat_[\w-]{20,}"),
+    ("an npm token", r"npm_[A-Za-z0-9]{30,}"),
+    ("a PyPI token", r"pypi-Ag[\w-]{30,}"),
+    ("a signed token", r"eyJ(?<![_-]eyJ)[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"),
+]
 _SHAPES = re.compile(
-    r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{30,}|A[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9])|gh[pousr]_[A-Za-z0-9]{30,}"
-    r"|(?:github_pat_|glpat-|wandb_v1_|xox[abprs]-|sk-(?:proj|ant|svcacct|or)-)[\w-]{20,}|sk-[A-Za-z0-9]{20,}"
-    r"|AIza[\w-]{35}|(?<![_-])eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,})"
+    rf"(?<![A-Za-z0-9])(?:{'|'.join(pattern for _, pattern in TOKENS)})"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY[\s\S]*"
     r"|(?<=X-Amz-Signature=)\w{16,}"
     r"|://[^\s/:@]*:(?![$<{*])(?P<password>[^\s/@]+)@(?!sha256:)"
@@ -21,10 +48,12 @@ _SHAPES = re.compile(
 _MAY_BE_SECRET = re.compile(r"(^|_)(token|secret|\w*password|passwd|passphrase|pass|key|apikey|credentials?)(_|$)")
 _IS_SECRET = re.compile(
     r"(^|_)(\w*password|passwd|passphrase|secret|apikey|access_key_id"
-    r"|(api|access|secret|private|auth|account|license|subscription|wandb|openai|anthropic|comet|hf)_key"
+    r"|(api|access|secret|private|auth|account|license|subscription|storage|encryption|signing|master"
+    r"|wandb|openai|anthropic|comet|hf|kaggle)_key|key_data"
     r"|(hf|hub|hugging_?face|api|auth|oauth|access|bearer|session|refresh|security|secret|git_?hub|gh|git_?lab|slack"
-    r"|wandb|neptune|tracking|databricks)_token)$"
+    r"|wandb|neptune|tracking|databricks|sas|pypi|npm|vault|bot)_token)$"
 )
+_IS_A_CURSOR = re.compile(r"(next|prev(ious)?|page|pagination|continuation|request|change|idempotency|sample)_token$")
 _NAMES_A_PLACE = re.compile(r"_(file|path|dir|name|arn|uri|url|env|var)$|(^|_)kms_")
 # A switch, a tokenizer's token, or a pointer to the secret: a variable, a path or an ARN.
 _NO_SECRET = re.compile(
@@ -33,6 +62,8 @@ _NO_SECRET = re.compile(
     r"|[\w./-]+\.(json|txt|pem|ya?ml|env|key)"
 )
 _TOO_COMMON = re.compile(r".{0,5}|[A-Za-z]{0,7}|[\d.]{0,7}|(?i:password)", re.DOTALL)
+_TOO_SHORT = re.compile(r".{0,3}|[\d.]{0,7}", re.DOTALL)
+_FIELD = re.compile(r'"([\w.-]{1,64})"\s*:\s*"([^"]+)"')
 _MOST_NAME = 256
 
 
@@ -53,8 +84,30 @@ def is_secret(name: str, value: str) -> bool:
     words = _words(name)
     if _NO_SECRET.fullmatch(value):
         return False
-    is_random = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=-]{20,}", value) and re.search(r"[A-Za-z0-9]{12}", value)
-    return bool(_IS_SECRET.search(words) or (is_random and re.search(r"(^|_)(token|credentials?|pass|pwd)$", words)))
+    is_vague = re.search(r"(^|_)(token|credentials?|pass|pwd|pat)$", words) and not _IS_A_CURSOR.search(words)
+    return bool(_IS_SECRET.search(words) or (is_vague and is_random(value)))
+
+
+def is_random(value: str) -> bool:
+    """Whether a value looks made by a machine."""
+    return bool(re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=~-]{20,}", value) and re.search(r"[A-Za-z0-9]{12}", value))
+
+
+def secret_values(environment: Mapping[str, str]) -> set[str]:
+    """The values, and parts of values, that are surely secret."""
+    declared, found = environment.get(SECRETS_VARIABLE, "").split(), set()
+    for name, value in environment.items():
+        found.update(shaped_secrets(value))
+        if name in declared:
+            found.update([value.strip(), *_secret_fields(value)])
+        elif is_secret(name, value) and not shaped_secrets(value):
+            found.add(value.strip())
+    return found
+
+
+def _secret_fields(value: str) -> list[str]:
+    """A secret may be a JSON object, of which a script uses one field."""
+    return [text for name, text in _FIELD.findall(value) if may_be_secret(name, text)]
 
 
 def _words(name: str) -> str:
@@ -66,6 +119,9 @@ class Mask:
 
     def __init__(self, *variables: Mapping[str, str]) -> None:
         pairs = {pair for each in variables for name, value in each.items() for pair in _replacements(name, value)}
+        for each in variables:
+            for name in set(each.get(SECRETS_VARIABLE, "").split()).intersection(each):
+                pairs.update(_declared_replacements(name, each[name].strip()))
         encoded = [(_encode(secret), _encode(shown)) for secret, shown in pairs]
         self._pairs = sorted(encoded, key=lambda pair: (-len(pair[0]), pair))
 
@@ -126,14 +182,27 @@ def _replacements(name: str, value: str) -> Iterator[tuple[str, str]]:
         return
     is_word = re.fullmatch(r"[a-z_]{0,15}", value) and not is_secret(name, value)
     if not parts and (is_word or _TOO_COMMON.fullmatch(value)):
-        for form in ("{}={}", "{} {}", "{}: {}", "{} = {}", "'{}': '{}'", '"{}": "{}"', "'{}', '{}'"):
-            yield form.format(name, value), form.format(name, HIDDEN)
+        yield from _beside_its_name(name, value)
         return
     for part in parts if is_toolkits and parts else [value, *parts]:
-        # Output is relayed line by line, and a printed dictionary has its values escaped.
-        for form in (*part.splitlines(), repr(part)[1:-1], json.dumps(part)[1:-1]):
-            if not _TOO_COMMON.fullmatch(form.strip()):
-                yield form.strip(), HIDDEN
+        yield from ((form, HIDDEN) for form in _as_printed(part) if not _TOO_COMMON.fullmatch(form))
+
+
+def _declared_replacements(name: str, value: str) -> Iterator[tuple[str, str]]:
+    if value and _TOO_SHORT.fullmatch(value):
+        yield from _beside_its_name(name, value)
+    for part in (value, *_secret_fields(value)):
+        yield from ((form, HIDDEN) for form in _as_printed(part) if not (_TOO_SHORT.fullmatch(form) or form in HIDDEN))
+
+
+def _beside_its_name(name: str, value: str) -> Iterator[tuple[str, str]]:
+    for form in ("{}={}", "{} {}", "{}: {}", "{} = {}", "'{}': '{}'", '"{}": "{}"', "'{}', '{}'"):
+        yield form.format(name, value), form.format(name, HIDDEN)
+
+
+def _as_printed(secret: str) -> list[str]:
+    """Output is relayed line by line, and a printed dictionary has its values escaped."""
+    return [form.strip() for form in (*secret.splitlines(), repr(secret)[1:-1], json.dumps(secret)[1:-1])]
 
 
 def _encode(text: str) -> bytes:

@@ -41,7 +41,8 @@ def prepare_node(launcher: Path, argv: list[str]) -> list[str]:
         root=root,
         code=code,
         channels={
-            name: _channel(root, name, place, file_names.get(name)) for name, place in _pairs(given.data).items()
+            name: _channel(root, name, place, file_names.get(name), manifest.left_out.get(name, []))
+            for name, place in _pairs(given.data).items()
         },
         gpus=len(visible_gpus()),
         interface=_interface_towards([address for name, address in addresses.items() if name != host]),
@@ -74,16 +75,27 @@ def _pairs(texts: list[str]) -> dict[str, str]:
     return dict(text.split("=", 1) for text in texts)
 
 
-def _channel(root: Path, channel: str, place: str, file_name: str | None) -> Path:
+def _channel(root: Path, channel: str, place: str, file_name: str | None, left_out: list[str]) -> Path:
     """A folder is used where it is. A file gets a folder, and its own name back if it was mounted under another."""
+    folder = root / "input" / "data" / channel
     if os.path.isdir(place):
-        return Path(place)
+        return _link_all_but(Path(place), left_out, folder) if left_out else Path(place)
     if not os.path.exists(place):
         problem = f"The data of the channel {channel} is not at {place!r} on {root.name}."
         raise SystemExit(f"{REASON_MARK}{problem} Give a path that every node sees.")
-    folder = root / "input" / "data" / channel
     folder.mkdir(parents=True)
     (folder / (file_name or os.path.basename(place))).symlink_to(place)
+    return folder
+
+
+def _link_all_but(source: Path, left_out: list[str], folder: Path) -> Path:
+    folder.mkdir(parents=True)
+    for path in source.iterdir():
+        within = [name.partition("/")[2] for name in left_out if name.startswith(f"{path.name}/")]
+        if within:
+            _link_all_but(path, within, folder / path.name)
+        elif path.name not in left_out:
+            (folder / path.name).symlink_to(path)
     return folder
 
 

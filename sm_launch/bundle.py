@@ -16,7 +16,7 @@ from sm_launch.entry_points.manifest import LAUNCHERS, MANIFEST, OURS, PACKAGE, 
 from sm_launch.errors import refusal
 from sm_launch.home import home
 from sm_launch.plan import Plan
-from sm_launch.sources import source_files
+from sm_launch.sources import Selection, data_folder, source_folder
 
 # Each file's name in the bundle, and its place on disk or its content.
 Bundle = dict[str, Path | bytes]
@@ -43,8 +43,14 @@ def __getattr__(name):
 '''
 
 
+def select(plan: Plan) -> Selection:
+    """The user's files that are shipped, and the credentials that are not."""
+    return source_folder(Path(plan.source_dir), plan.script, skip=[home()]) if plan.source_dir else Selection()
+
+
 def collect(plan: Plan) -> Bundle:
-    sources = source_files(Path(plan.source_dir), plan.script, skip=[home()]) if plan.source_dir else {}
+    selection = select(plan)
+    sources = selection.files
     _refuse_clashes(sources)
     launchers = {name: _ENTRY_POINTS / name for name in LAUNCHERS.values()}
     package = {f"{PACKAGE}/{p.relative_to(_ENTRY_POINTS).as_posix()}": p for p in sorted(_ENTRY_POINTS.rglob("*.py"))}
@@ -62,7 +68,7 @@ def collect(plan: Plan) -> Bundle:
     bundle.update((name, text.encode()) for name, text in plan.generated.items())
     if plan.requirements:
         bundle["requirements.txt"] = "".join(f"{line}\n" for line in plan.requirements).encode()
-    bundle[MANIFEST] = _manifest(plan, serving).to_json().encode()
+    bundle[MANIFEST] = _manifest(plan, serving, sorted(selection.wishes)).to_json().encode()
     return bundle
 
 
@@ -105,19 +111,33 @@ def _needed_by_requirements(sources: dict[str, Path]) -> list[str]:
     return list(sources) if is_local else ["requirements.txt"]
 
 
-def _manifest(plan: Plan, serving_files: dict[str, str]) -> Manifest:
+def _manifest(plan: Plan, serving_files: dict[str, str], brought_back: list[str]) -> Manifest:
     return Manifest(
         script=plan.script,
         options=dict(plan.options),
         declared=dict(plan.declared),
         inputs=list(plan.inputs),
         workers=plan.procs,
+        ungrouped=plan.is_ungrouped,
         xla_spawner=plan.image.xla_spawner if plan.image else None,
         environment={name: value for name, value in plan.environment.items() if name in TOOLKIT_VARIABLES},
         serving_files=serving_files,
         trials=TrialSet(**plan.trials.model_dump(mode="json")) if plan.trials else None,
+        secrets=dict(plan.secrets),
+        region=plan.region if plan.secrets else None,
+        brought_back=brought_back,
+        left_out=_left_out_of_data(plan) if plan.slurm and plan.task else {},
         **plan.timeouts.model_dump(),
     )
+
+
+def _left_out_of_data(plan: Plan) -> dict[str, list[str]]:
+    """Without hidden files, which the built-in trainer passes over by itself."""
+    return {
+        channel: [name for name in data_folder(Path(place)).left_out if "/." not in f"/{name}"]
+        for channel, place in plan.channels.items()
+        if os.path.isdir(place)
+    }
 
 
 def _refuse_clashes(files: dict[str, Path]) -> None:

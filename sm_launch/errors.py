@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from sm_launch.entry_points.printable import printable
+
 # The checks that can be turned off. ``docs/checks.md`` describes each.
 CheckName = Literal[
     "instance", "syntax", "options", "bool-option", "channels", "data", "bucket-region", "volume", "name", "limits",
     "metrics", "bf16", "kernels", "compiler", "smddp", "spot", "requirements", "secrets", "role", "quota",
     "distribution", "checkpoints", "model-saved", "bundle-size", "torch-replaced", "gpu-memory", "deprecated",
-    "imports", "zero", "slurm-option",
+    "imports", "zero", "slurm-option", "credentials", "quotes",
 ]  # fmt: skip
 CHECK_NAMES: tuple[str, ...] = get_args(CheckName)
 
@@ -27,7 +29,7 @@ class Finding:
     check: CheckName | None = None
 
     def __str__(self) -> str:
-        text = " ".join(f"{self.severity}: {self.message} {self.fix}".splitlines()).rstrip()
+        text = " ".join(printable(f"{self.severity}: {self.message} {self.fix}").splitlines()).rstrip()
         return f"{text} [{self.check}]" if self.check else text
 
 

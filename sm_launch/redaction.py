@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from sm_launch.entry_points.arguments import Value
 from sm_launch.entry_points.secrecy import HIDDEN as HIDDEN
 from sm_launch.entry_points.secrecy import Mask, is_secret, may_be_secret, shaped_secrets
+from sm_launch.errors import refusal
 
 # An option's value may hold settings of its own, as JSON or as key=value.
 _SETTING = re.compile(r"""["']([\w.-]{1,64})["']\s*:\s*["']([^"']*)["']|(?:^|(?<=,))([\w.-]{1,64})=([^,\s]*)""")
 
 
 def hide_secrets(environment: dict[str, str]) -> dict[str, str]:
-    return {name: HIDDEN if may_be_secret(name, value) else value for name, value in environment.items()}
+    return {
+        name: HIDDEN if may_be_secret(name, value) or any(secrets_in(name, value)) else value
+        for name, value in environment.items()
+    }
+
+
+def from_shell(names: Collection[str]) -> dict[str, str]:
+    """The values of a job's ``secrets`` for a rehearsal or for Slurm, which have no Secrets Manager."""
+    if missing := [name for name in names if not os.environ.get(name)]:
+        message = f"a rehearsal and Slurm take the secret {', '.join(missing)} from this shell, where it is not set."
+        raise refusal(message, f"Run `export {'=... '.join(missing)}=...`, and then the command again.")
+    return {name: os.environ[name] for name in names}
 
 
 def secrets_in(key: str, value: Value) -> Iterator[str]:

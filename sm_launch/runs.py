@@ -20,7 +20,7 @@ from sm_launch import locks, names
 from sm_launch.errors import JobError, refusal, suggestion
 from sm_launch.home import home, write_atomically
 from sm_launch.plan import Plan, without_secrets
-from sm_launch.redaction import HIDDEN
+from sm_launch.redaction import HIDDEN, from_shell
 from sm_launch.standing import Jobs
 from sm_launch.standing import Run as Run
 
@@ -65,9 +65,10 @@ class Record:
 
     @property
     def secrets(self) -> dict[str, str]:
-        """The variables whose values the record leaves out."""
+        """The variables whose values the record leaves out, for a run that is not on SageMaker."""
         hidden = self.plan.without_secrets().environment
-        return {name: value for name, value in self.plan.environment.items() if hidden[name] == HIDDEN}
+        given = {name: value for name, value in self.plan.environment.items() if hidden[name] == HIDDEN}
+        return {**given, **from_shell(self.plan.secrets)}
 
     @property
     def diverged(self) -> bool:
@@ -138,6 +139,8 @@ class Record:
 
     def restore_secrets(self, given: dict[str, str] | None = None) -> None:
         """Take the values that the record does not hold from those given, or else this process's environment."""
+        if self.plan.backend != "sagemaker":
+            from_shell(self.plan.secrets)
         known = {**os.environ, **(given or {})}
         hidden = [name for name, value in self.plan.environment.items() if value == HIDDEN]
         missing = [name for name in hidden if name not in known]

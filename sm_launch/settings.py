@@ -8,14 +8,16 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from sm_launch.entry_points.secrecy import is_random
 from sm_launch.errors import refusal
 from sm_launch.jobfile import parse_value, read_job_file
 from sm_launch.layers import PRESET, Layer, Stack, split_names
+from sm_launch.redaction import HIDDEN, scrub
 from sm_launch.rivals import give_way
 from sm_launch.spec import JobSpec, make_spec
 
 # In these a null is kept, to leave out a default too.
-_KEEPING_NULL = ("data", "inputs", "hyperparameters", "environment", "nccl", "slurm")
+_KEEPING_NULL = ("data", "inputs", "hyperparameters", "environment", "secrets", "nccl", "slurm")
 MAPPINGS = (*_KEEPING_NULL, "tags", "launcher", "scale_lr")
 # The origin of `backend: local` where nobody wrote it.
 ONLY_A_PRESET = "only a preset names the instance"
@@ -49,7 +51,9 @@ def combine(
 def split_pair(text: str, flag: str, form: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (key and equals):
-        raise refusal(f"{flag} {text[:80]!r} is not of the form {form}.", f"Write {flag} {form}.")
+        # A token may have been pasted without its name.
+        shown = HIDDEN if is_random(text) else scrub(text, {}, {})[:80]
+        raise refusal(f"{flag} {shown!r} is not of the form {form}.", f"Write {flag} {form}.")
     return key, value
 
 
@@ -85,6 +89,7 @@ def _lay_over(job: Layer, layer: Layer) -> None:
         if key != "extends" and not (key == "sweep" and key in layer.origins)
     }
     give_way(job, given)
+    _replace_variables(job, given)
     for key, value in given.items():
         merges = key in MAPPINGS and isinstance(value, Mapping)
         if merges:
@@ -98,6 +103,14 @@ def _lay_over(job: Layer, layer: Layer) -> None:
         for name in written:
             job.origins.pop(name, None)
     job.origins.update((name, at) for name, at in layer.origins.items() if name.partition(".")[0] in given)
+
+
+def _replace_variables(job: Layer, higher: Mapping[str, Any]) -> None:
+    """A variable is given by value or as a secret, and the higher layer decides which."""
+    for key, other in (("secrets", "environment"), ("environment", "secrets")):
+        given, lower = higher.get(key), job.values.get(other)
+        if isinstance(given, Mapping) and isinstance(lower, dict):
+            job.values[other] = {name: value for name, value in lower.items() if given.get(name) is None}
 
 
 def _is_from_preset(job: Layer, key: str) -> bool:

@@ -8,17 +8,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from sm_launch.entry_points.arguments import SCRIPT_KEY, to_value
 from sm_launch.entry_points.manifest import JOIN_TIMEOUT, STALL_TIMEOUT, STOP_TIMEOUT
+from sm_launch.entry_points.secrecy import shaped_secrets
 from sm_launch.errors import CHECK_NAMES, Finding, JobError, suggestion
+from sm_launch.redaction import scrub
 
 # Linux allows a command-line word 128 KiB, and macOS all of them together 1 MiB.
 MOST_ARGUMENT_BYTES = 100_000
 DAY = 24 * 3600
 MOST_RUN_SECONDS = 28 * DAY
 MOST_TRIALS = 100
+_SECRET_ID = re.compile(r"(arn:aws[\w-]*:secretsmanager:[a-z0-9-]+:\d{12}:secret:)?[\w/+=.@-]{1,512}", re.ASCII)
 
 
 def _text(value: Any) -> Any:
@@ -173,6 +185,21 @@ class JobSpec(_Strict):
     def _check_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
         return _check_names(variables, r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name, of letters, digits and _")
 
+    @field_validator("secrets")
+    @classmethod
+    def _check_secrets(cls, secrets: dict[str, str | None], known: ValidationInfo) -> dict[str, str | None]:
+        """No message shows an id, since it may be the value, given by mistake."""
+        for name, secret_id in secrets.items():
+            if secret_id is None:
+                continue
+            if shaped_secrets(secret_id) or re.fullmatch(r"[0-9a-f]{32,}", secret_id) or secret_id == os.getenv(name):
+                raise ValueError(f"{name} is given its value, and needs the name that it has in Secrets Manager")
+            if not _SECRET_ID.fullmatch(secret_id):
+                raise ValueError(f"{name} needs a secret's ARN, or its name, of letters, digits and /_+=.@-")
+            if known.data.get("environment", {}).get(name) is not None:
+                raise ValueError(f"{name} is under environment too, and can be only one of the two")
+        return secrets
+
     @field_validator("data")
     @classmethod
     def _check_channels(cls, channels: dict[str, Any]) -> dict[str, Any]:
@@ -185,7 +212,7 @@ _NESTED: dict[str, type[BaseModel]] = {"launcher": Launcher, "scale_lr": ScaleLr
 def _check_names(mapping: dict[str, Any], pattern: str, meaning: str) -> dict[str, Any]:
     for name in mapping:
         if not re.fullmatch(pattern, name, re.ASCII):
-            raise ValueError(f"{name!r} is not {meaning}")
+            raise ValueError(f"{scrub(name, {}, {})!r} is not {meaning}")
     return mapping
 
 
@@ -223,4 +250,5 @@ def _finding(detail: Mapping[str, Any], origins: Mapping[str, str]) -> Finding:
         "dict_type": "Give a mapping of names to values",
         "model_type": "Give a mapping of names to values",
     }.get(detail["type"], detail["msg"].replace("Input should be", "It must be"))
-    return Finding("error", f"{key} cannot be {str(detail['input'])[:80]!r}{where}.", f"{advice}.")
+    shown = scrub(str(detail["input"]), {}, {})[:80]
+    return Finding("error", f"{key} cannot be {shown!r}{where}.", f"{advice}.")

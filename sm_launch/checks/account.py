@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 from botocore.exceptions import ClientError
 
 from sm_launch import asking, names
-from sm_launch.checks import buckets, quotas, roles, storage
+from sm_launch.checks import buckets, quotas, roles, secrets, storage
 from sm_launch.checks.job import Job
 from sm_launch.entry_points.instances import INSTANCES
+from sm_launch.entry_points.secrets_manager import region_in
 from sm_launch.errors import Finding
 from sm_launch.plan import MODEL_CHANNEL
 from sm_launch.prices import DEFAULT_REGION
 
 # SageMaker takes no more, and each is a thread here.
 _MOST_CHANNELS = 20
-_REGIONAL = ("quota", "name", "bucket-region")
+_REGIONAL = ("quota", "name", "secrets", "bucket-region")
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,10 @@ def _questions(job: Job, region: str | None) -> Iterator[_Question]:
     # A generated name ends in the time and a random part.
     if plan.instance and names.is_job_name(plan.name) and names.unstamped(plan.name) == plan.name:
         yield _Question(("name",), ("sagemaker",), _of_name, (plan.name, job.where("name")))
+    if plan.instance:
+        for name, secret_id in plan.secrets.items():
+            arguments = name, secret_id, job.where(f"secrets.{name}")
+            yield _Question(("secrets",), ("secretsmanager",), _of_secret, arguments)
     places, needs_size = _places(job), storage.holds_copy(plan)
     for place in places:
         if place.is_input:
@@ -116,6 +121,25 @@ def _of_name(sagemaker: Any, name: str, where: str) -> list[Finding]:
             return []
         raise
     return [Finding("error", f"SageMaker already has a job named {name}{where}.", "Choose another --name.", "name")]
+
+
+def _of_secret(client: Any, name: str, secret_id: str, where: str) -> list[Finding]:
+    """Whether Secrets Manager has the secret. Its value is not asked for."""
+    region = client.meta.region_name
+    if region_in(secret_id) not in (None, region):
+        raise asking.Skipped("a secret is in another region")
+    try:
+        deleted = client.describe_secret(SecretId=secret_id).get("DeletedDate")
+    except ClientError as error:
+        if error.response["Error"].get("Code") != "ResourceNotFoundException":
+            raise
+        message = f"Secrets Manager in {region} has no secret {secret_id}, which is named for {name}{where}."
+        fix = f"Check the name, or store it: `{secrets.storing_command(name, secret_id.rpartition(':')[2], region)}`."
+        return [Finding("error", message, fix, "secrets")]
+    if deleted:
+        fix = f"Restore it: `aws secretsmanager restore-secret --region {region} --secret-id {secret_id}`."
+        return [Finding("error", f"the secret {secret_id}, for {name}{where}, is being deleted.", fix, "secrets")]
+    return []
 
 
 def _of_volume(job: Job, in_s3: int) -> list[Finding]:

@@ -8,17 +8,17 @@ from collections.abc import Iterable
 from typing import Literal
 
 from sm_launch import builtin, bundle, downloads, runs
-from sm_launch.checks import gpus, habits, limits, options, secrets, shipping, storage, syntax
+from sm_launch.checks import credentials, gpus, habits, limits, options, secrets, shipping, storage, syntax
 from sm_launch.checks.job import Job
 from sm_launch.console import Console
 from sm_launch.errors import Finding, JobError, collecting
 from sm_launch.plan import Plan
-from sm_launch.redaction import scrub
+from sm_launch.redaction import from_shell, scrub
 from sm_launch.resolve import resolve
 from sm_launch.spec import JobSpec
 from sm_launch.survey import survey
 
-_OFFLINE = (syntax, options, habits, secrets, shipping, gpus, storage, limits)
+_OFFLINE = (syntax, options, habits, secrets, credentials, shipping, gpus, storage, limits)
 Purpose = Literal["dry-run", "check", "check-online", "start"]
 
 
@@ -32,6 +32,9 @@ def review(spec: JobSpec, purpose: Purpose, console: Console) -> Job:
     with collecting(found):
         if purpose != "dry-run" and spec.name:
             runs.refuse_taken(plan.name)
+    with collecting(found):
+        if purpose == "start" and plan.backend != "sagemaker":
+            from_shell(plan.secrets)
     if (purpose == "check-online" and not plan.slurm) or (purpose == "start" and plan.backend == "sagemaker"):
         from sm_launch.checks import account
 

@@ -11,12 +11,13 @@ from packaging.specifiers import SpecifierSet
 
 from sm_launch.analysis import flow
 from sm_launch.analysis.program import Program
-from sm_launch.bundle import Bundle
+from sm_launch.bundle import Bundle, select
 from sm_launch.catalog import Image
 from sm_launch.checks import requirements_file
 from sm_launch.checks.job import Job
 from sm_launch.entry_points.hf.requirements import release
 from sm_launch.errors import Finding
+from sm_launch.plan import Plan
 from sm_launch.redaction import scrub
 
 LARGE_BUNDLE_BYTES = 100_000_000
@@ -26,7 +27,7 @@ _MOST_FAULTS = 10
 def findings(job: Job) -> Iterator[Finding]:
     yield from _of_size(job.contents, not job.plan.slurm)
     if job.program and job.contents:
-        yield from _of_modules(job.program, job.contents)
+        yield from _of_modules(job.program, job.contents, job.plan)
     if not job.plan.task:  # the built-in trainer's requirements are ours
         yield from _of_requirements(job)
 
@@ -51,10 +52,13 @@ def _of_size(contents: Bundle, is_paid: bool) -> Iterator[Finding]:
         )
 
 
-def _of_modules(program: Program, contents: Bundle) -> Iterator[Finding]:
+def _of_modules(program: Program, contents: Bundle, plan: Plan) -> Iterator[Finding]:
     """Only a warning, since the job may find an installed package of that name."""
     names = {path: path.relative_to(program.root).as_posix() for path in program.trees}
     left_out = {path for path, name in names.items() if name not in contents}
+    if left_out:
+        # A module that holds a credential has a finding of its own.
+        left_out -= {program.root / name for name in select(plan).left_out}
     if left_out and (needed := sorted(names[path] for path in left_out & flow.surely_imported(program))):
         more = f" and {len(needed) - 3} more" * (len(needed) > 3)
         message = f"{names[program.script]} imports {', '.join(needed[:3])}{more}, which the bundle leaves out."
@@ -67,7 +71,7 @@ def _of_requirements(job: Job) -> Iterator[Finding]:
     faults = 0
 
     def shown(text: str) -> str:
-        text = "".join(letter if letter.isprintable() else "?" for letter in scrub(text, job.plan.environment, {}))
+        text = scrub(text, job.plan.environment, {})
         return text if len(text) <= 160 else f"{text[:160]}..."
 
     for line in requirements_file.read(job.contents):

@@ -167,5 +167,6 @@ def _launch(plan: Plan, bundled: Collection[str]) -> Iterator[str]:
     yield from (f"--file-name={channel}={for_bash(name)}" for channel, name in renamed.items())
     ours[TENSORBOARD_VARIABLE] = f"{pyxis.RUN if plan.slurm.image else folder}/output/tensorboard"
     variables = {**(ours if plan.task else {}), **plan.without_secrets().environment}
+    variables.update(dict.fromkeys(plan.secrets, HIDDEN))
     for name, value in variables.items():
         yield f"--secret={name}" if value == HIDDEN else f"--env={name}={for_bash(value)}"
