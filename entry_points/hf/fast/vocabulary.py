@@ -11,6 +11,9 @@ from sm_launch.entry_points.hf.fast import cpu_ops
 
 # Logits in a chunk. Each chunk reads the whole table three times, so smaller ones would wait for memory.
 CHUNK = {"cpu": 1 << 25, "cuda": 1 << 27}
+# The most that a product in fp16 may come to. The type ends just below 2 ** 16, and its operands are rounded.
+_FP16_MOST = 2.0**15
+_NEARLY_ZERO = 1e-30
 
 
 def vocabulary_loss(
@@ -23,6 +26,32 @@ def vocabulary_loss(
     training = torch.is_grad_enabled()
     with torch.autocast(kind, enabled=False):
         return _Loss.apply(hidden, table, bias, labels, scale, smoothing, dtype, training)
+
+
+class _Float16Gradients:
+    """The two products that take the slopes back, each brought into fp16's range and out again in fp32.
+
+    They are taken before the loss scale is known, so that scale can neither stop an overflow nor save a small slope.
+    """
+
+    def __init__(self, hidden: torch.Tensor, weight: torch.Tensor) -> None:
+        self._weight = weight
+        # Without their signs, a row's slopes add up to 2 at most.
+        self._gain = _FP16_MOST / 2 / torch.linalg.vector_norm(weight, math.inf).float().clamp(min=1)
+        self._peaks = torch.linalg.vector_norm(hidden, math.inf, dim=0).float().clamp(min=_NEARLY_ZERO)
+
+    def of_rows(self, slopes: torch.Tensor) -> torch.Tensor:
+        return (_in_fp16(slopes, self._gain) @ self._weight).float() / self._gain
+
+    def add_of_table(self, total: torch.Tensor, slopes: torch.Tensor, rows: torch.Tensor, scale: Any) -> None:
+        # Each word gets the whole range, since a rare word's slopes are many powers of ten below a common one's.
+        gains = _FP16_MOST / torch.linalg.vector_norm(slopes, 1, dim=0).clamp(min=_NEARLY_ZERO)
+        product = _in_fp16(slopes, gains).t() @ _in_fp16(rows, 1 / self._peaks)
+        total.addcmul_(product / gains[:, None], self._peaks * scale)
+
+
+def _in_fp16(values: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    return torch.mul(values, factor, out=torch.empty_like(values, dtype=torch.float16))
 
 
 class _Loss(torch.autograd.Function):
@@ -47,6 +76,7 @@ class _Loss(torch.autograd.Function):
         of_bias = torch.zeros_like(bias, dtype=wide) if for_bias else None
         weight, words = table.to(dtype), len(table)
         loss, predictions = hidden.new_zeros((), dtype=wide), torch.zeros_like(labels)
+        in_fp16 = _Float16Gradients(hidden, weight) if training and dtype == torch.float16 and len(labels) else None
 
         chunks = max(math.ceil(len(labels) * words / CHUNK.get(hidden.device.type, CHUNK["cuda"])), 1)
         size = max(math.ceil(len(labels) / chunks), 1)
@@ -69,10 +99,20 @@ class _Loss(torch.autograd.Function):
             if smoothing:
                 logits.sub_(totals * (smoothing / words))
             logits.scatter_add_(1, right, totals * (smoothing - 1))
+            if in_fp16:
+                slopes = logits.div_(totals)
+                if of_hidden is not None:
+                    torch.mul(in_fp16.of_rows(slopes), scale, out=of_hidden[part])
+                if of_bias is not None:
+                    of_bias.add_(slopes.sum(0) * scale)
+                if of_table is not None:
+                    in_fp16.add_of_table(of_table if start else of_table.zero_(), slopes, rows, scale)
+                del logits, slopes
+                continue
             if dtype == wide:  # the small operands take the division, which saves a pass over the large one
                 slopes, factor = logits, scale / totals
                 rows = rows * factor
-            else:  # half precision lacks the range for that
+            else:  # bf16 would round the rows a second time
                 slopes, factor = logits.div_(totals).to(dtype), scale * torch.ones_like(totals)
             if of_hidden is not None:
                 torch.mul(cpu_ops.product(slopes, weight.t()), factor, out=of_hidden[part])
