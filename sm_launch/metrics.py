@@ -17,6 +17,7 @@ _KINDS: dict[str, type] = {
     "fast_path": bool,
     "diverged": int,
     "stopped_early": int,
+    "skipped_steps": int,
     "target_reached": bool,
     **dict.fromkeys("eval_mlm_accuracy_before eval_mlm_accuracy time_to_target".split(), float),
     **dict.fromkeys("samples_trained samples_to_target".split(), int),

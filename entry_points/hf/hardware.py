@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import sys
+import types
 from typing import Any, Sequence
 
 import torch
@@ -91,6 +93,28 @@ def exchange_in_16_bits(model: Any, args: TrainingArguments) -> bool:
 
     model.register_comm_hook(None, hooks.fp16_compress_hook if args.fp16 else hooks.bf16_compress_hook)
     return True
+
+
+def average_before_clipping(optimizer: torch.optim.Optimizer, args: TrainingArguments, scales_loss: bool) -> None:
+    """Have the Trainer of Transformers 4.21 average XLA's gradients once for each step, and clip only that average.
+
+    With a loss scale it averages only as a part of clipping. Without one it clips each worker's own gradients, and
+    averages afterwards, on its way into the optimizer's step.
+    """
+    most = args.max_grad_norm or 0
+    if args.world_size == 1:
+        return
+    if scales_loss and most <= 0:
+        args.max_grad_norm = math.inf
+    elif not scales_loss and most > 0:
+        args.max_grad_norm, step = 0.0, optimizer.step
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+
+        def clip_and_step(_: torch.optim.Optimizer, *given: Any, **keywords: Any) -> Any:
+            torch.nn.utils.clip_grad_norm_(weights, most)
+            return step(*given, **keywords)
+
+        optimizer.step = types.MethodType(clip_and_step, optimizer)  # torch's schedulers need a bound method
 
 
 def compilations(device: torch.device) -> int:

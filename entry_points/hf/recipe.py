@@ -1,4 +1,4 @@
-"""What the stock Trainer lacks: LAMB, a cosine with a floor, a shifted warm-up, other lengths."""
+"""What the stock Trainer lacks: LAMB, a cosine with a floor, a shifted warm-up, other lengths, sound steps."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from sm_launch.entry_points.hf import hardware
 from sm_launch.entry_points.hf.batches import Schedule
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.options import Options
 from sm_launch.entry_points.hf.report import Report
 from sm_launch.entry_points.hf.requirements import release
+from sm_launch.entry_points.hf.skipped_steps import SkippedSteps
 
 
 class RecipeTrainer(Trainer):
@@ -33,12 +35,16 @@ class RecipeTrainer(Trainer):
         recomputes = any(getattr(args, f"{kind}_checkpointing", False) for kind in ("activation", "gradient"))
         if recomputes and not model.get_input_embeddings().weight.requires_grad:
             model.enable_input_require_grads()  # or a reentrant checkpoint would pass no gradient to the adapters
+        self.add_callback(SkippedSteps(self, report, needs_a_model=not options.throughput_run))
 
     def create_optimizer(self, *args: Any, **keywords: Any) -> Any:
         is_new = self.optimizer is None
         optimizer = super().create_optimizer(*args, **keywords)
         if self._recipe.lamb and is_new:  # the stock one says which weights decay
             optimizer = self.optimizer = lamb(optimizer.param_groups, self.args)
+        # Accelerate, in the later releases, averages once and before clipping by itself.
+        if is_new and not hasattr(self, "accelerator") and self.args.parallel_mode.name == "TPU":
+            hardware.average_before_clipping(optimizer, self.args, self.do_grad_scaling)
         return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:

@@ -54,6 +54,8 @@ class Report(transformers.TrainerCallback):
     def finish(self, metrics: dict[str, float], folder: Path, trainer: Any) -> None:
         curves = _curves(metrics, trainer)
         metrics = {**metrics, **self._pace(metrics, trainer), **_lowest(metrics, curves["validation"])}
+        if skipped := [entry["skipped_steps"] for entry in trainer.state.log_history if "skipped_steps" in entry]:
+            metrics["skipped_steps"] = skipped[-1]
         for name, value in metrics.items():
             self.metric(name, value)
         if self._speaks:
