@@ -17,7 +17,7 @@ class Verdict(NamedTuple):
     status: int
     reason: str = ""
     saved: Saved = Saved.NOTHING
-    # The workers failed, and the job has not.
+    # A trial's loss diverged. That is a result, and the job goes on even if the workers failed.
     is_result: bool = False
 
 

@@ -44,11 +44,17 @@ class Trials(Round):
         self._files = TrialFiles(trials.stamp)
         self._tensorboard = os.environ.get(TENSORBOARD_VARIABLE)
         self._finished: list[trials_results.Result] = []
+        # The latest trial that this launcher has seen end without diverging.
+        self._sound: int | None = None
         self._number, self._began, self._resumes, self._cleared = 0, 0.0, False, False
 
     def run(self, interruptions: Interruptions) -> int:
         if self._leads:
             self._take_up()
+        with self._files:
+            return self._run_all(interruptions)
+
+    def _run_all(self, interruptions: Interruptions) -> int:
         while self._number < len(self._set.seeds):
             if self._number:
                 self._failure.heading = f"After trial {self._number} of {len(self._set.seeds)}: "
@@ -57,12 +63,39 @@ class Trials(Round):
             if reason := interruptions.reason():
                 self._failure.write(reason)
                 return STOPPED
-            self._files.make_room(self._number)
+            self._files.make_room(self._number, keep=self._sound == self._number)
             verdict = Supervisor(self, self._cluster, self._failure, interruptions).run()
             if verdict.status and not verdict.is_result:
                 return verdict.status
             self._end(verdict)
-        return 0
+        return self._after_divergence(verdict.reason) if verdict.is_result else 0
+
+    def _after_divergence(self, reason: str) -> int:
+        """The last trial has diverged, and its model must not pass for that of a job that completed."""
+        if self._sound:
+            self._files.make_room(self._number, keep=False)
+            self._files.bring_back()
+            if self._leads:
+                say(f"the last trial diverged, so the run's model and metrics are those of trial {self._sound}")
+                self._repeat_metrics()
+            return 0
+        if not self._leads:
+            # The job fails with its leader, which alone knows the results.
+            return 0
+        if any(each["status"] != "diverged" for each in self._finished):
+            lost = "The last trial diverged, and the earlier trials' models were lost in an interruption."
+            self._failure.heading = f"{lost} {self._failure.heading}"
+        elif len(self._finished) > 1:
+            self._failure.heading = f"All {len(self._finished)} trials diverged. {self._failure.heading}"
+        self._failure.write(reason or "its metrics.json says that it diverged. Lower the learning rate.")
+        return 1
+
+    def _repeat_metrics(self) -> None:
+        """SageMaker takes the built-in trainer's final metrics from their last lines in the log."""
+        if self.job.manifest.script.startswith(PACKAGE):
+            for name, value in trials_results.read_metrics(self._files.output).items():
+                if isinstance(value, (int, float)):
+                    say(f"metric {name}={float(value)}")
 
     def order(self, notes: dict[str, str]) -> Message:
         causes = [f"on {host} {note}" for host, note in notes.items() if note]
@@ -133,6 +166,8 @@ class Trials(Round):
 
     def _end(self, verdict: Verdict) -> None:
         seconds = round(time.monotonic() - self._began, 3)
+        if not verdict.is_result:
+            self._sound = self._number
         if self._number < len(self._set.seeds):
             self._files.gather_checkpoints(self._number)
         if self._leads and self._resumes:

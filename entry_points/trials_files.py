@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import shutil
+import tempfile
 from pathlib import Path
 
 from . import folders
@@ -24,6 +25,15 @@ class TrialFiles:
         output.mkdir(parents=True, exist_ok=True)
         self._stamp, self.output, self.checkpoints = stamp, output, checkpoints
         self._loose_before: dict[Path, int] = {}
+        # The model and the output files of the trial to fall back on.
+        self._kept_model: Path | None = None
+        self._kept_output: list[Path] = []
+
+    def __enter__(self) -> TrialFiles:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._drop_kept_model()
 
     def log(self, number: int) -> Path:
         return self.output / f"{self._stamp}_{number}.log"
@@ -34,18 +44,29 @@ class TrialFiles:
     def own_checkpoints(self, number: int) -> Path:
         return _made(self.checkpoints / f"{self._stamp}_{number}")
 
-    def make_room(self, last: int | None) -> None:
-        """``last`` is the trial that this launcher has just finished."""
-        if last:
-            for path in list(self.output.iterdir()):
-                if not re.fullmatch(rf"{re.escape(self._stamp)}_\d+\.log|trial-\d+|{RESULTS}", path.name):
-                    _move(path, self.own_output(last))
+    def make_room(self, last: int, keep: bool) -> None:
+        """``last`` is the trial that this launcher has just finished, or 0. With ``keep``, it can be brought back."""
         model, job_output = folders.model(), folders.output()
+        if last:
+            ours = re.compile(rf"{re.escape(self._stamp)}_\d+\.log|trial-\d+|{RESULTS}")
+            written = [path for path in self.output.iterdir() if not ours.fullmatch(path.name)]
+            moved = [_move(path, self.own_output(last)) for path in written]
+            if keep:
+                self._kept_output = moved
+                self._keep_model(model)
         # The folder itself may be a mount.
         doomed = list(model.iterdir()) if model and model.is_dir() else []
         for path in [*doomed, self.output / METRICS, *([job_output / "failure"] if job_output else [])]:
             _remove(path)
         self._loose_before = self._loose_files()
+
+    def bring_back(self) -> None:
+        """Put the kept trial's model and output files in the run's own places, which ``make_room`` has emptied."""
+        model = folders.model()
+        if model and self._kept_model:
+            _move_contents(self._kept_model, model)
+        for path in self._kept_output:
+            _move(path, self.output)
 
     def begin(self, number: int) -> bool:
         """For the leader. Returns whether an earlier attempt has left the trial something to go on from."""
@@ -70,6 +91,19 @@ class TrialFiles:
             shutil.copyfile(kept, self.log(number))
         return self.log(number).is_file()
 
+    def _keep_model(self, model: Path | None) -> None:
+        self._drop_kept_model()
+        if model and model.is_dir():
+            # Beside the folder a move is free. But a mount's parent may be the container's own small disk.
+            place = None if os.path.ismount(model) or not os.access(model.parent, os.W_OK) else model.parent
+            self._kept_model = Path(tempfile.mkdtemp(prefix=".kept-model-", dir=place))
+            _move_contents(model, self._kept_model)
+
+    def _drop_kept_model(self) -> None:
+        if self._kept_model:
+            shutil.rmtree(self._kept_model, ignore_errors=True)
+            self._kept_model = None
+
     def _loose(self) -> list[Path]:
         return [path for path in self.checkpoints.iterdir() if not _NOT_THE_SCRIPTS.fullmatch(path.name)]
 
@@ -87,12 +121,18 @@ def _made(folder: Path) -> Path:
     return folder
 
 
-def _move(path: Path, folder: Path) -> None:
+def _move(path: Path, folder: Path) -> Path:
     target = folder / path.name
     with contextlib.suppress(FileNotFoundError):
         while os.path.lexists(target):
             target = target.with_name(f"{target.name}~")
         os.rename(path, target)
+    return target
+
+
+def _move_contents(source: Path, target: Path) -> None:
+    for path in list(source.iterdir()):
+        shutil.move(str(path), target / path.name)
 
 
 def _remove(path: Path) -> None:

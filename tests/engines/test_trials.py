@@ -44,7 +44,7 @@ if env["RANK"] == "0":
     if act != "bare":
         fixed.write_text(str(trial))
     (model / f"model-{trial}.bin").write_text("weights")
-    metrics = {"diverged": 5} if act == "diverge" else {"loss": trial}
+    metrics = {"diverged": 5} if act.startswith("diverge") else {"loss": trial}
     if act == "wait":
         metrics.update(target_reached=True, time_to_target=1.0, samples_to_target=70)
     (output / "metrics.json").write_text(json.dumps(metrics))
@@ -90,6 +90,20 @@ def test_each_trial_on_two_hosts_has_its_own_seed_log_and_files(script, tmp_path
     assert not list(Path(run["model_dir"]).glob("model-[12].bin"))
     assert json.loads((output / "trial-1" / "metrics.json").read_text()) == {"loss": 1}
     assert "slowest: 6.0 s and 300 samples to the target. Trial 2 diverged" in run["log"]
+
+
+def test_a_set_whose_trials_all_diverge_fails_whatever_their_exit_status(script):
+    run = run_json("train", script, "--trials", 2, "--nodes", 2, "--hp", "acts=diverge,diverge-quietly", status=1)
+    assert (run["status"], [each["status"] for each in run["trials"]]) == ("Failed", ["diverged"] * 2)
+    assert run["failure_reason"].startswith("All 2 trials diverged. Trial 2 of 2, seed ")
+    assert "sm-launch resume" not in run["log"]
+
+
+def test_a_diverged_trials_model_is_never_that_of_a_completed_set(script):
+    run = run_json("train", script, "--trials", 3, "--hp", "acts=reach,reach,diverge")
+    assert sorted(os.listdir(run["model_dir"])) == ["code", "model-2.bin"]
+    assert (run["status"], run["failure_reason"], run["metrics"]) == ("Completed", None, {"loss": 2})
+    assert json.loads(Path(run["output_dir"], "trial-3", "metrics.json").read_text()) == {"diverged": 5}
 
 
 def test_a_stopped_set_goes_on_with_its_unfinished_trial_and_a_bug_ends_it(script, tmp_path):
