@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Sequence
 from datetime import datetime
 
 from sm_launch.describe import MOST_SHOWN, table
@@ -19,13 +20,14 @@ _LOST = re.compile(r" was lost: |went down|nodes (failed|did not boot)|before Sl
 _MOST_TRIALS_SHOWN = 10
 
 
-def describe_run(record: Record) -> str:
+def describe_run(record: Record, more: Sequence[tuple[str, str]] = ()) -> str:
+    """``more`` has rows for the end of the table."""
     run = record.run
     if run.status == "InProgress":
         rows = [("stage", run.stage or ""), ("follow", record.command("logs -f")), ("stop", record.command("stop"))]
         if record.plan.trials:
             rows.append(("trials", f"{len(record.plan.trials.seeds)}; `{record.command('report')}` has those finished"))
-        return f"InProgress: {run.name}\n" + table([*rows, ("model", f"will be at {run.model_dir}")])
+        return f"InProgress: {run.name}\n" + table([*rows, ("model", f"will be at {run.model_dir}"), *more])
     metrics = dict(run.metrics)
     rows = [("reason", run.failure_reason or "")]
     if all(isinstance(metrics.get(key), float) for key in ("eval_loss_before", "eval_loss")):
@@ -42,9 +44,9 @@ def describe_run(record: Record) -> str:
     elif record.diverged:
         # Resuming would take the same steps to the same end.
         rows.append(("model", f"{run.model_dir} (the best before the loss diverged)"))
-    else:
+    elif not _all_trials_diverged(record):
         rows.append(("continue", record.command("resume")))
-    return f"{run.status}: {run.name}\n" + table([*rows, ("output", run.output_dir)])
+    return f"{run.status}: {run.name}\n" + table([*rows, ("output", run.output_dir), *more])
 
 
 def describe_all(records: list[Record]) -> str:
@@ -59,6 +61,11 @@ def describe_all(records: list[Record]) -> str:
         rows.append((run.name, run.status, run.backend, instances, _created(run), billed, cost))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _all_trials_diverged(record: Record) -> bool:
+    planned, diverged = record.plan.trials, sum(each.status == "diverged" for each in record.run.trials)
+    return planned is not None and diverged == len(planned.seeds)
 
 
 def _trials(record: Record) -> list[tuple[str, str]]:

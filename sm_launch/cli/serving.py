@@ -26,7 +26,7 @@ def serve(
 def predict(
     run: RunName,
     given: Annotated[str, typer.Argument(help="Text, JSON, @FILE, or - for standard input.", metavar="INPUT")],
-    endpoint: Annotated[bool, flag("Ask the run's deployed endpoint.", None, "--endpoint")] = False,
+    endpoint: Annotated[bool, flag("Ask the deployed endpoint. RUN may be its name.", None, "--endpoint")] = False,
     content_type: Annotated[str | None, flag("Send INPUT as it is, with this type.", "TYPE")] = None,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> int:
@@ -68,13 +68,15 @@ def deploy(
 
 
 @app.command()
-def undeploy(run: RunName, as_json: AsJson = False) -> int:
-    """Remove a run's endpoint, its configuration and its model."""
+def undeploy(
+    name: Annotated[str, typer.Argument(help="The endpoint's name, or its run's.")], as_json: AsJson = False
+) -> int:
+    """Remove an endpoint, its configuration and its model."""
     from sm_launch.cli.output import output
     from sm_launch.serving import deploying
 
     with interruptible(), output(as_json) as (console, out):
-        result = deploying.undeploy(run, console)
+        result = deploying.undeploy(name, console)
         if as_json:
             print(json.dumps(result), file=out)
     return 1 if result["left"] else 0

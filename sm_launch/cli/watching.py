@@ -9,20 +9,31 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from sm_launch import life
+from sm_launch import life, runs
 from sm_launch.backends import backend_of
 from sm_launch.console import Console, readable_log
+from sm_launch.describe import table
 from sm_launch.describe_runs import describe_all, describe_run
 from sm_launch.entry_points.printable import printable
 from sm_launch.runs import Record
+from sm_launch.serving import deployment, endpoints
+from sm_launch.serving.endpoints import Endpoint
 
 
 def list_runs(as_json: bool) -> int:
-    records = life.everything(Console())
-    return _print(as_json, {"runs": [dataclasses.asdict(record.run) for record in records]}, describe_all(records))
+    console = Console()
+    records, live = life.everything(console), endpoints.live(console)
+    data, text = {"runs": [_as_data(record, live) for record in records]}, describe_all(records)
+    if live:
+        data["endpoints"] = [dataclasses.asdict(each) for each in live]
+        text += "\n\nEndpoints, billed until they are removed:\n" + table([(each.run, str(each)) for each in live])
+    return _print(as_json, data, text)
 
 
 def status(name: str, as_json: bool) -> int:
+    deployed = [each.run for each in deployment.everything() if each.answers_to(name)]
+    if len(deployed) == 1 and name not in runs.all_names():
+        name = deployed[0]
     return _print_run(life.current(name), as_json)
 
 
@@ -68,7 +79,16 @@ def logs(name: str, follow: bool) -> int:
 
 
 def _print_run(record: Record, as_json: bool) -> int:
-    return _print(as_json, dataclasses.asdict(record.run), describe_run(record))
+    live = endpoints.live(Console(), record.run.name)
+    return _print(as_json, _as_data(record, live), describe_run(record, [("endpoint", str(each)) for each in live]))
+
+
+def _as_data(record: Record, live: list[Endpoint]) -> dict[str, Any]:
+    data = dataclasses.asdict(record.run)
+    for endpoint in live:
+        if endpoint.run == record.run.name:
+            data["endpoint"] = dataclasses.asdict(endpoint)
+    return data
 
 
 def _print(as_json: bool, data: dict[str, Any], text: str) -> int:

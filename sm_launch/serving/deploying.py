@@ -11,7 +11,7 @@ from sm_launch import aws, catalog, life, names, prices, runs
 from sm_launch.console import Console
 from sm_launch.errors import refusal
 from sm_launch.money import dollars
-from sm_launch.serving import contents, deployment, hosting
+from sm_launch.serving import contents, deployment, endpoints, hosting
 from sm_launch.serving.deployment import Deployment
 from sm_launch.serving.hosting import AWS_ERRORS, Hosting
 from sm_launch.serving.model import Answer, failure
@@ -73,24 +73,27 @@ def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str,
 
 
 def undeploy(name: str, console: Console) -> dict[str, Any]:
-    _refuse_unknown(name)
-    with deployment.locked(name):
-        found = deployment.load(name)
+    """``name`` is an endpoint's or a run's."""
+    meant = endpoints.named(name, "undeploy")
+    run = meant.run if meant else name
+    with deployment.locked(run):
+        found = deployment.load(run)
         if not found:
-            console.say(f"The run {name} has no endpoint, so there is nothing to remove.")
-            return {"name": name, "endpoint": None, "left": []}
+            _refuse_unrecorded(run)
+            console.say(f"The run {run} has no endpoint, so there is nothing to remove. {endpoints.on_record()}")
+            return {"name": run, "endpoint": None, "left": []}
         with aws.refusing(f"the endpoint {found.endpoint} was not removed"):
             host = Hosting(found, console)
             host.refuse_another_account()
         host.remove()
-        return {"name": name, "endpoint": found.endpoint, "left": [found.describe(part) for part in found.parts]}
+        return {"name": run, "endpoint": found.endpoint, "left": [found.describe(part) for part in found.parts]}
 
 
 def invoke(name: str, body: bytes, headers: dict[str, str]) -> Answer:
-    _refuse_unknown(name)
-    found = deployment.load(name)
+    found = endpoints.named(name, "predict")
     if not (found and "endpoint" in found.parts):
-        raise refusal(f"the run {name} has no endpoint.", f"Make one: sm-launch deploy {shlex.quote(name)}")
+        run = found.run if found else name
+        raise refusal(f"the run {run} has no endpoint.", f"Make one: sm-launch deploy {shlex.quote(run)}")
     with aws.refusing(f"the endpoint {found.endpoint} did not answer"):
         try:
             answer = aws.client("sagemaker-runtime", found.region).invoke_endpoint(
@@ -104,10 +107,16 @@ def invoke(name: str, body: bytes, headers: dict[str, str]) -> Answer:
         return Answer(200, answer.get("ContentType", ""), answer["Body"].read())
 
 
-def _refuse_unknown(name: str) -> None:
-    """An endpoint is billed, and has to be found, even if its run's record can no longer be read."""
-    if not (names.is_run_name(name) and deployment.load(name)):
-        runs.load(name)
+def _refuse_unrecorded(run: str) -> None:
+    """A job on SageMaker may have been deployed under its name by the SDK, or from another machine."""
+    record, endpoint = runs.load(run), names.tidy(run)
+    if not record.request:
+        return
+    with aws.refusing(f"it is not known whether there is an endpoint named {endpoint}"):
+        found = hosting.look_up(aws.client("sagemaker", record.plan.region), endpoint)
+    if found and found["EndpointStatus"] != "Deleting":
+        message = f"there is an endpoint named {endpoint}, which is billed, but this run's deploy did not make it."
+        raise refusal(message, f"To remove it: {hosting.deletion(endpoint, record.plan.region)}")
 
 
 def _earlier(run: runs.Run, wishes: Wishes, console: Console) -> Hosting | None:
@@ -119,7 +128,7 @@ def _earlier(run: runs.Run, wishes: Wishes, console: Console) -> Hosting | None:
         host = Hosting(found, console)
         host.refuse_another_account()
         endpoint = host.named() if "endpoint" in found.parts else None
-    if not endpoint or endpoint["EndpointStatus"] in ("Failed", "Deleting"):
+    if not endpoint or host.is_another_runs(endpoint) or endpoint["EndpointStatus"] in ("Failed", "Deleting"):
         if not host.remove():
             raise refusal("an earlier deploy's parts are in the way.", f"Remove them: {found.undeploy}")
         return None

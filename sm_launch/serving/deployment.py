@@ -6,16 +6,17 @@ import contextlib
 import dataclasses
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from sm_launch import locks, runs
-from sm_launch.errors import refusal
-from sm_launch.home import write_atomically
+from sm_launch.errors import JobError, refusal
+from sm_launch.home import home, write_atomically
 
 VERSION = 1
+_FILE = "endpoint.json"
 Part = Literal["bucket", "archive", "model", "configuration", "endpoint"]
 
 
@@ -47,6 +48,14 @@ class Deployment:
     @property
     def undeploy(self) -> str:
         return f"sm-launch undeploy {shlex.quote(self.run)}"
+
+    @property
+    def file(self) -> Path:
+        return _path(self.run)
+
+    def answers_to(self, name: str) -> bool:
+        """SageMaker takes two names that differ only in case for one."""
+        return name in (self.run, self.name) or name.lower() == self.endpoint.lower()
 
     def describe(self, part: Part) -> str:
         names = {"bucket": self.bucket, "archive": self.model_data, "endpoint": self.endpoint}
@@ -85,6 +94,18 @@ def load(run: str) -> Deployment | None:
         raise refusal(f"{_path(run)} cannot be read: {error}.", fix) from None
 
 
+def everything(on_damage: Callable[[JobError], None] = lambda _: None) -> list[Deployment]:
+    """An endpoint is billed, and has to be found, even if its run's record can no longer be read."""
+    found = []
+    for path in sorted(home().glob(f"runs/*/{_FILE}")):
+        try:
+            if made := load(path.parent.name):
+                found.append(made)
+        except JobError as error:
+            on_damage(error)
+    return found
+
+
 @contextlib.contextmanager
 def locked(run: str) -> Iterator[None]:
     """Not the run's own lock: a run that is training again must not keep its endpoint from being removed."""
@@ -98,4 +119,4 @@ def locked(run: str) -> Iterator[None]:
 
 
 def _path(run: str) -> Path:
-    return runs.run_folder(run) / "endpoint.json"
+    return runs.run_folder(run) / _FILE

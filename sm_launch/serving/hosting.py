@@ -13,8 +13,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from sm_launch import aws
 from sm_launch.console import Console
-from sm_launch.errors import refusal
-from sm_launch.serving.deployment import Deployment, Part
+from sm_launch.errors import JobError, refusal
+from sm_launch.serving.deployment import Deployment, Part, everything
 
 POLL_SECONDS = 5.0
 # botocore raises a bare RuntimeError for credentials that are past their date.
@@ -26,6 +26,20 @@ _MOST_FAILED_POLLS = 12
 
 def account(region: str) -> str:
     return str(aws.client("sts", region).get_caller_identity()["Account"])
+
+
+def look_up(sagemaker: Any, endpoint: str) -> dict[str, Any] | None:
+    try:
+        return dict(sagemaker.describe_endpoint(EndpointName=endpoint))
+    except ClientError as error:
+        if _is_absent(error):
+            return None
+        raise
+
+
+def deletion(endpoint: str, region: str | None) -> str:
+    """The command for an endpoint that is not ours to remove."""
+    return f"aws sagemaker delete-endpoint --region {region} --endpoint-name {endpoint}"
 
 
 class Hosting:
@@ -46,16 +60,16 @@ class Hosting:
 
     def named(self) -> dict[str, Any] | None:
         """The endpoint that has this deployment's name, whoever made it."""
-        try:
-            return dict(self._sagemaker.describe_endpoint(EndpointName=self.deployment.endpoint))
-        except ClientError as error:
-            if _is_absent(error):
-                return None
-            raise
+        return look_up(self._sagemaker, self.deployment.endpoint)
 
     def own(self) -> dict[str, Any] | None:
         found = self.named()
         return found if found and found["EndpointConfigName"] == self.deployment.name else None
+
+    def is_another_runs(self, endpoint: dict[str, Any]) -> bool:
+        """Then this deployment's own is gone, and its name has been taken since."""
+        others = (each.name for each in everything() if each.run != self.deployment.run)
+        return endpoint["EndpointConfigName"] in others
 
     def settled(self, passing: tuple[str, ...] = BUSY) -> dict[str, Any] | None:
         """Wait until the endpoint is in none of these states."""
@@ -102,6 +116,9 @@ class Hosting:
                 try:
                     if self._delete(part):
                         self._console.say(f"Removed {deployment.describe(part)}.")
+                except JobError as error:
+                    cause = f"{error}\n"
+                    break
                 except AWS_ERRORS as error:
                     if not _is_absent(error):
                         cause = cause or f"{aws.as_refusal(f'{deployment.describe(part)} was not removed', error)}\n"
@@ -169,24 +186,30 @@ class Hosting:
 
     def _delete_endpoint(self) -> bool:
         name, found = self.deployment.endpoint, self.named()
-        if found and found["EndpointConfigName"] != self.deployment.name:
-            self._console.say(
-                f"warning: the endpoint {name} has a configuration that this deploy did not make, so it stays, and "
-                f"is billed. To remove it: aws sagemaker delete-endpoint --region {self.deployment.region} "
-                f"--endpoint-name {name}"
-            )
+        if found and self.is_another_runs(found):
+            self._console.say(f"This run's endpoint is gone already. The present {name} is another run's, and stays.")
             return False
+        if found and found["EndpointConfigName"] != self.deployment.name:
+            raise refusal(
+                f"the endpoint {name} has a configuration that this deploy did not make, so it was not removed.",
+                f"If it is yours, first run `{deletion(name, self.deployment.region)}`. "
+                f"If it is someone else's, delete {self.deployment.file} to forget it.",
+            )
         if found and found["EndpointStatus"] in BUSY:
             self._console.say(
                 f"The endpoint {name} is {found['EndpointStatus']}, and SageMaker cannot delete it until that is "
                 "over. Waiting to delete it; Ctrl-C leaves it."
             )
-            found = self.settled()
+            self.settled()
+            return self._delete_endpoint()
         if not found:
             return False
         if found["EndpointStatus"] != "Deleting":
             self._sagemaker.delete_endpoint(EndpointName=name)
-        self.settled((*BUSY, "Deleting"))
+        if stayed := self.settled((*BUSY, "Deleting")):
+            reason = stayed.get("FailureReason", "no reason is given").rstrip(". ")
+            message = f"SageMaker did not delete the endpoint {name}, which is {stayed['EndpointStatus']}: {reason}."
+            raise refusal(message, "Mend that, and try again.")
         return True
 
 
