@@ -22,7 +22,7 @@ def report(
     output: Annotated[str | None, flag("Write it there, not to standard output.", "FILE", "--output", "-o")] = None,
     as_json: AsJson = False,
 ) -> int:
-    """Compare runs by settings, time, throughput, loss and cost, and list their trials."""
+    """Compare runs by settings, scores, time and cost, and list their trials."""
     if form is not None and form not in _FORMATS:
         raise typer.BadParameter(f"it is md, csv or html, not {form!r}", param_hint="--format")
     from sm_launch.console import Console
@@ -37,11 +37,12 @@ def report(
     else:
         render = tables.as_csv if chosen == "csv" else tables.as_markdown
     text = render(", ".join(names), found)
-    verdicts = remarks.compiler_verdicts(found)
+    verdicts, ranking = remarks.compiler_verdicts(found), remarks.ranking(found)
     trials = [{"run": row.run, **trial_tables.as_data(row.score)} for row in found if row.score]
     if chosen == "csv":
         # CSV has no place for a sentence.
-        for sentence in [*verdicts, *(f"{each['run']}: {' '.join(each['remarks'])}" for each in trials)]:
+        of_trials = [f"{each['run']}: {' '.join(each['remarks'])}" for each in trials]
+        for sentence in filter(None, [ranking, *verdicts, *of_trials]):
             console.say(sentence)
     if file:
         try:
@@ -52,7 +53,8 @@ def report(
         console.say(f"The report is in {file}")
     if as_json:
         data = {"runs": [tables.as_data(row) for row in found], "compiler": verdicts, "output": file and str(file)}
-        _print(json.dumps({**data, "trials": trials, "report": text if form and not file else None}) + "\n")
+        more = {"ranking": ranking, "trials": trials, "report": text if form and not file else None}
+        _print(json.dumps({**data, **more}) + "\n")
     elif not file:
         _print(text)
     return 0

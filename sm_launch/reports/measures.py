@@ -8,7 +8,9 @@ import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
 
 from sm_launch import trials
 from sm_launch.backends import backend_of
@@ -16,17 +18,28 @@ from sm_launch.console import Console
 from sm_launch.runs import Record
 
 MOST_FILE_BYTES = 16 << 20
-_FILES = "metrics.json", "curves.json"
+_FILES = "metrics.json", "curves.json", "evaluation.json"
 _LONGEST_LINE = 4096
 # An entry of the dictionary that the Trainer prints. From release 5 its numbers are quoted.
 _ENTRY = re.compile(
-    rb"""['"](loss|eval_loss|epoch|train_samples_per_second)['"]: ['"]?(-?(?:nan|inf|\d+\.?\d*(?:e[-+]?\d+)?))""",
+    rb"""['"](loss|eval_loss|eval_accuracy|eval_f1|epoch|train_samples_per_second)['"]: ['"]?"""
+    rb"""(-?(?:nan|inf|\d+\.?\d*(?:e[-+]?\d+)?))""",
     re.IGNORECASE,
 )
-_NEXT_TRIAL = re.compile(rb"sm-launch: trial \d+ of \d+, seed \d+$")
+_NEXT_TRIAL = re.compile(rb"sm-launch: trial (\d+) of \d+, seed \d+$")
 _KEPT = re.compile(r"from step (\d+), was kept")
 
 Curve = list[tuple[float, float]]
+Metric = Literal["accuracy", "f1", "loss"]
+
+
+class Evaluation(BaseModel):
+    """What the built-in trainer scored its model on."""
+
+    # Digests of the validation examples as they were read, and of their tokens and labels.
+    examples: str
+    tokens: str
+    labels: list[str]
 
 
 @dataclass
@@ -36,6 +49,9 @@ class Measures:
     lowest_loss: float | None = None
     best_epoch: float | None = None
     diverged: bool = False
+    # Of the model that the run kept. For a script's loss, whose model is not known, the lowest.
+    scores: dict[Metric, float] = field(default_factory=dict)
+    evaluation: Evaluation | None = None
     # Each point is an epoch and a loss.
     train: Curve = field(default_factory=list)
     validation: Curve = field(default_factory=list)
@@ -55,6 +71,12 @@ def from_metrics(record: Record, more: dict[str, Any] | None = None) -> Measures
         # A metric that is not finite is stored as null.
         diverged=bool(metrics.get("diverged")) or ("eval_loss" in metrics and metrics["eval_loss"] is None),
     )
+    scores: dict[Metric, float | None] = {
+        "accuracy": first("eval_accuracy", "val_accuracy", "val_acc", "validation_accuracy"),
+        "f1": first("eval_f1", "val_f1", "validation_f1"),
+        "loss": first("eval_loss", "lowest_eval_loss") if record.plan.task else found.lowest_loss,
+    }
+    found.scores = {name: value for name, value in scores.items() if value is not None}
     kept, steps = _KEPT.search(record.run.failure_reason or ""), first("global_step")
     if record.diverged and found.best_epoch is None and kept and steps and found.epochs:
         found.best_epoch = found.epochs * int(kept[1]) / steps
@@ -68,6 +90,8 @@ def measure(record: Record, console: Console) -> Measures:
     if record.plan.task:
         curves = _object(files.get("curves.json"))
         found.train, found.validation = _curve(curves.get("train")), _curve(curves.get("validation"))
+        with contextlib.suppress(ValidationError):
+            found.evaluation = Evaluation.model_validate_json(files.get("evaluation.json", b""))
     else:
         _add_log(found, record, console)
     return found
@@ -104,19 +128,22 @@ def _add_log(found: Measures, record: Record, console: Console) -> None:
     train: dict[float, float] = {}
     validation: dict[tuple[float, float], None] = {}
     last: dict[str, float] = {}
-    unfinished = b""
+    unfinished, is_kept = b"", True
+    # A run's metrics and model are those of its last trial that did not diverge, and so are its curves.
+    sound = [each.trial for each in record.run.trials if each.status != "diverged" and record.run.status == "Completed"]
 
     def read(chunk: bytes) -> None:
-        nonlocal unfinished
+        nonlocal unfinished, is_kept
         *lines, rest = (unfinished + chunk).split(b"\n")
         unfinished = rest[-_LONGEST_LINE:]
         for line in lines:
-            # A run's metrics and model are its last trial's, and so are its curves.
-            if _NEXT_TRIAL.search(line):
-                for each in (train, validation, last):
-                    each.clear()
+            if begun := _NEXT_TRIAL.search(line):
+                is_kept = not sound or int(begun[1]) <= sound[-1]
+                if is_kept:
+                    for each in (train, validation, last):
+                        each.clear()
             entry = {key.decode(): float(value) for key, value in _ENTRY.findall(line[-_LONGEST_LINE:])}
-            if len(entry) < 2 or _number(epoch := entry.get("epoch", math.nan)) is None:
+            if not is_kept or len(entry) < 2 or _number(epoch := entry.get("epoch", math.nan)) is None:
                 continue
             last.update(entry)
             if math.isfinite(entry.get("loss", math.nan)):
@@ -137,6 +164,11 @@ def _add_log(found: Measures, record: Record, console: Console) -> None:
         # The log's numbers are rounded.
         if found.lowest_loss is None or loss < found.lowest_loss or math.isclose(loss, found.lowest_loss, rel_tol=1e-3):
             found.lowest_loss, found.best_epoch = loss, epoch
+            found.scores["loss"] = loss
+    logged: tuple[Metric, ...] = "accuracy", "f1"
+    for name in logged:
+        if (value := _number(last.get(f"eval_{name}"))) is not None:
+            found.scores.setdefault(name, value)
 
 
 def _object(data: bytes | None) -> dict[str, Any]:

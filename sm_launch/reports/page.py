@@ -6,6 +6,7 @@ import html
 
 from sm_launch.entry_points.printable import printable
 from sm_launch.reports import plots, remarks, trial_tables
+from sm_launch.reports.comparison import NAMES
 from sm_launch.reports.rows import Row
 from sm_launch.reports.tables import cells, number_columns
 
@@ -34,7 +35,6 @@ svg { width: 100%; height: auto }
 
 
 def as_html(title: str, rows: list[Row]) -> str:
-    has_cost = any(row.cost_usd is not None for row in rows)
     parts = [
         _HEAD,
         _element("title", title),
@@ -45,11 +45,22 @@ def as_html(title: str, rows: list[Row]) -> str:
         *(part for row in rows for part in _trials(row)),
         "<h2>Loss curves</h2>",
         plots.curves(rows) or "<p>No run has logged a loss.</p>",
-        _element("h2", "Loss against cost" if has_cost else "Loss against time, since no run has a cost"),
-        plots.loss_against(rows, has_cost) or "<p>No run has a validation loss to show here.</p>",
+        *_against_cost(rows),
         "</html>\n",
     ]
     return "\n".join(parts)
+
+
+def _against_cost(rows: list[Row]) -> list[str]:
+    """Scores that cannot be compared get no common axis."""
+    judged = [row for row in rows if row.rank] or rows
+    metric = next((row.metric for row in judged if row.metric), None)
+    if not metric or any(row.obstacle for row in rows):
+        return []
+    has_cost = any(row.cost_usd is not None for row in rows)
+    heading = f"{NAMES[metric].capitalize()} against {'cost' if has_cost else 'time, since no run has a cost'}"
+    figure = plots.score_against(rows, metric, has_cost)
+    return [_element("h2", heading), figure] if figure else []
 
 
 def _trials(row: Row) -> list[str]:

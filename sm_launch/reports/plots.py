@@ -12,7 +12,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from sm_launch.entry_points.printable import printable
-from sm_launch.reports.measures import Curve
+from sm_launch.reports.comparison import NAMES
+from sm_launch.reports.measures import Curve, Metric
 from sm_launch.reports.rows import Row
 
 MOST_POINTS = 400
@@ -47,20 +48,20 @@ def curves(rows: list[Row]) -> str | None:
     return _svg("curves", draw, [row for _, row in drawn])
 
 
-def loss_against(rows: list[Row], cost: bool) -> str | None:
+def score_against(rows: list[Row], metric: Metric, cost: bool) -> str | None:
     points = [(at, row, row.cost_usd if cost else row.seconds) for at, row in enumerate(rows)]
-    points = [(at, row, x) for at, row, x in points if x is not None and row.measures.lowest_loss is not None]
+    points = [(at, row, x) for at, row, x in points if x is not None and metric in row.measures.scores]
 
     def draw(figure: Figure) -> list[Any]:
         axes: Any = figure.subplots()
         handles = []
         for at, row, x in points:
             fill = "full" if row.status == "Completed" else "none"
-            handles += axes.plot([x], [row.measures.lowest_loss], **_look(at), markersize=8, ls="", fillstyle=fill)
+            y = row.measures.scores[metric]
+            handles += axes.plot([x], [y], **_look(at), markersize=8, ls="", fillstyle=fill)
             if row.marks:
-                place = x, row.measures.lowest_loss
-                axes.annotate(", ".join(row.marks), place, (0, 8), textcoords="offset points", ha="center")
-        axes.set(xlabel="Cost (USD)" if cost else "Time (s)", ylabel="Lowest validation loss")
+                axes.annotate(", ".join(row.marks), (x, y), (0, 8), textcoords="offset points", ha="center")
+        axes.set(xlabel="Cost (USD)" if cost else "Time (s)", ylabel=NAMES[metric].capitalize())
         axes.set_xlim(0, 1.1 * max(x or 0 for _, _, x in points) or 1)
         axes.margins(y=0.15)
         return handles

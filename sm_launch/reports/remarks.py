@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 
+from sm_launch.reports.comparison import NAMES
 from sm_launch.reports.rows import Row
 
 _COMPILERS = {"smtc": "the Training Compiler", "compile": "torch.compile"}
 _LONGEST_REASON = 400
+_MOST_STANDINGS = 10
 
 
 def compiler_verdicts(rows: list[Row]) -> list[str]:
@@ -25,8 +27,30 @@ def compiler_verdicts(rows: list[Row]) -> list[str]:
     return verdicts
 
 
+def ranking(rows: list[Row]) -> str | None:
+    """What the runs are ranked by, or why they are not."""
+    for row in rows:
+        if row.obstacle:
+            return f"No run is marked best: {row.obstacle}."
+        if row.rank and row.metric:
+            return f"Ranked by {NAMES[row.metric]}."
+    return None
+
+
+def standings(rows: list[Row]) -> list[str]:
+    """The lines that end a sweep: each run's own metric, the best first."""
+    scored = sorted((row for row in rows if row.rank or row.obstacle), key=lambda row: row.rank or 0)
+    lines = [sentence] if (sentence := ranking(rows)) else []
+    for row in scored[:_MOST_STANDINGS]:
+        if row.metric and row.result is not None:
+            place = f"{row.rank}." if row.rank else ""
+            settings = " ".join(f"{key}={value}" for key, value in row.settings.items())
+            lines.append(f"  {place:>3} {NAMES[row.metric]} {row.result:.4f}  {row.run}  {settings}".rstrip())
+    return lines
+
+
 def notes(rows: list[Row]) -> list[str]:
-    found = []
+    found = [sentence] if (sentence := ranking(rows)) else []
     if any("fastest" in row.marks for row in rows):
         found.append(
             "No completed run has a cost (only SageMaker has one), so the fastest is marked, not the cheapest."

@@ -13,7 +13,8 @@ from sm_launch.errors import JobError, refusal, suggestion
 from sm_launch.home import home
 from sm_launch.plan import Plan
 from sm_launch.redaction import scrub
-from sm_launch.reports.measures import Measures, finished_trials, from_metrics, measure
+from sm_launch.reports import comparison
+from sm_launch.reports.measures import Measures, Metric, finished_trials, from_metrics, measure
 from sm_launch.runs import Record
 from sm_launch.sweeps import record as sweeps
 from sm_launch.trials import Score
@@ -41,6 +42,15 @@ class Row:
     marks: list[str] = field(default_factory=list)
     plan: Plan | None = None
     score: Score | None = None
+    # What it is judged by: the metric of the ranking, or else its task's own.
+    metric: Metric | None = None
+    rank: int | None = None
+    # Why it could not be ranked with the others.
+    obstacle: str | None = None
+
+    @property
+    def result(self) -> float | None:
+        return self.measures.scores.get(self.metric) if self.metric else None
 
 
 def gather(names: list[str], console: Console) -> list[Row]:
@@ -68,8 +78,11 @@ def gather(names: list[str], console: Console) -> list[Row]:
     differing = [key for key in keys if _differs(key, rows, key in swept)]
     for row in rows:
         row.settings = {key: row.settings[key] for key in differing}
+        if row.plan and row.measures.scores:
+            row.metric = comparison.metric_for(_scored([row]))
     if len(rows) > 1:
-        _mark(rows)
+        _rank(rows)
+        _mark_cheapest([row for row in rows if row.status == "Completed"])
     return rows
 
 
@@ -144,11 +157,33 @@ def _settings(plan: Plan) -> dict[str, str]:
     return {key: scrub(text, plan.environment, plan.options) for key, text in settings.items()}
 
 
-def _mark(rows: list[Row]) -> None:
-    completed = [row for row in rows if row.status == "Completed"]
-    # A run that diverged has a result if it had learnt something by then. It is cheap only because it ended early.
-    rescued = [row for row in rows if row.status == "Diverged" and row.measures.best_epoch]
-    _mark_least("best", [(row.measures.lowest_loss, row) for row in completed + rescued])
+def _scored(rows: list[Row]) -> list[comparison.Scored]:
+    return [comparison.Scored(row.plan, row.measures) for row in rows if row.plan]
+
+
+def _rank(rows: list[Row]) -> None:
+    completed = [row for row in rows if row.metric and row.status == "Completed"]
+    # A run that diverged has a result if it had learnt something by then.
+    rescued = [row for row in rows if row.metric and row.status == "Diverged" and row.measures.best_epoch]
+    ranked = completed or rescued
+    if not ranked:
+        return
+    if obstacle := comparison.obstacle(_scored(ranked)):
+        for row in ranked:
+            row.obstacle = obstacle
+        return
+    if completed:
+        ranked = completed + [row for row in rescued if not comparison.obstacle(_scored([*completed, row]))]
+    metric = comparison.metric_for(_scored(ranked))
+    sign = 1 if metric == "loss" else -1
+    badness = [sign * row.measures.scores[metric] for row in ranked]
+    for row, own in zip(ranked, badness, strict=True):
+        row.metric, row.rank = metric, 1 + sum(other < own for other in badness)
+        if row.rank == 1:
+            row.marks.append("best")
+
+
+def _mark_cheapest(completed: list[Row]) -> None:
     if not _mark_least("cheapest", [(row.cost_usd, row) for row in completed]):
         _mark_least("fastest", [(row.seconds, row) for row in completed])
 

@@ -12,9 +12,11 @@ from sm_launch.describe_runs import duration
 from sm_launch.entry_points.printable import printable
 from sm_launch.money import dollars
 from sm_launch.reports import remarks, trial_tables
+from sm_launch.reports.measures import Metric
 from sm_launch.reports.rows import Row
 
 _NUMBERS = "Time", "Epochs", "Samples/s", "Lowest validation loss", "Best epoch", "Cost"
+_SCORES: dict[Metric, str] = {"accuracy": "Accuracy", "f1": "F1", "loss": "Validation loss"}
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # An underscore within a word means nothing to Markdown.
 _MARKUP = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
@@ -33,6 +35,9 @@ def as_data(row: Row) -> dict[str, Any]:
         "cost_usd": row.cost_usd,
         "marks": row.marks,
         "reason": row.reason,
+        "metric": row.metric and f"eval_{row.metric}",
+        "rank": row.rank,
+        **{f"eval_{name}": row.measures.scores.get(name) for name in _SCORES},
     }
 
 
@@ -42,10 +47,13 @@ def cells(rows: list[Row]) -> list[list[str]]:
     def shown(value: float | None, form: str) -> str:
         return "" if value is None else format(value, form if abs(value) < 1e7 else ".3g")
 
-    table = [["Run", *rows[0].settings, "Status", *_NUMBERS, "Marks"]]
+    scores = _scores_shown(rows)
+    table = [["Run", *rows[0].settings, "Status", "Rank", *(_SCORES[name] for name in scores), *_NUMBERS, "Marks"]]
     for row in rows:
         found = row.measures
         numbers = [
+            shown(row.rank, "d"),
+            *(shown(found.scores.get(name), ".4f") for name in scores),
             _time(row.seconds) if row.seconds else "",
             shown(found.epochs and round(found.epochs, 2), "g"),
             shown(found.samples_per_second, ",.1f"),
@@ -89,7 +97,13 @@ def as_markdown(title: str, rows: list[Row]) -> str:
 
 def number_columns(rows: list[Row]) -> range:
     first = len(rows[0].settings) + 2
-    return range(first, first + len(_NUMBERS))
+    return range(first, first + 1 + len(_scores_shown(rows)) + len(_NUMBERS))
+
+
+def _scores_shown(rows: list[Row]) -> list[Metric]:
+    """A script's loss is its lowest, which has a column already."""
+    found = {name for row in rows for name in row.measures.scores if name != "loss" or (row.plan and row.plan.task)}
+    return [name for name in _SCORES if name in found]
 
 
 def _markdown_table(texts: list[list[str]], right: range) -> str:
