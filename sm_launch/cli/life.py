@@ -4,12 +4,13 @@ from typing import Annotated
 
 import typer
 
+from sm_launch.cli.commands import Yes
 from sm_launch.cli.flags import AsJson, NoWait, RunName, app, flag
 
 
 @app.command()
 def runs(as_json: AsJson = False) -> int:
-    """List the runs, newest first."""
+    """List the runs, newest first, and the endpoints that are billed."""
     from sm_launch.cli import watching
 
     return watching.list_runs(as_json)
@@ -53,6 +54,10 @@ def resume(
     run: RunName,
     budget: Annotated[float | None, flag("A new budget, for all of the run's jobs together.", "USD")] = None,
     no_wait: NoWait = False,
+    yes: Yes = False,
+    allow_changed_data: Annotated[
+        bool, flag("Go on although the data's files have changed.", None, "--allow-changed-data")
+    ] = False,
     as_json: AsJson = False,
 ) -> int:
     """Continue a killed, stopped or failed run from its checkpoints."""
@@ -60,7 +65,7 @@ def resume(
         raise typer.BadParameter("it must be above 0 and at most 1,000,000,000", param_hint="--budget")
     from sm_launch.cli import actions
 
-    return actions.resume(run, not no_wait, as_json, budget)
+    return actions.resume(run, not no_wait, as_json, budget, yes, allow_changed_data)
 
 
 @app.command()
