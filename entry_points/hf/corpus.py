@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import weakref
+import zlib
 from array import array
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from sm_launch.entry_points.hf.batches import IGNORED
 from sm_launch.entry_points.hf.encoding import Encoded
+from sm_launch.entry_points.hf.scores import Sentence
 
 _TOKENS, _INDEX = "tokens.bin", "index.bin"
 
@@ -20,8 +22,11 @@ _TOKENS, _INDEX = "tokens.bin", "index.bin"
 def write(folder: Path, examples: Iterable[Encoded]) -> None:
     with (folder / _TOKENS).open("wb") as tokens, (folder / _INDEX).open("wb") as index:
         for example in examples:
-            tokens.write(array("i", example.ids) + array("i", example.labels))
-            index.write(array("i", (len(example.ids), len(example.labels), example.count)))
+            for number, part in enumerate([part for part in example.parts if part.count] or [example]):
+                ids, unread = array("i", part.ids), array("i", [each for pair in part.unread for each in pair])
+                tokens.write(ids + array("i", part.labels) + unread)
+                sizes = (len(ids), len(part.labels), len(unread), part.count)
+                index.write(array("i", (*sizes, number, zlib.crc32(ids) >> 1, max(part.labels, default=0))))
 
 
 class _Numbers:
@@ -40,17 +45,31 @@ class _Numbers:
 
 @dataclass(frozen=True)
 class Corpus:
+    """A row for each sequence. Most examples are one, and the others have their rows together."""
+
     numbers: _Numbers
     starts: np.ndarray
     lengths: np.ndarray
     stored_labels: np.ndarray
+    stored_unread: np.ndarray
     counts: np.ndarray
+    # Which of its example's sequences a row is, from 0.
+    parts: np.ndarray
+    # Rows that the model cannot tell apart have one checksum.
+    checksums: np.ndarray
+    # For classification, the row's class.
+    highest_labels: np.ndarray
 
     @classmethod
     def open(cls, folder: Path) -> Corpus:
-        lengths, stored_labels, counts = np.fromfile(folder / _INDEX, np.int32).reshape(-1, 3).T
-        sizes = lengths + stored_labels
-        return cls(_Numbers(folder / _TOKENS), np.cumsum(sizes, dtype=np.int64) - sizes, lengths, stored_labels, counts)
+        columns = np.fromfile(folder / _INDEX, np.int32).reshape(-1, len(fields(cls)) - 2).T
+        sizes = columns[:3].sum(0)
+        return cls(_Numbers(folder / _TOKENS), np.cumsum(sizes, dtype=np.int64) - sizes, *columns)
+
+    @property
+    def first_rows(self) -> np.ndarray:
+        """Of each example."""
+        return np.flatnonzero(self.parts == 0)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -61,10 +80,24 @@ class Corpus:
         numbers = self.numbers.read(int(self.starts[index]), length + int(self.stored_labels[index]))
         return numbers[:length], numbers[length:]
 
-    def select(self, indices: np.ndarray) -> Corpus:
-        indices = np.sort(indices)
-        columns = ("starts", "lengths", "stored_labels", "counts")
-        return replace(self, **{name: getattr(self, name)[indices] for name in columns})
+    def unread(self, index: int) -> np.ndarray:
+        """Pairs of an index and a stored label, for the words that give no token."""
+        start = int(self.starts[index]) + int(self.lengths[index]) + int(self.stored_labels[index])
+        return self.numbers.read(start, int(self.stored_unread[index])).reshape(-1, 2)
+
+    def rows(self, first: int) -> range:
+        """Of the example that starts at a row."""
+        end = first + 1
+        while end < len(self) and self.parts[end]:
+            end += 1
+        return range(first, end)
+
+    def select(self, wanted: np.ndarray) -> Corpus:
+        """`wanted` is true or false for each row."""
+        return replace(self, **{field.name: getattr(self, field.name)[wanted] for field in fields(self)[1:]})
+
+    def select_examples(self, numbers: np.ndarray) -> Corpus:
+        return self.select(np.isin(np.cumsum(self.parts == 0) - 1, numbers))
 
 
 class LabelledExamples:
@@ -72,7 +105,7 @@ class LabelledExamples:
 
     def __init__(self, corpus: Corpus, pad_id: int, classes: Sequence[int] = ()) -> None:
         self.corpus, self.lengths, self.pad_id = corpus, corpus.lengths, pad_id
-        self._classes = np.array(classes, dtype=np.int64)
+        self.classes = np.array(classes, dtype=np.int64)
 
     def label_counts(self, epoch: int) -> np.ndarray:
         return self.corpus.counts
@@ -81,6 +114,19 @@ class LabelledExamples:
         ids, labels = self.corpus[index]
         if len(labels) < len(ids):
             labels = np.concatenate([ids[1:], labels])
-        if len(self._classes):
-            labels = np.where(labels == IGNORED, IGNORED, self._classes[labels.clip(0)])
+        if len(self.classes):
+            labels = np.where(labels == IGNORED, IGNORED, self.classes[labels.clip(0)])
         return ids, labels
+
+    def pieced_sentences(self) -> Iterator[Sentence]:
+        """The tagged sentences of which no one row has all the words."""
+        corpus = self.corpus
+        is_continued = np.append(corpus.parts[1:] > 0, False)
+        for first in np.flatnonzero((corpus.parts == 0) & (is_continued | (corpus.stored_unread > 0))).tolist():
+            rows, unread = corpus.rows(first), corpus.unread(first)
+            labels = np.concatenate([corpus[row][1] for row in rows])
+            labels = labels[labels != IGNORED]
+            read = np.delete(np.arange(len(labels) + len(unread)), unread[:, 0])
+            tags = np.empty(len(labels) + len(unread), np.int64)
+            tags[read], tags[unread[:, 0]] = labels, unread[:, 1]
+            yield Sentence({row: int(corpus.counts[row]) for row in rows}, self.classes[tags], read)

@@ -62,7 +62,7 @@ class TokenTrainer(RecipeTrainer):
         self.remove_callback(ProgressCallback)
         # With this, every release divides the loss by the accumulation steps and by nothing else.
         self.model_accepts_loss_kwargs = False
-        self._passes, self._scores = passes, functools.partial(Scores, head, data.label_names)
+        self._passes, self._scores = passes, functools.partial(Scores, head, data.label_names, data.pieced)
         self._has_stepped = False
         self._evaluated: tuple[int, dict[str, float]] = (-1, {})
         group = {"workers": args.world_size, "rank": args.process_index}
@@ -103,8 +103,6 @@ class TokenTrainer(RecipeTrainer):
         self._saver, self._goal = saver, goal
         for callback in (best, saver):
             self.add_callback(callback)
-        if checkpoint:
-            self.check_resumable(checkpoint)
         if checkpoint and (checkpoint / "trainer_state.json").is_file():
             self.state: Any = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
         if goal.is_over(self.state) or best.out_of_patience(self.state):
@@ -196,7 +194,7 @@ class TokenTrainer(RecipeTrainer):
             hardware.end_graph(self.args.device)
             labels, wanted = batch["labels"], batch["labels"] != IGNORED
             predictions = self._passes.of_labels(predictions.cpu(), labels)
-            scores.add(loss.item(), predictions.numpy(), labels[wanted].numpy(), wanted.sum(1).numpy())
+            scores.add(loss.item(), predictions.numpy(), labels[wanted].numpy(), wanted.sum(1).numpy(), share.indices)
         return scores.metrics(hardware.add_up(scores.counts(), self.args))
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:

@@ -12,10 +12,11 @@ from typing import Any, Iterable, Iterator
 import numpy as np
 import transformers
 
-from sm_launch.entry_points import data
+from sm_launch.entry_points import data, inference
 from sm_launch.entry_points.data.examples import Columns, Example, Reader
+from sm_launch.entry_points.data.files import holds_split
 from sm_launch.entry_points.data.labels import label_names
-from sm_launch.entry_points.hf import cache, chat, corpus, encoding
+from sm_launch.entry_points.hf import cache, chat, corpus, encoding, holdout, words
 from sm_launch.entry_points.hf.batches import Examples
 from sm_launch.entry_points.hf.corpus import Corpus, LabelledExamples
 from sm_launch.entry_points.hf.errors import UsageError
@@ -25,13 +26,14 @@ from sm_launch.entry_points.hf.mlm import MaskedExamples
 from sm_launch.entry_points.hf.options import Options
 from sm_launch.entry_points.hf.pretrained import Source
 from sm_launch.entry_points.hf.report import Report
+from sm_launch.entry_points.hf.scores import Sentence
 from sm_launch.entry_points.hf.tasks import Task
 
-_HELD_OUT = 0.05
 _CHUNK_EXAMPLES, _CHUNK_CHARACTERS = 1000, 500_000
 _SUMMARY = "summary.json"
 # A change to any of these may change the tokens.
 _CODE = [file for folder in (Path(data.__file__).parent, Path(__file__).parent) for file in sorted(folder.glob("*.py"))]
+_CODE.append(Path(inference.__file__))
 
 
 @dataclasses.dataclass
@@ -45,6 +47,7 @@ class Summary:
     has_chats: bool = False
     cut: int = 0
     unlabelled: int = 0
+    telling_words: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,29 @@ class Prepared:
     validation: Examples
     label_names: list[str]
     max_length: int
+    # The files that were read for "train" and, unless it is held out, for "validation".
+    files: dict[str, list[Path]]
+    # What an endpoint has to know, to read text as these examples were read.
+    training: inference.Training
+    pieced: list[Sentence]
+
+
+def reader_for(options: Options, task: Task, path: Path, channel: str = "train") -> Reader:
+    columns = Columns(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Columns)})
+    return Reader(path.absolute(), task.name, columns, channel)
+
+
+def encoder_for(
+    options: Options, task: Task, source: Source, length: int, first_split: bool = False
+) -> encoding.Encoder:
+    family = FAMILIES.get(source.config.model_type)
+    longest = sys.maxsize if _context(options, task, length) else length
+    return encoding.Encoder(source.tokenizer, longest, bool(family and family.causal), first_split)
+
+
+def _context(options: Options, task: Task, length: int) -> int | None:
+    """The length of the contexts that lines are joined into, if they are."""
+    return length if options.from_scratch and task.name == "causal-lm" else None
 
 
 def prepare(
@@ -64,26 +90,32 @@ def prepare(
     seed: int,
     report: Report,
     eval_seed: int | None = None,
+    first_split: bool = False,
 ) -> Prepared:
-    """`eval_seed` chooses the validation examples and their masks, in place of `seed`."""
-    context = length if options.from_scratch and task.name == "causal-lm" else None
+    """`eval_seed` chooses the validation examples and their masks, in place of `seed`.
+
+    `first_split` gives the hold-out and the training examples of the checkpoints that have no record of theirs.
+    """
+    context, files = _context(options, task, length), {}
 
     def read(channel: str, path: Path) -> tuple[Corpus, Summary]:
-        columns = Columns(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Columns)})
-        reader = Reader(path.absolute(), task.name, columns, channel)
-        family = FAMILIES.get(source.config.model_type)
-        longest = sys.maxsize if context else length
-        encoder = encoding.Encoder(source.tokenizer, longest, pools_last=bool(family and family.causal))
-        settings = (task.name, channel, columns, length, context, encoder.pools_last, *_identity(source.tokenizer))
+        reader = reader_for(options, task, path, channel)
+        encoder = encoder_for(options, task, source, length, first_split)
+        files[channel] = list(reader.files)
+        how = (length, context, encoder.pools_last, first_split)
+        settings = (task.name, channel, reader.columns, *how, *_identity(source.tokenizer))
         key = cache.fingerprint(settings, [*_CODE, *reader.files])
         folder, fresh = cache.entry(
             job.cache_dir, key, lambda folder: _tokenise(reader, task, encoder, folder, context)
         )
         tokens, summary = Corpus.open(folder), Summary(**json.loads((folder / _SUMMARY).read_text()))
         cached, cut = "" if fresh else " (tokenised before)", f"{summary.cut:,} cut to {length} tokens"
-        cut = f"its lines are joined into contexts of {length} tokens" if context else cut
+        if context:
+            cut = f"its lines are joined into contexts of {length} tokens"
+        elif task.head == "token":
+            cut = f"{np.count_nonzero(tokens.parts == 1):,} read in several windows of {length} tokens"
         report.say(
-            f"Read {len(tokens):,} examples from the {channel} channel{cached}; {cut}.",
+            f"Read {len(tokens.first_rows):,} examples from the {channel} channel{cached}; {cut}.",
             *(note.replace(summary.path, str(reader.path)) for note in summary.notes),  # of another run's copy
         )
         return tokens, summary
@@ -91,33 +123,72 @@ def prepare(
     eval_seed = seed if eval_seed is None else eval_seed
     random, most = np.random.default_rng(eval_seed), options.max_eval_examples
     train, of_train = read("train", job.train)
-    if job.validation is not None:
-        validation, of_validation = read("validation", job.validation)
-        if most is not None and most < len(validation):
-            report.say(f"Evaluating on a seeded sample of {most:,}.")
-            validation = validation.select(random.permutation(len(validation))[:most])
-    else:
-        if len(train) < 2:
-            one = f"one context of {context} tokens at most" if context else "one example"
-            raise UsageError(f"{job.train} holds {one}, so none can be held out. Add more, or a validation channel.")
-        count = min(max(round(len(train) * _HELD_OUT), 1), most or len(train))
-        report.say(f"No validation channel: {count:,} examples are held out, chosen with seed {eval_seed}.")
-        order = random.permutation(len(train))
-        train, validation, of_validation = train.select(order[count:]), train.select(order[:count]), of_train
-
+    validation, of_validation = None, of_train
+    if job.validation is not None or holds_split(job.train, "validation"):
+        validation, of_validation = read("validation", job.validation or job.train)
     if of_train.has_chats or of_validation.has_chats:
         report.say(*chat.adopt_template(source.tokenizer))
     names = [] if task.head == "vocabulary" else _names(task, source.config, of_train, of_validation, report)
+
+    if validation is None:
+        train, validation = _hold_out(train, task, most, random, first_split, job.train, context, report)
+        held = len(validation.first_rows)
+        report.say(f"No validation channel: {held:,} examples are held out, chosen with seed {eval_seed}.")
+    elif most is not None and most < len(validation.first_rows):
+        report.say(f"Evaluating on a seeded sample of {most:,}.")
+        validation = validation.select_examples(random.permutation(len(validation.first_rows))[:most])
+    if first_split and task.head == "token":
+        train = train.select(train.parts == 0)
+
+    def labelled(tokens: Corpus, summary: Summary) -> LabelledExamples:
+        ids = {name: number for number, name in enumerate(names)}
+        return LabelledExamples(tokens, source.tokenizer.pad_token_id, [ids[name] for name in summary.stored_order])
 
     def examples(tokens: Corpus, summary: Summary, seed: int) -> Examples:
         if task.name == "mlm":
             return MaskedExamples(
                 tokens, source.tokenizer, options.mlm_probability, seed, options.max_predictions_per_seq
             )
-        ids = {name: number for number, name in enumerate(names)}
-        return LabelledExamples(tokens, source.tokenizer.pad_token_id, [ids[name] for name in summary.stored_order])
+        return labelled(tokens, summary)
 
-    return Prepared(examples(train, of_train, seed), examples(validation, of_validation, eval_seed), names, length)
+    training, pieced = inference.Training(task.name, length), []
+    if task.name == "sft":
+        training = training._replace(longest_answer=int(max(train.counts.max(), validation.counts.max())))
+    if task.head == "token":
+        splitter = words.splitter(of_train.telling_words, of_validation.telling_words)
+        training = training._replace(stride=0 if first_split else training.stride, splitter=splitter._asdict())
+        pieced = list(labelled(validation, of_validation).pieced_sentences())
+    sides = examples(train, of_train, seed), examples(validation, of_validation, eval_seed)
+    return Prepared(*sides, names, length, files, training, pieced)
+
+
+def _hold_out(
+    tokens: Corpus,
+    task: Task,
+    most: int | None,
+    random: np.random.Generator,
+    first_split: bool,
+    path: Path,
+    context: int | None,
+    report: Report,
+) -> tuple[Corpus, Corpus]:
+    """The examples to train on, and those to evaluate on."""
+    total = len(tokens.first_rows)
+    if total < 2:
+        one = f"one context of {context} tokens at most" if context else "one example"
+        raise UsageError(f"{path} holds {one}, so none can be held out. Add more, or a validation channel.")
+    held = holdout.plain(tokens, most, random) if first_split else holdout.choose(tokens, task.head, most, random)
+    if not len(held.examples):
+        raise UsageError(
+            f"each example of {path} is the only one with some label, so none can be held out. "
+            "Add more, or a validation channel."
+        )
+    if held.is_repeated:
+        report.say(
+            "warning: the data has too few different examples to spare one, so those held out are copies of trained "
+            "ones, and the scores show only what was memorised. Add other examples, or a validation channel."
+        )
+    return tokens.select_examples(np.delete(np.arange(total), held.examples)), tokens.select_examples(held.examples)
 
 
 def _names(task: Task, config: Any, train: Summary, validation: Summary, report: Report) -> list[str]:
@@ -140,14 +211,18 @@ def _identity(tokenizer: Any) -> tuple[Any, ...]:
 
 
 def _tokenise(reader: Reader, task: Task, encoder: encoding.Encoder, folder: Path, context: int | None) -> None:
-    summary, first_unlabelled = Summary(str(reader.path)), ""
+    summary, first_unlabelled, learnt = Summary(str(reader.path)), "", 0
 
     def kept() -> Iterator[encoding.Encoded]:
-        nonlocal first_unlabelled
+        nonlocal first_unlabelled, learnt
         for chunk in _chunks(reader):
             summary.has_chats |= any(example.messages for example in chunk)
             for example, encoded in zip(chunk, task.encode(encoder, chunk)):
-                if encoded.count or (task.name == "mlm" and encoded.ids):
+                # A sentence that gives no token teaches nothing, and its entities are still missed in evaluation.
+                is_missed = encoded.unread and reader.channel == "validation"
+                learns = any(part.count for part in encoded.parts) or (task.name == "mlm" and bool(encoded.ids))
+                learnt += learns
+                if learns or is_missed:
                     summary.cut += encoded.cut
                     yield encoded
                 else:
@@ -156,14 +231,21 @@ def _tokenise(reader: Reader, task: Task, encoder: encoding.Encoder, folder: Pat
 
     corpus.write(folder, encoding.joined(kept(), context) if context else kept())
     lack = f"nothing to learn within {context or encoder.max_length} tokens"
-    if summary.unlabelled == reader.count:
-        raise UsageError(f"every example has {lack}, as at {first_unlabelled}. Raise --max_seq_length.")
-    summary.notes, summary.labels, summary.stored_order = list(reader.notes), dict(reader.labels), list(encoder.met)
+    if not learnt:
+        where = first_unlabelled or reader.path
+        raise UsageError(f"every example has {lack}, as at {where}. Raise --max_seq_length.")
+    summary.notes = [f"warning: {note}" if note in reader.warnings else note for note in reader.notes]
+    summary.labels, summary.stored_order = dict(reader.labels), list(encoder.met)
+    # The parts of a word with spaces in it may have tags that the data lacks.
+    summary.labels.update({name: 1 for name in encoder.met if name not in summary.labels})
+    summary.telling_words = dict(encoder.telling_words)
     if summary.unlabelled:
         dropped = f"{summary.unlabelled:,} example{'s' * (summary.unlabelled > 1)}"
         summary.notes.append(f"Dropped {dropped} with {lack}, the first at {first_unlabelled}.")
     if encoder.unseen_words:
-        summary.notes.append(f"{encoder.unseen_words:,} words give no token, so their tags are not learnt or scored.")
+        summary.notes.append(
+            f"{encoder.unseen_words:,} words give no token, so the model cannot learn or find their tags."
+        )
     (folder / _SUMMARY).write_text(json.dumps(dataclasses.asdict(summary)))
 
 

@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import shutil
 import subprocess
@@ -10,8 +11,9 @@ import torch
 import transformers
 
 from sm_launch.entry_points import inference
+from tests.entry_points.hf.served import client
 from tests.support import ENTRY_POINTS, write
-from tests.tiny_model import MAX_LENGTH, VOCABULARY, make_tiny_model
+from tests.tiny_model import MAX_LENGTH, VOCABULARY, make_family_model, make_tiny_model
 
 LONG = "the cat sat " * MAX_LENGTH
 
@@ -48,6 +50,54 @@ def test_entities_are_whole_words_to_the_end_of_a_long_text(tmp_path):
     assert [(row["entity_group"], row["word"]) for row in ask("cats ran")] == [("pet", "cats"), ("pet", "ran")]
     assert [row["word"] for row in ask("cats", aggregation_strategy="none")] == ["cat", "##s"]
     assert len(ask(LONG)) == len(LONG.split())
+
+
+def test_another_scripts_tagger_gets_words_as_conll_has_them(tmp_path):
+    ask = serve(tmp_path, always_last(transformers.DistilBertForTokenClassification, ["O", "B-pet"]))
+    words = ["KX-204", ",", "(", "U.S.", ")", "Rome", "'s", "12.50", ".", "\u5317", "\u4eac"]
+    assert [row["word"] for row in ask("KX-204, (U.S.) Rome's 12.50. \u5317\u4eac")] == words
+    with pytest.raises(inference.BadRequest, match="Send it in parts") as refused:
+        ask("a " * 3_000_000)
+    assert refused.value.status_code == 413
+
+
+def test_a_decoder_that_has_no_padding_token_classifies_a_batch_as_it_does_each_text(tmp_path):
+    make_family_model(tmp_path, "gpt2", "AutoModelForSequenceClassification", ["no", "yes"])
+    ask, texts = client(tmp_path), ["the cat", "a dog is on the mat"]
+    assert ask(texts, batch_size=2) == [ask(text)[0] for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("family", "auto_class", "known"),
+    [
+        ("bert", "AutoModelForMaskedLM", "top_k"),
+        ("bert", "AutoModelForSequenceClassification", "function_to_apply"),
+        ("bert", "AutoModelForTokenClassification", "aggregation_strategy"),
+        ("bert", "AutoModel", "truncation"),
+        ("gpt2", "AutoModelForCausalLM", "max_new_tokens"),
+    ],
+)
+def test_an_unknown_parameter_is_named(tmp_path, family, auto_class, known):
+    ask = client(make_family_model(tmp_path, family, auto_class))
+    with pytest.raises(ValueError, match=f'unknown key "{known}s". Did you mean "{known}"') as refused:
+        ask("the [MASK]", **{f"{known}s": 1})
+    assert refused.value.status_code == 400
+
+
+def test_a_chats_calls_reach_the_template_in_the_form_that_it_takes(tmp_path):
+    def prompt(spelling, arguments, **parameters):
+        template = "{% for m in messages %}{% for c in m.tool_calls %}{{ SPELLING }}{% endfor %}{% endfor %}"
+        model.tokenizer.chat_template = template.replace("SPELLING", f"c.function.arguments{spelling}")
+        call = {"role": "assistant", "content": None, "tool_calls": [{"name": "rain", "arguments": arguments}]}
+        parameters.update(max_new_tokens=1, return_tensors=True)
+        request = {"inputs": [call, {"from": "human", "value": "and?"}], "parameters": parameters}
+        return model.tokenizer.decode(inference.predict_fn(request, model)[0]["generated_token_ids"][:-1])
+
+    model = inference.model_fn(str(make_family_model(tmp_path, "gpt2", "AutoModelForCausalLM")))
+    forms = itertools.product(["", " | tojson", " + ''"], [{"town": "Oslo"}, '{"town":"Oslo"}'])
+    assert {prompt(*form) for form in forms} == {'{"town": "Oslo"}'}
+    with pytest.raises(inference.BadRequest, match="no place for tools"):
+        prompt("", {}, tools=[{"name": "rain"}])
 
 
 def test_generation_takes_text_or_messages_and_stays_within_the_context(tmp_path):
@@ -99,6 +149,8 @@ def test_a_bad_request_has_a_status_and_a_cause(tmp_path):
         ({"inputs": "the cat"}, "mask_token"),
         ({"inputs": LONG + "[MASK]"}, f"the model takes {MAX_LENGTH}"),
         ({"inputs": "[MASK]", "parameters": {"top_k": "many"}}, "str"),
+        ({"inputs": "[MASK]", "paramters": {}}, '"paramters". Did you mean "parameters"'),
+        ({"inputs": "[MASK]", "top_k": 1}, '"top_k" beside "inputs"'),
     ]:
         with pytest.raises(inference.BadRequest, match=cause) as refused:
             inference.predict_fn(inference.input_fn(json.dumps(body), "application/json"), model)
