@@ -11,6 +11,8 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sm_launch.console import Console
+from sm_launch.entry_points.relay import Relay
 from sm_launch.errors import JobError, refusal
 from sm_launch.serving import worker
 
@@ -56,6 +58,7 @@ class Model:
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         }
         self._process: Any = None
+        self._relay: Relay | None = None
         self._lock, self._closed = threading.Lock(), False
 
     def __enter__(self) -> Model:
@@ -104,9 +107,14 @@ class Model:
             env=self._environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL if self._quiet else None,
+            stderr=subprocess.DEVNULL if self._quiet else subprocess.PIPE,
             start_new_session=True,
         )
+        if self._process.stderr:
+            # What handlers print may quote a request, whose escape codes must not reach the terminal.
+            console, descriptor = Console(), os.dup(self._process.stderr.fileno())
+            self._relay = Relay(descriptor, "", lambda lines: console.log(lines.decode(errors="replace")))
+            self._process.stderr.close()
         try:
             head, _ = worker.receive(self._process.stdout)
         except EOFError:
@@ -135,6 +143,8 @@ class Model:
                 process.wait(0.5)
         self._kill()
         status, self._process = process.wait(), None
+        if self._relay:
+            self._relay.wait(2)
         for pipe in (process.stdin, process.stdout):
             with contextlib.suppress(OSError):
                 pipe.close()

@@ -21,7 +21,7 @@ from sm_launch.plan import Rehearsal, Slurm
 from sm_launch.serving import question
 from sm_launch.serving.model import MOST_BYTES
 from tests.sm_launch.serving_runs import MODEL_FN, OURS, archive_with, command, finished
-from tests.support import COMMAND, wait_until
+from tests.support import COMMAND, wait_until, write
 
 HANDLERS = """
 import json, os, time
@@ -186,11 +186,39 @@ def test_the_spellings_of_an_input(tmp_path, monkeypatch):
     (tmp_path / "a.json").write_text("[1]")
     (tmp_path / "a.csv").write_text("1,2")
     (tmp_path / "words").write_text("from a file\n")
+    (tmp_path / "image").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
     (tmp_path / "large").write_bytes(b"x" * (MOST_BYTES - 1))
     texts = {"-": "piped", "@words": "from a file", **{text: text for text in ("words", "007", "42", "@you are kind")}}
     assert {given: json.loads(question.read(given, None)[0])["inputs"] for given in texts} == texts
     assert question.read("a.json", None) == question.read("[1]", None) == (b"[1]", "application/json")
     assert question.read("@a.csv", None) == question.read("1,2", "text/csv") == (b"1,2", "text/csv")
-    for given, cause in [("@absent", "cannot be read"), (" ", "empty"), ("@large", "limit"), ("\udcff", "UTF-8")]:
+    for given, cause in [("@absent", "cannot be read"), (" ", "empty"), ("@large", "limit"), ("@image", "not text")]:
         with pytest.raises(JobError, match=cause):
             question.read(given, None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_gives_its_text_in_any_encoding_and_a_guess_is_said(tmp_path, capsys, encoding):
+    text = "Die Gebühr für die Überweisung ist zu hoch, schöne Grüße"
+    (tmp_path / "a.txt").write_bytes(f"{text}\r\n".encode(encoding))
+    assert json.loads(question.read(str(tmp_path / "a.txt"), None)[0]) == {"inputs": text}
+    assert ("Guessed the encoding" in capsys.readouterr().err) is (encoding == "cp1252")
+
+
+def test_a_files_name_is_never_taken_for_a_text_and_a_sentence_always_is(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("new.csv", "my rows.csv", "rows.jsonl", "data/validation.csv"):
+        write(tmp_path / name, "a")
+    refused = {
+        **dict.fromkeys(["neww.csv", "new.cvs"], "does not exist.* Did you mean new.csv"),
+        **dict.fromkeys(["other.TXT", "dta/a.parquet", "~/no such.json", "data/more rows.xlsx"], "does not exist"),
+        "my rowss.csv": "Did you mean my rows.csv",
+        "rows.jsonl": "@rows.jsonl",
+        "data/": "is a folder",
+    }
+    for given, cause in refused.items():
+        with pytest.raises(JobError, match=f"(?s){cause}"):
+            question.read(given, None)
+    sentences = ["I cannot open new.csv", "see data/validation.csv", "data", "example.com", "12.50", "and/or", "..."]
+    for text in [*sentences, "https://example.com/a.json", "Hello.", "/help"]:
+        assert json.loads(question.read(text, None)[0]) == {"inputs": text}
