@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
-from . import loader_workers, seals
+from . import loader_workers, provenance, seals, writing
 from .cluster import SLURM_VARIABLE
 from .ranks import Ranks
 
@@ -48,36 +48,20 @@ class Checkpoints:
         self._saved = self._agreed = time.monotonic()
         self._steps_apart = self._steps_left = 1
         self._pid = os.getpid()
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self._on_sigterm)
-            if SLURM_VARIABLE in os.environ:
-                loader_workers.outlast_sigterm()
+        # Taken now, since the files may change while the job runs.
+        self._provenance = provenance.Provenance(provenance.own_channels()) if self._keeps_folder else None
+        self._defer_sigterm()
 
     def latest(self) -> Path | None:
-        """The newest checkpoint that every host can load, or None for a fresh start."""
-        steps = sorted({step for found in self._ranks.gather(self._steps()) for step in found}, reverse=True)
-        uneven = None
-        for step in steps:
-            checked = self._on_each_host(seals.fault, self._path(step))
-            faults = {host: fault for host, fault in checked if fault}
-            if not faults:
-                self._good.add(step)
-                self._say(f"resuming from checkpoint-{step}")
-                return self._path(step)
-            if len(faults) < len(checked) or len(set(faults.values())) > 1:
-                problem = "; ".join(f"on {host} {fault}" for host, fault in faults.items())
-            else:
-                problem = next(iter(faults.values()))
-            self._say(f"warning: checkpoint-{step} cannot be used: {problem}")
-            if len(faults) < len(checked):
-                uneven = uneven or f"checkpoint-{step} is whole on some hosts, but {problem}"
-        if uneven:
-            raise RuntimeError(
-                f"The hosts have no checkpoint in common: {uneven}. Copy it to every host, or remove it to start again."
-            )
-        if steps:
-            self._say("warning: there is no whole checkpoint, so training starts from the beginning")
-        return None
+        """The newest checkpoint that every host can load, or None for a fresh start. Raises if its data was other."""
+        checkpoint = self._newest()
+        if checkpoint:
+            channels = self._provenance.channels if self._provenance else {}
+            for _, problem in self._on_each_host(provenance.other_data, checkpoint, channels):
+                if problem:
+                    raise RuntimeError(problem)
+            self._say(f"resuming from {checkpoint.name}")
+        return checkpoint
 
     def due(self) -> bool:
         """Whether to save now, because the timer has run out or the job is being stopped. Call it once a step."""
@@ -105,14 +89,12 @@ class Checkpoints:
                 yield Path(scratch)
         else:
             folder = self._path(step)
-            self._on_each_host(shutil.rmtree, folder, True)
-            self._on_each_host(seals.begin, folder)
-            yield folder
-            self._ranks.wait()
-            listings = [listing for _, listing in self._on_each_host(seals.list_files, folder)]
-            if not any(listings):
-                raise RuntimeError(f"No rank wrote anything into {folder}. Save the state inside the with block.")
-            self._on_each_host(seals.write_seal, folder, listings)
+            with writing.plain_errors(folder):
+                self._on_each_host(shutil.rmtree, folder, True)
+                self._on_each_host(seals.begin, folder)
+                yield folder
+                self._ranks.wait()
+                self._seal(folder)
             self._good.add(step)
             self._prune()
         self._saved = time.monotonic()
@@ -120,6 +102,38 @@ class Checkpoints:
             self._say(f"saved checkpoint-{step}, and stopping as asked")
             self._ranks.wait()
             raise SystemExit(128 + signal.SIGTERM)
+
+    def _newest(self) -> Path | None:
+        steps = sorted({step for found in self._ranks.gather(self._steps()) for step in found}, reverse=True)
+        uneven = None
+        for step in steps:
+            checked = self._on_each_host(seals.fault, self._path(step))
+            faults = {host: fault for host, fault in checked if fault}
+            if not faults:
+                self._good.add(step)
+                return self._path(step)
+            if len(faults) < len(checked) or len(set(faults.values())) > 1:
+                problem = "; ".join(f"on {host} {fault}" for host, fault in faults.items())
+            else:
+                problem = next(iter(faults.values()))
+            self._say(f"warning: checkpoint-{step} cannot be used: {problem}")
+            if len(faults) < len(checked):
+                uneven = uneven or f"checkpoint-{step} is whole on some hosts, but {problem}"
+        if uneven:
+            raise RuntimeError(
+                f"The hosts have no checkpoint in common: {uneven}. Copy it to every host, or remove it to start again."
+            )
+        if steps:
+            self._say("warning: there is no whole checkpoint, so training starts from the beginning")
+        return None
+
+    def _seal(self, folder: Path) -> None:
+        if self._provenance:
+            self._provenance.write(folder)
+        listings = [listing for _, listing in self._on_each_host(seals.list_files, folder)]
+        if not any(listing.keys() - {provenance.FILE} for listing in listings):
+            raise RuntimeError(f"No rank wrote anything into {folder}. Save the state inside the with block.")
+        self._on_each_host(seals.write_seal, folder, listings)
 
     def _prune(self) -> None:
         """Remove what is older than the newest few that are known to be good. All hosts come to the same list."""
@@ -145,6 +159,12 @@ class Checkpoints:
     def _say(self, text: str) -> None:
         if self._ranks.rank == 0:
             print(text, flush=True)
+
+    def _defer_sigterm(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+            if SLURM_VARIABLE in os.environ:
+                loader_workers.outlast_sigterm()
 
     def _on_sigterm(self, number: int, frame: object) -> None:
         self._signalled = True

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import re
 import shutil
 import signal
 from typing import NamedTuple, Sequence
 
-from . import folders
+from . import folders, writing
 from .secrecy import own_mask
 
-DISK_ADVICE = "Raise volume_size, or keep fewer checkpoints."
 _MOST_DETAIL = 560
 _FULL_BELOW_BYTES = 1 << 20
 _MISTAKE = "error: "
@@ -23,23 +23,32 @@ _CONSEQUENCE = re.compile(
     re.IGNORECASE,
 )
 _GPU_MEMORY = re.compile(
-    r"CUDA (error: )?out of memory|OutOfMemoryError|CUBLAS_STATUS_ALLOC_FAILED"
+    r"(CUDA|HIP) (error: )?out of memory|cuda\.OutOfMemoryError|CUBLAS_STATUS_ALLOC_FAILED"
     r"|(RESOURCE.EXHAUSTED|Resource exhausted).*(memory|OOM)",
     re.DOTALL,
 )
-_DISK = re.compile(r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing", re.IGNORECASE)
+# As Python, NumPy, torch, Rust's libraries, C++ and the system say it.
+_HOST_MEMORY = re.compile(
+    r"MemoryError|DefaultCPUAllocator|memory allocation of \d+ bytes failed|bad_alloc|[Cc]an(no|')t allocate memory"
+)
+_FULL = re.compile(r"No space left on device", re.IGNORECASE)
 _PORT = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
 _GPU_MEMORY_ADVICE = (
     "The GPU is out of memory. Try, in this order: a smaller batch size with gradient accumulation to make up for it; "
     "gradient checkpointing; a higher ZeRO stage (--zero 1, 2 or 3), then --offload optimizer; "
     "LoRA (--hp lora_r=16 for the built-in trainer)."
 )
+_HOST_MEMORY_ADVICE = (
+    "The host is out of memory. Try a smaller batch size, shorter examples, fewer workers or dataloader workers, or a "
+    "machine with more memory."
+)
 _SIGNAL_CAUSES = {
     "SIGKILL": "most likely out of host memory. Try fewer dataloader workers, or an instance with more memory",
-    "SIGSEGV": "a crash in native code, most often an extension built for another torch or CUDA",
-    "SIGABRT": "most likely a failed check in native code such as NCCL or CUDA",
+    "SIGSEGV": "a crash in native code, most often an extension built for another torch",
+    "SIGABRT": "most likely a failed check or a failed allocation in native code",
     "SIGBUS": "most likely out of shared memory. Try fewer dataloader workers",
     "SIGILL": "most likely a library built for a newer processor",
+    "SIGXFSZ": "for writing too large a file. Raise the limit that `ulimit -f` shows",
 }
 
 
@@ -62,6 +71,8 @@ def ended(who: str, status: int, seconds: float, last_lines: Sequence[str]) -> F
     if status < 0:
         name = signal_name(-status)
         cause = _SIGNAL_CAUSES.get(name, "sent by something outside the job")
+        if name in ("SIGABRT", "SIGSEGV") and _HOST_MEMORY.search(output) and not _GPU_MEMORY.search(output):
+            cause = "out of host memory"
         text = f"{who} was killed by {name} after {seconds:.0f} s, {cause}."
     else:
         text = f"{who} exited with status {status} after {seconds:.0f} s."
@@ -101,8 +112,12 @@ def full_disk() -> str | None:
 def _with_advice(text: str, evidence: str, who: str) -> str:
     if _GPU_MEMORY.search(evidence):
         return f"{text}\n{_GPU_MEMORY_ADVICE}"
-    if _DISK.search(evidence) or full_disk():
-        return f"{text}\nThe disk is full. {DISK_ADVICE}"
+    if _HOST_MEMORY.search(evidence):
+        return f"{text}\n{_HOST_MEMORY_ADVICE}"
+    if writing.number_in(evidence) in writing.ADVICE:
+        return f"{text}\n{writing.ADVICE[writing.number_in(evidence)]}"
+    if _FULL.search(evidence) or full_disk():
+        return f"{text}\n{writing.ADVICE[errno.ENOSPC]}"
     if _PORT.search(evidence):
         return f"{text}\nA port that {who} needs is taken. End the process that holds it."
     return text

@@ -12,7 +12,7 @@ import selectors
 import time
 from typing import Callable
 
-from . import archive, folders, reasons
+from . import archive, folders, model_files, provenance, reasons, writing
 from .archive import Saved
 from .channel import Message, number
 from .cluster import Cluster
@@ -115,6 +115,7 @@ class Supervisor:
             (output / "launch").mkdir(parents=True, exist_ok=True)
             (output / "launch" / f"{self._cluster.current}.sh").write_bytes(os.fsencode(command.as_shell() + "\n"))
         os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(int(self._job.manifest.stop_timeout) + 1))
+        os.environ.setdefault(provenance.STARTED_VARIABLE, str(time.time()))
         look_every = min(30.0, self._job.manifest.stall_timeout / 8)
         self._workers.start(command, self._cluster.index * command.workers, look_every)
 
@@ -172,10 +173,8 @@ class Supervisor:
         host = self._cluster.current
         if self._workers.status == 0 and host not in self._saved:
             self._saved[host] = archive.what_is_saved()
-            full = reasons.full_disk()
-            if full:
-                cut = f"The disk of {full} on {host} is full, so what the job saved may be cut short."
-                self._report(Failure(f"{cut} {reasons.DISK_ADVICE}"), time.monotonic())
+            if reason := _bad_save(host):
+                self._report(Failure(reason), time.monotonic())
             if not self._leads:
                 self._peers.send("done", saved=self._saved[host])
         if not self._leads:
@@ -187,7 +186,7 @@ class Supervisor:
                 archive.finish_failed_model(self._job)
                 self._decide(Verdict(1, text, is_result=self._round.failure_is_result()))
         elif len(self._saved) == len(self._cluster.hosts):
-            self._decide(Verdict(0, saved=max(self._saved.values())))
+            self._decide(Verdict(0, saved=max(self._saved.values()), is_result=self._round.failure_is_result()))
         elif self._stalled():
             self._fail_stalled()
 
@@ -244,6 +243,18 @@ class Supervisor:
         elif verdict.status == STOPPED and self._leads:
             with contextlib.suppress(OSError):
                 archive.finish_model(self._job, archive.what_is_saved(), leads=True)
+
+
+def _bad_save(host: str) -> str | None:
+    """Why a job whose workers have all succeeded has failed nonetheless."""
+    full, model = reasons.full_disk(), folders.model()
+    if full:
+        return f"The disk of {full} on {host} is full, so what the job saved may be cut short. {writing.MAKE_ROOM}"
+    fault = model_files.fault(model_files.in_folder(model), is_finished=True) if model else None
+    if model and fault:
+        advice = writing.ADVICE.get(writing.obstacle([model]), "Check that the script lets its save finish or fail.")
+        return f"The model that {host} saved cannot be loaded: {fault}. {advice}"
+    return None
 
 
 def _saved(message: Message) -> Saved:

@@ -14,7 +14,7 @@ from pathlib import Path
 from sm_launch import runs
 from sm_launch.backends import Unreachable, backend_of, files
 from sm_launch.console import Console
-from sm_launch.entry_points import unpacking
+from sm_launch.entry_points import model_files, unpacking
 from sm_launch.errors import JobError, refusal
 from sm_launch.runs import Record
 
@@ -84,7 +84,11 @@ def archive(record: Record, console: Console) -> Path:
     if record.plan.is_throughput_run:
         raise refusal(f"the run {run.name} only measured throughput, so it has no model.", "Train without that flag.")
     path = backend_of(record.plan).archive(record, console)
-    if path and (run.status == "Completed" or not _is_empty(path)):
+    if path:
+        # Whoever unpacks a damaged archive says so.
+        with contextlib.suppress(tarfile.TarError):
+            if run.status != "Completed":
+                _refuse_without_weights(record, _saved_in(path))
         return path
     if run.status == "Completed":
         place = run.model_dir if record.request else record.archive
@@ -109,6 +113,10 @@ def fetch(record: Record, folder: Path, console: Console) -> None:
             raise refusal(f"the model of {record.run.name} cannot be unpacked: {error}.", fix) from None
         if not (model.exists() and any(model.iterdir())):
             raise refusal(f"the run {record.run.name} saved no model.", "Have the script save to SM_MODEL_DIR.")
+        saved = model_files.in_folder(model)
+        _refuse_without_weights(record, saved)
+        for flaw in dict.fromkeys(model_files.flaws(saved, record.run.status == "Completed").values()):
+            console.say(f"warning: {flaw}. The model's other files are whole.")
         moves = _moves(record, model, folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -121,6 +129,22 @@ def fetch(record: Record, folder: Path, console: Console) -> None:
             raise
 
 
+def _refuse_without_weights(record: Record, saved: list[model_files.File]) -> None:
+    """A save that failed or was cut off leaves the small files, and part of the weights at most."""
+    run, is_finished = record.run, record.run.status == "Completed"
+    if fault := model_files.fault(saved, is_finished):
+        fix = f"`{record.command('status')}` says why. Continue it with `{record.command('resume')}`."
+        if is_finished:
+            fix = "Check that the script lets its save finish or fail, and train again."
+        raise refusal(f"the run {run.name} ended as {run.status}, with no model: {fault}.", fix)
+
+
+def _saved_in(packed: Path) -> list[model_files.File]:
+    with unpacking.opened(packed) as tar:
+        entries = unpacking.entries(tar)
+        return [model_files.in_archive(tar, str(path), member) for path, member in entries if not member.isdir()]
+
+
 def _moves(record: Record, source: Path, target: Path) -> list[tuple[Path, Path]]:
     """What is missing at the target. A file that is there with the same content is no clash."""
     if not os.path.lexists(target):
@@ -131,12 +155,6 @@ def _moves(record: Record, source: Path, target: Path) -> list[tuple[Path, Path]
         return []
     fix = f"Move it, or name another folder: {record.command('fetch')} DIR"
     raise refusal(f"{target} is in the way, and differs from the model's. Nothing was written.", fix)
-
-
-def _is_empty(path: Path) -> bool:
-    with contextlib.suppress(tarfile.TarError), unpacking.opened(path) as tar:
-        return all(member.isdir() for member in tar)
-    return False
 
 
 def _warn(error: Exception, console: Console) -> None:

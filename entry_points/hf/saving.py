@@ -5,14 +5,19 @@ Rank 0 alone writes whole weights, and hosts share no disk while they run, so no
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import math
+import shutil
+import time
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from sm_launch.entry_points import seals
+from sm_launch.entry_points import seals, writing
 from sm_launch.entry_points.checkpoints import Checkpoints
+from sm_launch.entry_points.hf import resuming
 from sm_launch.entry_points.hf.best import Best
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.renames import eval_strategy
@@ -33,12 +38,81 @@ def timer_seconds(wanted: float | None, given: dict[str, Any], spot: bool) -> fl
     return None if given.get("save_strategy") == "no" else _OTHER_SECONDS
 
 
-class _Checkpoints(Checkpoints):
+@contextlib.contextmanager
+def explaining(what: str, folder: Path) -> Iterator[None]:
+    """Turn a failure to write in the folder into its cause and its fix."""
+    try:
+        yield
+    except Exception as error:
+        cause = writing.cause(error, [folder])
+        if cause is None or cause.errno is None:
+            raise
+        place = cause.filename or folder
+        raise UsageError(
+            f"{what} cannot be written: {cause.strerror} ({place}). {writing.ADVICE[cause.errno]}"
+        ) from error
+
+
+@contextlib.contextmanager
+def whole_or_nothing(folder: Path) -> Iterator[None]:
+    """For the finished model, half of which must not pass for one."""
+    before = set(folder.glob("*"))
+    try:
+        with explaining("the model", folder):
+            yield
+    except BaseException:
+        for path in set(folder.glob("*")) - before:
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
+        raise
+
+
+class TrainerCheckpoints(Checkpoints):
+    """Made before the data is read, so that a checkpoint that cannot be resumed costs little."""
+
+    def __init__(self, args: TrainingArguments, seconds: float | None) -> None:
+        super().__init__(args.output_dir, every_seconds=seconds, keep=args.save_total_limit or _KEPT)
+        # The Trainer's own pruning trusts any folder that it sees.
+        args.save_total_limit = None
+        self._named = str(args.resume_from_checkpoint or "false")
+
+    def resume_point(self) -> Path | None:
+        """The job's own newest checkpoint, or else the one that the user named."""
+        own, named = self._newest(), self._named
+        if own or named.lower() in ("true", "false"):
+            return own
+        if not any(file.name.endswith(_WEIGHTS) for file in Path(named).glob("*")):
+            raise UsageError(f"{named} holds no checkpoint. Give --resume_from_checkpoint a checkpoint-<step> folder.")
+        return Path(named)
+
+    def claim(self, describe: Callable[[], resuming.Training], checkpoint: Path | None) -> None:
+        """Have each checkpoint record this job's training, and refuse to go on from one of another."""
+        refusal = None
+        if self._provenance and self._ranks.rank == 0:
+            training = describe()
+            self._provenance = dataclasses.replace(self._provenance, training=dataclasses.asdict(training))
+            refusal = resuming.refusal(checkpoint, training) if checkpoint else None
+        else:
+            # The other hosts get this file as they get the weights.
+            self._provenance = None
+        if refusal := self._ranks.gather(refusal)[0]:
+            raise UsageError(refusal)
+
+    def begin(self) -> None:
+        """Training starts, and with it the timer."""
+        super()._defer_sigterm()
+        self._saved = self._agreed = time.monotonic()
+
     def save_once(self, step: int, best: int | None, write: Callable[[], None]) -> None:
         self._spared = best
         if step not in self._good:
-            with self.saving(step):
+            with explaining(f"checkpoint-{step}", self._path(step)), self.saving(step):
                 write()
+
+    def _defer_sigterm(self) -> None:
+        """Until `begin` there is nothing to save, and SIGTERM ends the process at once."""
 
     def fault_of_weights(self, step: int) -> str | None:
         """What is wrong with rank 0's copy of a checkpoint's weights."""
@@ -51,24 +125,12 @@ class _Checkpoints(Checkpoints):
 
 
 class Saver(TrainerCallback):
-    """Takes over the Trainer's pruning, which trusts any folder that it sees."""
-
     def __init__(
-        self, args: TrainingArguments, seconds: float | None, steps_per_epoch: int, best: Best, report: Report
+        self, args: TrainingArguments, checkpoints: TrainerCheckpoints, steps_per_epoch: int, best: Best, report: Report
     ) -> None:
         self._args, self._steps_per_epoch, self._best, self._report = args, steps_per_epoch, best, report
-        self._checkpoints = _Checkpoints(args.output_dir, every_seconds=seconds, keep=args.save_total_limit or _KEPT)
-        args.save_total_limit = None
-
-    def resume_point(self) -> Path | None:
-        """The job's own newest checkpoint, or else the one that the user named."""
-        named = str(self._args.resume_from_checkpoint or "false")
-        own = self._checkpoints.latest()
-        if own or named.lower() in ("true", "false"):
-            return own
-        if not any(file.name.endswith(_WEIGHTS) for file in Path(named).glob("*")):
-            raise UsageError(f"{named} holds no checkpoint. Give --resume_from_checkpoint a checkpoint-<step> folder.")
-        return Path(named)
+        self._checkpoints = checkpoints
+        checkpoints.begin()
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         control.should_save |= self._checkpoints.due()

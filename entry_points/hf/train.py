@@ -33,7 +33,18 @@ if release(transformers.__version__) < OLDEST:
         "Choose a newer image, or train with your own script."
     )
 
-from sm_launch.entry_points.hf import arguments, compiling, hardware, options, pretrained, saving, starting, throughput
+from sm_launch.entry_points.hf import (
+    arguments,
+    compiling,
+    hardware,
+    options,
+    pieces,
+    pretrained,
+    resuming,
+    saving,
+    starting,
+    throughput,
+)
 from sm_launch.entry_points.hf.best import Best
 from sm_launch.entry_points.hf.board import Board
 from sm_launch.entry_points.hf.divergence import Diverged, Watch
@@ -60,14 +71,18 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     is_timed = ours.target_mlm_accuracy is not None
     events = Events(speaks=is_timed and args.process_index == 0)
     events.begin()
+    checkpoints = saving.TrainerCheckpoints(args, saving.timer_seconds(ours.save_seconds, given, job.spot))
+    checkpoint = None if ours.throughput_run else checkpoints.resume_point()
+    first_split = resuming.has_first_split(checkpoint)
 
     source = starting.source(ours, job, task, scratch)
     length = pretrained.sequence_length(ours.max_seq_length, source, task)
     started = time.monotonic()
     # Trials differ in their seed, and all have to pass the same test.
     eval_seed = (args.data_seed or 0) if is_timed else None
-    data = prepare(job, task, source, ours, length, data_seed(args), report, eval_seed)
+    data = prepare(job, task, source, ours, length, data_seed(args), report, eval_seed, first_split)
     prepare_runtime = time.monotonic() - started
+    report.say(pieces.first_example(data.train, task, source.tokenizer, data.label_names))
 
     def starting_model() -> tuple[Any, list[str]]:
         transformers.set_seed(args.seed)
@@ -81,6 +96,9 @@ def train(argv: Sequence[str], scratch: Path) -> None:
         kind = ZeroTrainer
     model, remarks = load_in_turns(starting_model) if stage == 3 else starting_model()
     report.say(*remarks)
+    checkpoints.claim(
+        lambda: resuming.describe(ours, args, data_seed(args), source, model, data, first_split), checkpoint
+    )
     static_shapes = job.static_shapes or args.device.type == "xla"
     if stage == 3 and ours.fast_path == "on":
         raise UsageError(f"--fast_path on cannot be met: {_SHARDED}. Use --fast_path auto, or --zero 2.")
@@ -95,6 +113,9 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     arguments.fit_to_run(args, given, job, trainer.last_step)
     report.last_step = trainer.last_step
     trainer.start(report)
+    if checkpoint:
+        trainer.check_resumable(checkpoint)
+        report.say(*resuming.warnings(checkpoint, data, job.train), f"resuming from {checkpoint.name}")
     watch = Watch(best, scratch, copies_best=not is_timed)  # a copy would be written on the clock
     facts = {"prepare_runtime": prepare_runtime, "train_examples": len(data.train.lengths), "fast_path": not obstacle}
 
@@ -116,9 +137,8 @@ def train(argv: Sequence[str], scratch: Path) -> None:
         goal.start_clock()
         before = trainer.measure()
         board.write(before, 0)
-        seconds = saving.timer_seconds(ours.save_seconds, given, job.spot)
-        saver = saving.Saver(args, seconds, trainer.schedule.steps_per_epoch, best, report)
-        outcome, failure = _fit(trainer, saver, best, goal, watch, lambda: starting_model()[0], report)
+        saver = saving.Saver(args, checkpoints, trainer.schedule.steps_per_epoch, best, report)
+        outcome, failure = _fit(trainer, checkpoint, saver, best, goal, watch, lambda: starting_model()[0], report)
         board.write({name: outcome[name] for name in before}, trainer.state.global_step)
 
     metrics = {
@@ -133,7 +153,9 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     if math.isfinite(metrics["eval_loss"]):
         whole = trainer.whole_model(lambda: starting_model()[0])
         if args.process_index == 0:
-            report.say(*starting.save(whole, source, job.model_dir))
+            with saving.whole_or_nothing(job.model_dir):
+                data.training.save(job.model_dir)
+                report.say(*starting.save(whole, source, job.model_dir))
     hardware.leave_group(args)
     if failure:
         raise UsageError(failure)
@@ -141,6 +163,7 @@ def train(argv: Sequence[str], scratch: Path) -> None:
 
 def _fit(
     trainer: TokenTrainer,
+    checkpoint: Path | None,
     saver: saving.Saver,
     best: Best,
     goal: Goal,
@@ -149,7 +172,7 @@ def _fit(
     report: Report,
 ) -> tuple[dict[str, Any], str | None]:
     """Train, and leave the model to keep in the trainer. Returns its metrics, and why the job fails if it does."""
-    checkpoint, args = saver.resume_point(), trainer.args
+    args = trainer.args
     report.say(
         f"Training for {'at most ' * bool(goal.target)}{trainer.last_step:,} steps "
         f"of {trainer.schedule.step_size} examples on {args.world_size} x {args.device.type}."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import filecmp
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -49,6 +50,15 @@ def hand_over(model: Path, output_dir: Path, run_name: str) -> Path:
         attempt += 1
         target = output_dir / (run_name if attempt == 1 else f"{run_name}-{attempt}")
     target.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        shutil.move(model / name, target / name)
+    # A move to another disk can run out of room, and must leave neither half a model there nor half of it here.
+    with tempfile.TemporaryDirectory(prefix=".sm-launch-", dir=target) as scratch:
+        arrived = Path(scratch, "model")
+        try:
+            os.rename(model, arrived)
+        except OSError:
+            shutil.copytree(model, arrived, symlinks=True)
+            shutil.rmtree(model)
+        for name in names:
+            os.rename(arrived / name, target / name)
+    model.mkdir()
     return target

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from sm_launch import bundle, locks, runs
+from sm_launch import bundle, data_changes, locks, runs
 from sm_launch.backends import on_disk, overlay
 from sm_launch.backends.container import Container
 from sm_launch.backends.hosts import Ending, Signals, run_hosts
@@ -55,6 +55,7 @@ def submit(plan: Plan, contents: bundle.Bundle, console: Console) -> Record:
 
 def restart(record: Record, console: Console, budget: float | None) -> None:
     check(record.plan)
+    data_changes.check_resume(record, console)
     assert record.plan.rehearsal
     if budget:
         console.say("warning: --budget does nothing for a rehearsal, which costs nothing.")

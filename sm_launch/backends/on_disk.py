@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from sm_launch import bundle, runs
+from sm_launch import bundle, data_changes, runs
 from sm_launch.entry_points.hf import extras
 from sm_launch.entry_points.report import MOST_REASON
 from sm_launch.errors import refusal
@@ -52,6 +52,7 @@ def new_record(plan: Plan, contents: bundle.Bundle, lock: BinaryIO) -> Record:
     run = Run(plan.name, plan.backend, "InProgress", None, model, output, checkpoints, created=runs.timestamp())
     record = Record(run, plan, lock=lock)
     bundle.pack(contents, record.bundle)
+    data_changes.remember(record)
     return record
 
 

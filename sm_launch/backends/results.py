@@ -13,6 +13,7 @@ from typing import Any
 
 from sm_launch import metrics, trials
 from sm_launch.backends import files
+from sm_launch.entry_points import model_files
 from sm_launch.runs import Record
 
 _MOST_METRICS_BYTES = 1 << 20
@@ -37,7 +38,8 @@ def collect(record: Record, hosts: list[Path], log: Callable[[bytes], object], c
         )
     found = _read_metrics(output / "metrics.json")
     results: dict[str, Any] = {"metrics": metrics.typed(found, None) if record.plan.task else found}
-    if replaces or any(fresh.iterdir()) or not model.exists():
+    # What a failed save has left never takes the place of an earlier attempt's model.
+    if replaces or not model.exists() or (any(fresh.iterdir()) and (_has_weights(fresh) or not _has_weights(model))):
         record.archive.unlink(missing_ok=True)
         shutil.rmtree(model, ignore_errors=True)
         os.rename(fresh, model)
@@ -46,7 +48,7 @@ def collect(record: Record, hosts: list[Path], log: Callable[[bytes], object], c
     if record.plan.rehearsal or record.plan.output_dir:
         packed(record)
     results["trials"] = trials.in_folders(record.plan, record.run.checkpoint_dir, output)
-    diverged = record.plan.task and found.get("diverged") is not None
+    diverged = record.plan.task and found.get("diverged") is not None and _has_weights(model)
     if (completed or diverged) and record.plan.output_dir and any(model.iterdir()):
         results["model_dir"] = str(files.hand_over(model, Path(record.plan.output_dir), record.run.name))
     for name in ("hosts", "environment"):
@@ -66,6 +68,10 @@ def packed(record: Record) -> Path | None:
         finally:
             partial.unlink(missing_ok=True)
     return record.archive if record.archive.is_file() else None
+
+
+def _has_weights(folder: Path) -> bool:
+    return not model_files.fault(model_files.in_folder(folder), is_finished=False)
 
 
 def _read_metrics(path: Path) -> dict[str, Any]:

@@ -11,11 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from sm_launch import money, runs
+from sm_launch.cli import consent
 from sm_launch.cli.given import Given
 from sm_launch.cli.interrupts import interruptible
 from sm_launch.cli.output import output
 from sm_launch.console import Console
 from sm_launch.errors import JobError
+from sm_launch.reports import remarks, rows
 from sm_launch.runs import Record, Run
 from sm_launch.sweeps import budget, grid, record
 from sm_launch.sweeps.entries import Entry, lay_out, sweep_name
@@ -23,7 +25,7 @@ from sm_launch.sweeps.record import Sweep
 from sm_launch.sweeps.running import Runner, outcome
 
 
-def sweep(given: Given, grids: Sequence[str], parallel: int | None, dry_run: bool, as_json: bool) -> int:
+def sweep(given: Given, grids: Sequence[str], parallel: int | None, dry_run: bool, as_json: bool, yes: bool) -> int:
     with output(as_json) as (console, out):
         points, parallel = grid.read(given.file, grids, parallel)
         base = given.spec()
@@ -44,6 +46,8 @@ def sweep(given: Given, grids: Sequence[str], parallel: int | None, dry_run: boo
             for warning in warnings:
                 console.say(str(warning))
             _refuse_budget(runner)
+            if not (dry_run or yes or stored.budget):
+                consent.ask(entry.plan for entry in runner.waiting if not entry.cap)
             more = {"max_cost": _list(runner, console)} if dry_run else _run(runner, console)
         if as_json:
             print(json.dumps({"name": name, "runs": [_as_json(entry) for entry in entries], **more}), file=out)
@@ -75,6 +79,9 @@ def _run(runner: Runner, console: Console) -> dict[str, Any]:
             console.say(f"  {entry.row.run} goes on{billed}: `{entry.record.command('stop')}` stops it.")
     if not all(entry.is_done for entry in entries):
         console.say("  continue     run the same command again; it skips what is done")
+    if counts["completed"] and not any(entry.is_running for entry in entries):
+        for line in remarks.standings(rows.gather([sweep.name], console)):
+            console.say(line)
     console.say(f"  compare      sm-launch report {shlex.quote(sweep.name)}")
     return {}
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from sm_launch.catalog import Framework
-from sm_launch.entry_points import unpacking
+from sm_launch.entry_points import model_files, unpacking
 from sm_launch.entry_points.manifest import OURS
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
@@ -50,7 +50,7 @@ def check(archive: Path, plan: Plan) -> Contents:
         start = file.read(2)
     if start != b"\x1f\x8b":
         raise refusal(f"{archive} is {'not a gzip-compressed tar archive' if start else 'empty'}.", _REPACK)
-    files, sources = set(), {}
+    files, sources, saved = set(), {}, []
     with reading(archive), unpacking.opened(archive) as tar:
         for path, member in unpacking.entries(tar):
             if not member.isdir():
@@ -58,8 +58,13 @@ def check(archive: Path, plan: Plan) -> Contents:
             wanted = str(path) in (_HANDLERS, f"code/{plan.handlers}") and member.size <= _MOST_SOURCE_BYTES
             if wanted and member.isfile() and (source := tar.extractfile(member)):
                 sources[str(path)] = source.read()
+            elif not member.isdir():
+                saved.append(model_files.in_archive(tar, str(path), member))
     if not files:
         raise refusal(f"{archive} is empty.", "Save the model in the folder $SM_MODEL_DIR, and train again.")
+    if fault := model_files.fault(saved, is_finished=True):
+        fix = "`sm-launch status` says how the run ended. Mend that, and resume it or train again."
+        raise refusal(f"{archive} holds no whole model: {fault}.", fix)
     if _HANDLERS not in files:
         raise _too_deep(archive, files, _HANDLERS, _REPACK) or refusal(
             f"{archive} has no handler: {_HANDLERS} is missing.", _ADD_HANDLERS

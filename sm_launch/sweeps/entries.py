@@ -8,20 +8,21 @@ import io
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any
 
-from sm_launch import api, builtin, life, names, runs
+from sm_launch import api, builtin, data_changes, life, names, runs
 from sm_launch.checks.job import Job
 from sm_launch.checks.review import Purpose, draft
 from sm_launch.console import Console
+from sm_launch.entry_points import fingerprints
 from sm_launch.errors import Finding, JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.redaction import hide_secrets
 from sm_launch.runs import Record
 from sm_launch.spec import JobSpec, local_path
-from sm_launch.sweeps import budget
+from sm_launch.sweeps import budget, source
 from sm_launch.sweeps.grid import Point
 from sm_launch.sweeps.record import Row, Sweep
 
@@ -39,6 +40,8 @@ class Entry:
     # A budget that the row sets for itself.
     cap: float | None = None
     findings: tuple[Finding, ...] = ()
+    # Its data as this command found it.
+    data: data_changes.Channels = field(default_factory=dict)
 
     @property
     def plan(self) -> Plan:
@@ -87,6 +90,7 @@ def lay_out(
     """Check every row, and make them the sweep's. Gives the warnings too. Refuses if no row can run."""
     known = sweep.started
     entries, warnings = [], []
+    data: dict[str, data_changes.Channels] = {}
     for point in points:
         identity = _digest(point.values)
         tried = [row for row in known if row.identity == identity]
@@ -100,9 +104,17 @@ def lay_out(
         job = draft(builtin.settle(spec))
         is_paid = budget.is_paid(job.plan)
         entry.cap = spec.budget if is_paid and "budget" in point.values else None
-        entry.row.job, entry.row.code = _job_digest(spec, job), code_digest(job.contents, job.plan)
+        try:
+            # Most rows share their data, which is then read once.
+            if (places := _digest(job.plan.channels)) not in data:
+                data[places] = data_changes.take(job.plan, ask_aws=purpose != "dry-run")
+            entry.data, entry.row.source = data[places], source.take(job.contents, job.plan)
+        except JobError as error:
+            entry.refuse(error)
+            continue
+        entry.row.job, entry.row.code = _job_digest(spec, job), _code_digest(job)
         if tried:
-            warnings += _take_up(entry, tried[-1], sweep.name, purpose)
+            warnings += _take_up(entry, tried[-1], job.plan, sweep.name, purpose)
         entry.spec = _for_run(spec, entry.row.run, entry.cap)
         try:
             if not entry.record:
@@ -122,31 +134,43 @@ def quiet() -> Console:
     return Console(io.StringIO())
 
 
-def code_digest(contents: Mapping[str, Path | bytes], plan: Plan) -> str:
-    """Of the user's code alone: the job file, logs and reports are often in the same folder."""
+def _code_digest(job: Job) -> str:
+    files = source.own_files(job.contents, job.plan).items()
     return _digest(
-        {
-            name: hashlib.sha256(path.read_bytes()).hexdigest()
-            for name, path in contents.items()
-            if plan.source_dir and path == Path(plan.source_dir, name) and isinstance(path, Path)
-            if name.endswith((".py", ".sh", "requirements.txt"))
-        }
+        {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files if source.is_code(name)}
     )
 
 
-def _take_up(entry: Entry, old: Row, sweep: str, purpose: Purpose) -> list[Finding]:
-    """Keep the row's earlier run, unless that failed and its job or code has changed since."""
+def _take_up(entry: Entry, old: Row, plan: Plan, sweep: str, purpose: Purpose) -> list[Finding]:
+    """Keep the row's earlier run if nothing has changed. Otherwise one that failed is replaced."""
     record = runs.load(old.run) if purpose == "dry-run" else life.current(old.run)
     before, row = dataclasses.replace(entry, record=record), entry.row
-    if not (before.is_done or before.is_running) and (old.job, old.code) != (row.job, row.code):
-        message = f"the {'job' if old.job != row.job else 'code'} has changed, so a new run replaces {old.run}."
-        return [Finding("warning", message, "It starts from the beginning, without that run's checkpoints.")]
+    what, files = _what_changed(entry, old, plan, record)
+    if not what:
+        row.run, row.code, row.source, entry.record = old.run, old.code, old.source, record
+        if entry.data and data_changes.remembered(record) is None:
+            message = f"some runs of {sweep} did not record their data, so it is taken to be the same."
+            return [Finding("warning", message, "If it has changed, give another --name.")]
+        return []
+    which = f": {fingerprints.told(files)}" if files else ""
+    if before.is_done or before.is_running:
+        message = f"the {what} has changed since the sweep {sweep} started its run {old.run}{which}."
+        raise refusal(message, f"Give another --name for a new sweep, or put the {what} back as it was.")
+    message = f"the {what} has changed, so a new run replaces {old.run}{which}."
+    return [Finding("warning", message, "It starts from the beginning, without that run's checkpoints.")]
+
+
+def _what_changed(entry: Entry, old: Row, plan: Plan, record: Record) -> tuple[str | None, list[str]]:
+    """The job, the code, the data or nothing, and a phrase for each file that is known to differ."""
+    row = entry.row
     if old.job != row.job:
-        message = f"the job has changed since the sweep {sweep} started its run {old.run}."
-        raise refusal(message, "Give another --name for a new sweep, or put the job back as it was.")
-    changed, row.run, row.code, entry.record = old.code != row.code, old.run, old.code, record
-    message = f"the code has changed since some runs of {sweep} were started, and they are kept as they are."
-    return [Finding("warning", message, "To run all rows with today's code, give another --name.")] * changed
+        return "job", []
+    if old.source is None and old.code != row.code:
+        return "code", []
+    if old.source is not None and (files := source.differences(plan, old.source, row.source or {})):
+        return "code", files
+    files = data_changes.since_start(record, entry.data)
+    return "data" if files else None, files
 
 
 def _for_run(spec: JobSpec, run: str, cap: float | None) -> JobSpec:

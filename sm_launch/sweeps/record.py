@@ -27,6 +27,8 @@ class Row(BaseModel):
     identity: str = ""
     job: str = ""
     code: str = ""
+    # The source folder's files that its run depends on. A row without them is judged by `code`.
+    source: dict[str, str] | None = None
 
     @property
     def has_run(self) -> bool:

@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
-from sm_launch import api, life, money, runs
+from sm_launch import api, data_changes, life, money, runs
 from sm_launch.console import Console
+from sm_launch.entry_points import fingerprints
 from sm_launch.errors import refusal
 from sm_launch.runs import Record
 from sm_launch.sweeps import budget, record
 from sm_launch.sweeps.record import Sweep
 
 
-def restart(name: str, console: Console, asked: float | None) -> Record:
+def restart(name: str, console: Console, asked: float | None, allow_changed_data: bool = False) -> Record:
     """As ``api.restart``, and within the budget of the run's sweep unless another is ``asked`` for."""
-    sweep = record.of_run(name) if budget.is_paid(runs.load(name).plan) else None
-    if not (sweep and sweep.budget):
-        return api.restart(name, console, asked)
+    stored, sweep = runs.load(name), record.of_run(name)
+    if sweep and not allow_changed_data:
+        _refuse_other_data(stored, sweep)
+    if not (sweep and sweep.budget and budget.is_paid(stored.plan)):
+        return api.restart(name, console, asked, allow_changed_data=allow_changed_data)
     with record.held(sweep.name):
-        return api.restart(name, console, _limit(life.current(name), record.load(sweep.name), asked, console))
+        limit = _limit(life.current(name), record.load(sweep.name), asked, console)
+        return api.restart(name, console, limit, allow_changed_data=allow_changed_data)
+
+
+def _refuse_other_data(stored: Record, sweep: Sweep) -> None:
+    """Even without a checkpoint, the run would be ranked beside those that had the old data."""
+    if stored.run.status == "Completed" or all(row.run == stored.run.name for row in sweep.rows):
+        return
+    if changes := data_changes.since_start(stored, data_changes.for_next_job(stored)):
+        message = f"the data has changed since the sweep {sweep.name} began: {fingerprints.told(changes)}."
+        raise refusal(message, "Put it back as it was, or run the sweep again under another --name.")
 
 
 def _limit(stopped: Record, sweep: Sweep, asked: float | None, console: Console) -> float | None:

@@ -6,13 +6,14 @@ import dataclasses
 import time
 from pathlib import Path
 
-from sm_launch import api, life, money, runs
+from sm_launch import api, data_changes, life, money, runs
 from sm_launch.backends import backend_of
 from sm_launch.console import Console
+from sm_launch.entry_points import fingerprints
 from sm_launch.errors import JobError, refusal
 from sm_launch.runs import Record
-from sm_launch.sweeps import budget
-from sm_launch.sweeps.entries import Entry, code_digest, quiet
+from sm_launch.sweeps import budget, source
+from sm_launch.sweeps.entries import Entry, quiet
 from sm_launch.sweeps.record import Sweep
 
 QUEUED_AT_ONCE = 4
@@ -107,12 +108,13 @@ class Runner:
         prepared = entry.prepared
         if limit:
             prepared = api.prepare(entry.spec.model_copy(update={"budget": limit}), quiet(), "start")
-        code = code_digest(prepared.contents, prepared.plan)
-        if code != entry.row.code:
-            self.console.say(f"warning: the code has changed since the sweep began, and {entry.row.run} gets it.")
-            entry.row.code = code
-            self.sweep.save()
-        return backend_of(prepared.plan).submit(prepared.plan, prepared.contents, quiet())
+        plan = prepared.plan
+        changes = source.differences(plan, entry.row.source or {}, source.take(prepared.contents, plan))
+        changes += data_changes.differences(plan, entry.data, data_changes.take(plan))
+        if changes:
+            message = f"it would not compare with the sweep's other runs, since {fingerprints.told(changes)}."
+            raise refusal(message, "Put that back and run the sweep again, or give another --name.")
+        return backend_of(plan).submit(plan, prepared.contents, quiet())
 
     def _resume(self, entry: Entry, limit: float | None) -> Record:
         assert entry.spec

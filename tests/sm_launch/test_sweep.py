@@ -36,7 +36,8 @@ RATE = 1.408 / 3600
 @pytest.fixture
 def job(tmp_path):
     script = write(tmp_path / "source" / "train.py", SCRIPT)
-    return [str(script), "--env", f"STARTS={tmp_path / 'starts'}", "--env", f"API_TOKEN={SECRET}"]
+    token = "--env", f"API_TOKEN={SECRET}", "--skip-check", "secrets"
+    return [str(script), "--env", f"STARTS={tmp_path / 'starts'}", *token]
 
 
 @pytest.fixture
@@ -204,9 +205,41 @@ def test_only_new_rows_run_and_a_change_is_noticed(sweep, account, tmp_path):
     assert (second.status, second.name, second.runs[1], len(account.jobs)) == (0, first.name, first.runs[0], 2)
     with pytest.raises(JobError, match="the job has changed"):
         sweep(*flags, "x=1", "--name", first.name, "--hp", "y=1")
-    write(tmp_path / "source" / "train.py", SCRIPT + "print()\n")
-    assert "the code has changed" in sweep(*flags, "x=1").log
+    assert sweep(*flags, "x=1").status == 0
     assert [row.settings for row in record.load(first.name).earlier] == [{"x": "007"}]
+
+
+def test_runs_on_other_data_or_code_are_neither_skipped_nor_joined(sweep, account, tmp_path):
+    source = tmp_path / "source"
+    used = [write(path, "1") for path in (tmp_path / "rows.csv", source / "helper.py", source / "settings.yaml")]
+    flags = *CLOUD, "--data", used[0], "--hp", "config=settings.yaml", "--grid"
+    assert sweep(*flags, "x=1").status == 0
+    for path in used:
+        path.write_text("2")
+        with pytest.raises(JobError, match=f"has changed since the sweep s started its run .*: {path} has changed"):
+            sweep(*flags, "x=1,2")
+        path.write_text("1")
+    for name in ("results.csv", "plot.py"):
+        write(source / name, "1")
+    assert ("already done" in sweep(*flags, "x=1").log, len(account.jobs)) == (True, 1)
+
+    # As a sweep and its runs were stored before they knew their files.
+    stored = record.load("s")
+    stored.rows[0].source = None
+    stored.save()
+    (runs.run_folder(stored.rows[0].run) / ".fingerprints.json").unlink()
+    (source / "plot.py").unlink()
+    assert all(text in sweep(*flags, "x=1", "--dry-run").log for text in ("(completed)", "did not record their data"))
+
+
+def test_a_row_does_not_start_on_data_that_changed_while_the_sweep_ran(sweep, account, tmp_path, monkeypatch):
+    rows = write(tmp_path / "rows.csv", "1")
+    monkeypatch.setattr(Runner, "_hand_over", lambda *_: rows.write_text("2"))
+    account.end = "Failed"
+    result = sweep(*CLOUD, "--data", rows, "--grid", "x=1,2", "--parallel", 1)
+    assert (result.ends, f"since {rows} has changed" in result.log) == (["Failed", "Refused"], True)
+    again = sweep(*CLOUD, "--data", rows, "--grid", "x=1,2", "--dry-run")
+    assert f"the data has changed, so a new run replaces {result.runs[0]['name']}" in again.log
 
 
 def test_ctrl_c_leaves_a_cloud_job_going(sweep, account, monkeypatch):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from sm_launch import bundle, locks, runs
+from sm_launch import bundle, data_changes, locks, runs
 from sm_launch.backends import Interrupted, files, on_disk, overlay
 from sm_launch.backends.results import packed
 from sm_launch.backends.slurm import pyxis, script, tools
@@ -67,6 +67,7 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
     if record.run.status == "InProgress":
         raise record.still_going()
     check(record.plan)
+    data_changes.check_resume(record, console)
     if budget:
         console.say("warning: --budget does nothing on Slurm.")
     before = record.run
