@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import weakref
 import zlib
@@ -26,7 +27,8 @@ def write(folder: Path, examples: Iterable[Encoded]) -> None:
                 ids, unread = array("i", part.ids), array("i", [each for pair in part.unread for each in pair])
                 tokens.write(ids + array("i", part.labels) + unread)
                 sizes = (len(ids), len(part.labels), len(unread), part.count)
-                index.write(array("i", (*sizes, number, zlib.crc32(ids) >> 1, max(part.labels, default=0))))
+                checksums = (each >> 1 for each in example.checksums or [zlib.crc32(ids)] * 2)
+                index.write(array("i", (*sizes, number, *checksums, max(part.labels, default=0))))
 
 
 class _Numbers:
@@ -55,8 +57,9 @@ class Corpus:
     counts: np.ndarray
     # Which of its example's sequences a row is, from 0.
     parts: np.ndarray
-    # Rows that the model cannot tell apart have one checksum.
-    checksums: np.ndarray
+    # Checksums that no tokenizer changes: one that copies of a text share, and one that also covers the labels.
+    texts: np.ndarray
+    contents: np.ndarray
     # For classification, the row's class.
     highest_labels: np.ndarray
 
@@ -79,6 +82,10 @@ class Corpus:
         length = int(self.lengths[index])
         numbers = self.numbers.read(int(self.starts[index]), length + int(self.stored_labels[index]))
         return numbers[:length], numbers[length:]
+
+    def digest(self) -> str:
+        """Of the examples as they were read, in any order."""
+        return hashlib.sha256(np.sort(self.contents[self.first_rows]).tobytes()).hexdigest()[:16]
 
     def unread(self, index: int) -> np.ndarray:
         """Pairs of an index and a stored label, for the words that give no token."""

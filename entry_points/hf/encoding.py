@@ -28,6 +28,8 @@ class Encoded(NamedTuple):
     more: Sequence[Any] = ()
     # The index and the label of each word of a sentence that gives no token.
     unread: Sequence[tuple[int, int]] = ()
+    # Of the example as it was read: its text in any case of letters, and all of it. The default is the tokens'.
+    checksums: tuple[int, int] | None = None
 
     @property
     def parts(self) -> list[Encoded]:

@@ -42,7 +42,7 @@ def choose(corpus: Corpus, head: str, most: int | None, random: np.random.Genera
     if head != "vocabulary":
         share = min(max(share, max(_LEAST_EXAMPLES, _LEAST_OF_A_CLASS * len(labels)) / len(rows)), _LARGEST_SHARE)
     quotas = _quotas(np.bincount(strata), min(share, (most or len(rows)) / len(rows)), most, random)
-    held = _draw(corpus, head, order, strata, quotas, corpus.checksums[rows], labels)
+    held = _draw(corpus, head, order, strata, quotas, corpus.texts[rows], labels)
     if len(held):
         return HoldOut(held)
     return HoldOut(_draw(corpus, head, order, strata, quotas, np.arange(len(rows)), labels), is_repeated=True)

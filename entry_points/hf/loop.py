@@ -58,6 +58,7 @@ class TokenTrainer(RecipeTrainer):
             train_dataset=batches(train, args.per_device_train_batch_size),
             eval_dataset=batches(validation, args.per_device_eval_batch_size),
         )
+        self.data = data
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
         # With this, every release divides the loss by the accumulation steps and by nothing else.

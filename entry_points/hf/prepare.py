@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import json
 import sys
+import zlib
 from pathlib import Path
 from typing import Any, Iterable, Iterator
 
@@ -60,23 +61,30 @@ class Prepared:
     files: dict[str, list[Path]]
     # What an endpoint has to know, to read text as these examples were read.
     training: inference.Training
+    # The validation sentences that are scored from more than one row's tags.
     pieced: list[Sentence]
+    # Runs that share it were scored on the same examples, whatever their tokenizers.
+    validation_digest: str
 
 
-def reader_for(options: Options, task: Task, path: Path, channel: str = "train") -> Reader:
+def readers_for(options: Options, task: Task, job: Job) -> dict[str, Reader]:
+    """For "train" and, if the job has such a channel or the train folder such a split, for "validation"."""
     columns = Columns(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Columns)})
-    return Reader(path.absolute(), task.name, columns, channel)
+    paths = {"train": job.train}
+    if job.validation is not None or holds_split(job.train, "validation"):
+        paths["validation"] = job.validation or job.train
+    return {channel: Reader(path.absolute(), task.name, columns, channel) for channel, path in paths.items()}
 
 
 def encoder_for(
     options: Options, task: Task, source: Source, length: int, first_split: bool = False
 ) -> encoding.Encoder:
     family = FAMILIES.get(source.config.model_type)
-    longest = sys.maxsize if _context(options, task, length) else length
+    longest = sys.maxsize if context_length(options, task, length) else length
     return encoding.Encoder(source.tokenizer, longest, bool(family and family.causal), first_split)
 
 
-def _context(options: Options, task: Task, length: int) -> int | None:
+def context_length(options: Options, task: Task, length: int) -> int | None:
     """The length of the contexts that lines are joined into, if they are."""
     return length if options.from_scratch and task.name == "causal-lm" else None
 
@@ -96,12 +104,10 @@ def prepare(
 
     `first_split` gives the hold-out and the training examples of the checkpoints that have no record of theirs.
     """
-    context, files = _context(options, task, length), {}
+    context, readers = context_length(options, task, length), readers_for(options, task, job)
 
-    def read(channel: str, path: Path) -> tuple[Corpus, Summary]:
-        reader = reader_for(options, task, path, channel)
-        encoder = encoder_for(options, task, source, length, first_split)
-        files[channel] = list(reader.files)
+    def read(channel: str) -> tuple[Corpus, Summary]:
+        reader, encoder = readers[channel], encoder_for(options, task, source, length, first_split)
         how = (length, context, encoder.pools_last, first_split)
         settings = (task.name, channel, reader.columns, *how, *_identity(source.tokenizer))
         key = cache.fingerprint(settings, [*_CODE, *reader.files])
@@ -122,10 +128,8 @@ def prepare(
 
     eval_seed = seed if eval_seed is None else eval_seed
     random, most = np.random.default_rng(eval_seed), options.max_eval_examples
-    train, of_train = read("train", job.train)
-    validation, of_validation = None, of_train
-    if job.validation is not None or holds_split(job.train, "validation"):
-        validation, of_validation = read("validation", job.validation or job.train)
+    train, of_train = read("train")
+    validation, of_validation = read("validation") if "validation" in readers else (None, of_train)
     if of_train.has_chats or of_validation.has_chats:
         report.say(*chat.adopt_template(source.tokenizer))
     names = [] if task.head == "vocabulary" else _names(task, source.config, of_train, of_validation, report)
@@ -159,7 +163,8 @@ def prepare(
         training = training._replace(stride=0 if first_split else training.stride, splitter=splitter._asdict())
         pieced = list(labelled(validation, of_validation).pieced_sentences())
     sides = examples(train, of_train, seed), examples(validation, of_validation, eval_seed)
-    return Prepared(*sides, names, length, files, training, pieced)
+    files = {channel: list(reader.files) for channel, reader in readers.items()}
+    return Prepared(*sides, names, length, files, training, pieced, validation.digest())
 
 
 def _hold_out(
@@ -224,7 +229,7 @@ def _tokenise(reader: Reader, task: Task, encoder: encoding.Encoder, folder: Pat
                 learnt += learns
                 if learns or is_missed:
                     summary.cut += encoded.cut
-                    yield encoded
+                    yield encoded._replace(checksums=_checksums(example))
                 else:
                     summary.unlabelled += 1
                     first_unlabelled = first_unlabelled or example.where
@@ -247,6 +252,16 @@ def _tokenise(reader: Reader, task: Task, encoder: encoding.Encoder, folder: Pat
             f"{encoder.unseen_words:,} words give no token, so the model cannot learn or find their tags."
         )
     (folder / _SUMMARY).write_text(json.dumps(dataclasses.asdict(summary)))
+
+
+def _checksums(example: Example) -> tuple[int, int]:
+    text = example.text or " ".join(example.words)
+    if example.messages or example.completion:
+        text = json.dumps(example._replace(where=""), default=str, ensure_ascii=False)
+    labels = "\0".join((example.label, *example.tags))
+    return zlib.crc32(text.casefold().encode(errors="replace")), zlib.crc32(
+        f"{text}\0{labels}".encode(errors="replace")
+    )
 
 
 def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:

@@ -15,14 +15,16 @@ from tests.entry_points.hf.running import write_records
 
 @pytest.fixture
 def split(materials, tmp_path):
-    """The text and the labels of each row on either side, and the log."""
+    """The text and the labels of each row on either side, and the log with the validation digest at its end."""
 
-    def run(rows, task="classification", length=32, first_split=False, **options):
+    def run(rows, task="classification", length=32, first_split=False, family="bert", **options):
         write_records(tmp_path / "data" / "train.jsonl", rows)
         job, said = SimpleNamespace(train=tmp_path / "data", validation=None, cache_dir=tmp_path / "cache"), []
-        source = pretrained.open_source(str(materials.model(task, "bert")), TASKS[task])
+        source = pretrained.open_source(str(materials.model(task, family)), TASKS[task])
         report = SimpleNamespace(say=lambda *lines: said.extend(lines))
         data = prepare.prepare(job, TASKS[task], source, Options(**options), length, 7, report, None, first_split)
+
+        said.append(data.validation_digest)
 
         def side(examples):
             for ids, labels in (examples.example(index, 0) for index in range(len(examples.lengths))):
@@ -56,6 +58,15 @@ def test_each_class_gives_its_share_and_keeps_most(split, sizes, held):
 def test_the_limit_on_evaluation_leaves_the_rest_to_train_on(split):
     train, validation, _ = split(classes(**{f"c{number}": 5 for number in range(20)}), max_eval_examples=8)
     assert (len(train), len({label for _, label in validation})) == (92, 8)
+
+
+def test_models_are_scored_on_the_same_examples_whatever_their_tokenizers_and_lengths(split):
+    def digest(rows, **options):
+        return split(rows, **options)[2].split()[-1]
+
+    rows = classes(a=20, b=20)
+    assert digest(rows) == digest(rows, family="gpt2", length=2) != digest(rows, max_eval_examples=3)
+    assert digest(rows) != digest([{**row, "label": row["label"] * 2} for row in rows])
 
 
 def test_a_class_is_never_taken_out_of_training(split):
