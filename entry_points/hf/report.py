@@ -1,13 +1,14 @@
-"""All that the trainer prints, metrics.json and curves.json. The command line and SageMaker parse these lines."""
+"""All that the trainer prints, and its files of results. The command line and SageMaker parse these lines."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import time
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub.utils
 import transformers
@@ -15,6 +16,9 @@ import transformers
 from sm_launch.entry_points.hf import hardware
 from sm_launch.entry_points.hf.renames import eval_strategy
 from sm_launch.entry_points.printable import printable
+
+if TYPE_CHECKING:
+    from sm_launch.entry_points.hf.prepare import Prepared
 
 _CELLS = 20
 
@@ -63,6 +67,8 @@ class Report(transformers.TrainerCallback):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "metrics.json").write_text(json.dumps(strict, indent=2) + "\n")
             (folder / "curves.json").write_text(json.dumps(curves) + "\n")
+            if "eval_loss" in metrics:
+                (folder / "evaluation.json").write_text(json.dumps(_evaluation(trainer.data)) + "\n")
 
     def _pace(self, metrics: dict[str, float], trainer: Any) -> dict[str, float]:
         step, schedule = trainer.state.global_step, trainer.schedule
@@ -114,6 +120,16 @@ def _curves(metrics: dict[str, float], trainer: Any) -> dict[str, list[tuple[flo
         name: [(step / steps, loss) for step, loss in sorted(losses.items()) if math.isfinite(loss)]
         for name, losses in (("train", train), ("validation", validation))
     }
+
+
+def _evaluation(data: Prepared) -> dict[str, object]:
+    """What was scored, so that a report ranks only runs that took the same test."""
+    examples, tokens = data.validation, 0
+    for index in range(len(examples.lengths)):
+        ids, labels = examples.example(index, 0)
+        # A sum, since the order of the examples changes no score.
+        tokens += int.from_bytes(hashlib.sha256(ids.tobytes() + labels.tobytes()).digest()[:8], "big")
+    return {"examples": data.validation_digest, "tokens": f"{tokens:x}", "labels": data.label_names}
 
 
 def _lowest(metrics: dict[str, float], validation: list[tuple[float, float]]) -> dict[str, float]:
