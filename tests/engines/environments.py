@@ -1,5 +1,9 @@
-"""Interpreters that stand in for AWS's images, built on first use and kept under .engines/."""
+"""Interpreters that stand in for AWS's images, built on first use and kept under .engines/.
 
+``python -m tests.engines.environments`` builds them all ahead, for a core that would otherwise be idle.
+"""
+
+import contextlib
 import fcntl
 import shutil
 import subprocess
@@ -7,6 +11,8 @@ import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
+
+import pytest
 
 from sm_launch.entry_points.hf.requirements import requirements
 from tests.conftest import missing
@@ -94,3 +100,10 @@ def _run(*command: object) -> str:
     if done.returncode:
         missing(f"{' '.join(words)} failed:\n{done.stdout[-1000:]}{done.stderr[-2000:]}")
     return done.stdout
+
+
+if __name__ == "__main__":
+    for each in ENVIRONMENTS:
+        # The test that needs it builds it again, and reports the failure.
+        with contextlib.suppress(pytest.fail.Exception, pytest.skip.Exception):
+            python_for(each)

@@ -70,6 +70,7 @@ def measure(case):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(700)  # Python's own, since the tests' rarer collections would leave dead tensors to be counted
     cases = Path(sys.argv[1])
     sizes = [measure(case) for case in json.loads(cases.read_text())]
     cases.with_name(f"rank-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(sizes))

@@ -51,9 +51,9 @@ def test_the_wheel_holds_one_package_with_all_of_the_source(wheel):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_default_job(source, wheel, repository, tmp_path, nothing_left):
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python = tmp_path / "venv" / "bin" / "python"
-    # This environment's packages stand in for a download. A plain path does not bring the checkout along.
+    # This environment's packages, pip among them, stand in for a download. A plain path leaves the checkout out.
     (site,) = (tmp_path / "venv").glob("lib/*/site-packages")
     (site / "outer.pth").write_text(sysconfig.get_path("purelib") + "\n")
     target = wheel if source == "wheel" else f"git+file://{repository}"

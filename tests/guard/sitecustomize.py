@@ -1,5 +1,7 @@
-"""Refuse and record each look-up of, or connection to, an AWS address, in the tests and all that they start."""
+"""For the tests and every Python process that they start: refuse and record each reach for AWS, and start quickly."""
 
+import atexit
+import gc
 import os
 import re
 import sys
@@ -25,3 +27,9 @@ def refuse_aws(event, arguments):
 
 
 sys.addaudithook(refuse_aws)
+
+# Importing torch or Transformers makes millions of objects, none of them garbage, which Python would search again
+# and again, and once more as it ends. A script is not spared that last search, which may close its files.
+gc.set_threshold(200_000)
+if "torch.distributed.launch" in getattr(sys, "orig_argv", ()):
+    atexit.register(gc.freeze)
