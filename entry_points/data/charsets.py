@@ -17,7 +17,6 @@ from sm_launch.entry_points.data import DataError
 # encodings that the user was shown, also in an image whose Python is too old for chardet.
 CHECKED = "checked_encodings.json"
 _BLOCK = 1 << 16
-_PLAIN = bytes(range(1, 128))
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
@@ -75,12 +74,16 @@ def check_name(name: str) -> None:
 
 
 def _detect(sample: bytes) -> str | None:
-    from chardet import EncodingEra, detect
+    from chardet import EncodingEra, detect_all
 
-    # chardet weighs the beginning most, so it is spared the plain text before what matters.
-    start = max(len(sample) - len(sample.lstrip(_PLAIN)) - 200, 0)
+    if b"\0" not in sample:
+        # Lines of plain ASCII read the same in every code page, and would drown those that tell them apart.
+        sample = b"\n".join(line for line in sample.splitlines() if not line.isascii())
     # Among all that it knows, chardet takes short Windows-1252 texts for rare Mac and DOS code pages.
-    return detect(sample[start:], encoding_era=EncodingEra.MODERN_WEB, compat_names=False)["encoding"]
+    guesses = detect_all(sample, ignore_threshold=True, encoding_era=EncodingEra.MODERN_WEB, compat_names=False)
+    # A stray £ or ï in English fits several code pages about as well, and Windows-1252 is by far the commonest.
+    best = max(guesses, key=lambda guess: guess["confidence"] * (3 if guess["encoding"] == "cp1252" else 1))
+    return best["encoding"]
 
 
 def _past_utf_8(raw: IO[bytes]) -> tuple[bytes, bool]:
