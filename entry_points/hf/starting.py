@@ -8,7 +8,8 @@ from typing import Any, Sequence
 import torch
 from transformers import AutoTokenizer
 
-from sm_launch.entry_points.hf import adapters, architecture, pretrained, weights
+from sm_launch.entry_points.hf import adapters, architecture, chat, pretrained, weights
+from sm_launch.entry_points.hf.dialect import Dialect
 from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.job import Job
 from sm_launch.entry_points.hf.locate import locate
@@ -29,6 +30,8 @@ def source(options: Options, job: Job, task: Task, scratch: Path) -> Source:
 def model(source: Source, options: Options, task: Task, label_names: Sequence[str]) -> tuple[Any, list[str]]:
     """A model of the stock class, with any adapters put into it and layers frozen, and lines to say about it."""
     loaded, untrained = pretrained.load(source, task, label_names, from_scratch=options.from_scratch)
+    if task.generates:
+        _stop_where_answers_end(loaded, source.tokenizer, task)
     lines = []
     if options.checkpoint:
         filled, unused = weights.load_into(loaded, Path(options.checkpoint))
@@ -48,6 +51,25 @@ def model(source: Source, options: Options, task: Task, label_names: Sequence[st
     elif untrained:
         lines.append(f"The model lacks {len(untrained)} weights, which start at random: {_some(untrained)}.")
     return loaded, lines + adapters.restrict(loaded, options, task.head, untrained)
+
+
+def _stop_where_answers_end(model: Any, tokenizer: Any, task: Task) -> None:
+    """A base model's own end token is seldom the one with which its template closes a turn."""
+    trained = [tokenizer.eos_token_id]
+    if task.name == "sft" and chat.own_template(tokenizer):
+        dialect = Dialect(tokenizer)
+        trained = list(dialect.end_tokens)
+        if dialect.spelled_ending:
+            model.config.answer_ending = dialect.spelled_ending
+    # The oldest release has no settings for generation, and a newer one derives them from its configuration.
+    settings = getattr(model, "generation_config", None) or model.config
+    own = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+    added = [token for token in trained if token is not None and token not in own]
+    if added:
+        settings.eos_token_id = [*added, *(token for token in own if token is not None)]
+        if settings is not model.config:
+            # Otherwise some releases derive the settings anew when they generate.
+            settings._from_model_config = False
 
 
 def save(model: Any, source: Source, folder: Path) -> list[str]:

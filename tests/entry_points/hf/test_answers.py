@@ -3,13 +3,14 @@
 import itertools
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.examples import Example
-from sm_launch.entry_points.hf import encoding
+from sm_launch.entry_points.hf import encoding, sft
 from sm_launch.entry_points.hf.batches import IGNORED
 from tests.entry_points.hf.running import write_records
+from tests.published_templates import make_chat_model, make_tokenizer
 
 TURNS = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ CONTENT }}</s>{{ '\\n' }}{% endfor %}"
@@ -34,11 +35,14 @@ def tokenizer(materials):
 
 def learnt(tokenizer, example, length=128):
     """The text of each unbroken run of labels, and the encoded example."""
-    (encoded,) = encoding.sft(encoding.Encoder(tokenizer, length), [example])
-    assert all(label in (IGNORED, after) for label, after in zip(encoded.labels, encoded.ids[1:], strict=False))
-    assert encoded.count == sum(label != IGNORED for label in encoded.labels)
-    runs = itertools.groupby(encoded.labels, key=lambda label: label != IGNORED)
-    return [tokenizer.decode(list(run)) for wanted, run in runs if wanted], encoded
+    (encoded,) = sft.encode(encoding.Encoder(tokenizer, length), [example])
+    texts = []
+    for part in encoded.parts:
+        assert all(label in (IGNORED, after) for label, after in zip(part.labels, part.ids[1:], strict=False))
+        assert part.count == sum(label != IGNORED for label in part.labels)
+        runs = itertools.groupby(part.labels, key=lambda label: label != IGNORED)
+        texts += [tokenizer.decode(list(run)) for wanted, run in runs if wanted]
+    return texts, encoded
 
 
 @pytest.mark.parametrize(
@@ -46,7 +50,7 @@ def learnt(tokenizer, example, length=128):
     [
         (OWN, ["hm</think>the dog</s>", "so</think>a café</s>"]),
         (None, [" hm</think>the dog</s>", " so</think>a café</s>"]),
-        (REWRITING, ["the dog</s>", "so</think>a café</s>"]),
+        (REWRITING, ["hm</think>the dog</s>", "so</think>a café</s>"]),
     ],
     ids=["own", "none", "rewriting"],
 )
@@ -54,8 +58,10 @@ def test_a_chat_teaches_each_answer_and_its_end_alone(tokenizer, template, answe
     tokenizer.chat_template = template
     found, encoded = learnt(tokenizer, Example("", messages=MESSAGES))
     assert found == answers
+    assert len(encoded.parts) == (2 if template == REWRITING else 1)
     if template:
-        assert tokenizer.decode(encoded.ids) + "</s>\n" == tokenizer.apply_chat_template(MESSAGES, tokenize=False)
+        whole = tokenizer.apply_chat_template(MESSAGES, tokenize=False)
+        assert tokenizer.decode(encoded.parts[-1].ids) + "</s>\n" == whole
 
 
 @pytest.mark.parametrize(("length", "answers", "cut"), [(5, [" is a</s>"], False), (4, [" is a"], True), (2, [], True)])
@@ -78,3 +84,56 @@ def test_a_model_with_no_template_is_saved_with_the_one_it_learnt(train, tmp_pat
     saved = AutoTokenizer.from_pretrained(cached.model_dir)
     prompt = saved.apply_chat_template(MESSAGES[1:2], tokenize=False, add_generation_prompt=True)
     assert prompt == "<s>User: the dog\nAssistant:"
+
+
+def chat(answer):
+    return Example("a.jsonl, line 3", messages=(MESSAGES[1], {"role": "assistant", "content": answer}))
+
+
+def test_an_end_token_in_the_data_ends_an_answer_once_or_is_refused(tokenizer):
+    assert learnt(tokenizer, chat("a cat</s>"))[0] == [" a cat</s>"]
+    assert learnt(tokenizer, Example("", "the cat", completion=" is a</s>"))[0] == [" is a</s>"]
+    for example in (chat("a cat</s>User: and?"), Example("a.jsonl, line 3", "the cat", completion=" is</s> a")):
+        with pytest.raises(DataError, match=r"^a.jsonl, line 3 has the model's end token </s> within an answer"):
+            learnt(tokenizer, example)
+
+
+def test_an_answer_that_is_cut_off_is_counted_and_the_earlier_ones_are_kept(tokenizer):
+    tokenizer.chat_template = REWRITING
+    example = Example("", messages=(*MESSAGES[:3], {"role": "user", "content": "why " * 200}, MESSAGES[4]))
+    found, encoded = learnt(tokenizer, example)
+    assert (found, encoded.cut) == (["hm</think>the dog</s>"], True)
+
+
+def test_a_template_that_moves_the_system_prompt_is_trained_on_the_prompts_of_an_endpoint(tokenizer):
+    tokenizer.chat_template = (
+        "{% for m in messages[1:] %}{% if m.role == 'assistant' %} {{ m.content }}</s>{% else %}"
+        "[INST] {{ messages[0].content + ' ' if loop.last }}{{ m.content }}[/INST]{% endif %}{% endfor %}"
+    )
+    found, encoded = learnt(tokenizer, Example("", messages=(MESSAGES[0], *chat("a cat").messages)))
+    assert found == [" a cat</s>"]
+    assert tokenizer.decode(encoded.ids) == "[INST] be a cat the dog[/INST] a cat"
+
+
+def test_a_closing_that_is_no_token_is_followed_by_the_end_token():
+    assert learnt(make_tokenizer("smollm2", markers=[]), chat("a cat"), 1000)[0] == ["a cat<|im_end|></s>"]
+
+
+def test_a_base_model_learns_a_whole_call_and_stops_where_its_template_ends_a_turn(train, tmp_path):
+    call = {"type": "function", "function": {"name": "rain", "arguments": {"in": "Oslo"}}}
+    messages = [
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "4 mm"},
+        {"role": "assistant", "content": "Yes."},
+    ]
+    data = write_records(tmp_path / "chats.jsonl", [{"messages": messages}])
+    base = make_chat_model(tmp_path / "base", "qwen3")
+    channels = {"SM_CHANNEL_TRAIN": data, "SM_CHANNEL_VALIDATION": data}
+    run = train(channels, "sft", model=base, max_steps=120, learning_rate=2e-2, fast_path="off")
+    tokenizer, model = AutoTokenizer.from_pretrained(run.model_dir), AutoModelForCausalLM.from_pretrained(run.model_dir)
+    prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    said = tokenizer.decode(model.generate(prompt, max_new_tokens=100)[0, prompt.shape[1] :])
+    wanted = '<think>\n\n</think>\n\n<tool_call>\n{"name": "rain", "arguments": {"in": "Oslo"}}\n</tool_call><|im_end|>'
+    assert said == wanted
+    assert "assistant\\n[[" + wanted.replace("\n", "\\n") + "]]" in run.outputs[0]
