@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sm_launch import builtin, bundle, downloads, s3_sample
+from sm_launch import builtin, bundle, downloads, preview, s3_sample
 from sm_launch.console import Console
 from sm_launch.entry_points.data import DataError, charsets
 from sm_launch.entry_points.data.examples import Columns, Reader
@@ -55,6 +55,18 @@ class DataCheck:
         self._read_before = {} if read_before is None else read_before
 
     def run(self, plan: Plan, places: Mapping[str, Any], s3: Any = None, briefly: bool = False) -> Plan:
+        """``read``, and then hold any chats against the model's template. The hub is asked only if S3 may be."""
+        plan = self.read(plan, places, s3, briefly)
+        if briefly or not any(channel.has_chats for channel in plan.data.values()):
+            return plan
+        try:
+            paths = {name: place for name, place in places.items() if isinstance(place, str)}
+            preview.refuse_inexpressible_chats(plan.adding(channels=paths), may_download=bool(s3))
+        except preview.Unavailable as error:
+            return plan.adding(notes=[f"Only the job can hold the chats against the model's template: {error.cause}"])
+        return plan
+
+    def read(self, plan: Plan, places: Mapping[str, Any], s3: Any = None, briefly: bool = False) -> Plan:
         """The plan with what its channels hold, and the packages that read them. Raises ``JobError`` for bad data.
 
         ``places`` has each channel's absolute path or S3 URI. Without the client ``s3``, nothing in S3 is read.

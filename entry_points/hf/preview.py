@@ -1,0 +1,104 @@
+"""The program behind `sm-launch preview`: the trainer's own reading and tokenising of a job's data, with no weights.
+
+It takes a file to write its JSON to, how many rows are wanted, and then the trainer's arguments.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Iterable, Iterator, NamedTuple, Sequence
+
+import numpy as np
+
+from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data.examples import Example
+from sm_launch.entry_points.hf import answers, architecture, corpus, encoding, options, pieces, prepare, pretrained, sft
+from sm_launch.entry_points.hf.batches import Examples
+from sm_launch.entry_points.hf.encoding import Encoded, Encoder
+from sm_launch.entry_points.hf.errors import UsageError
+from sm_launch.entry_points.hf.job import Job
+from sm_launch.entry_points.hf.locate import locate
+from sm_launch.entry_points.hf.marking import Shown
+from sm_launch.entry_points.hf.mlm import MaskedExamples
+from sm_launch.entry_points.hf.options import Options
+from sm_launch.entry_points.hf.pretrained import Source
+from sm_launch.entry_points.hf.report import silence_libraries
+from sm_launch.entry_points.hf.tasks import TASKS
+
+# That of TrainingArguments.
+_DEFAULT_SEED = 42
+
+
+class _Row(NamedTuple):
+    where: str
+    encoded: Encoded
+
+
+def first_examples(job: Job, source: Source, ours: Options, seed: int, count: int, scratch: Path) -> list[Shown]:
+    task = TASKS[ours.task]
+    length = pretrained.sequence_length(ours.max_seq_length, source, task)
+    encoder = prepare.encoder_for(ours, task, source, length)
+    readers = prepare.readers_for(ours, task, job)
+    if task.name == "sft":
+        _refuse_inexpressible(itertools.chain(*readers.values()), encoder)
+    rows: Iterator[_Row] = (
+        _Row(example.where, encoded)
+        for example in readers["train"]
+        for encoded in task.encode(encoder, [example])
+        if any(part.count for part in encoded.parts)
+    )
+    if context := prepare.context_length(ours, task, length):
+        contexts = encoding.joined((row.encoded for row in rows), context)
+        rows = (_Row(f"{job.train}, context {number}", each) for number, each in enumerate(contexts, 1))
+    kept = list(itertools.islice(rows, count))
+    if count and not kept:
+        raise UsageError(f"every example has nothing to learn within {length} tokens. Raise --max_seq_length.")
+    if not kept:
+        return []
+    corpus.write(scratch, (row.encoded for row in kept))
+    tokens = corpus.Corpus.open(scratch)
+    examples: Examples = corpus.LabelledExamples(tokens, source.tokenizer.pad_token_id)
+    if task.name == "mlm":
+        examples = MaskedExamples(tokens, source.tokenizer, ours.mlm_probability, seed, ours.max_predictions_per_seq)
+    shown = []
+    # A row's sequences follow its first, which is part 0.
+    for index, row in enumerate(np.cumsum(tokens.parts == 0) - 1):
+        split = pieces.split(*examples.example(index, 0), task, source.tokenizer, list(encoder.met))
+        shown.append(Shown(kept[row].where, split, kept[row].encoded.cut))
+    return shown
+
+
+def _refuse_inexpressible(examples: Iterable[Example], encoder: Encoder) -> None:
+    """One chat of each shape is written, so that this takes little longer than reading the data."""
+    chats, met = sft.Chats(encoder.tokenizer), set()
+    for example in examples:
+        shape = answers.shape(example, len(example.messages))
+        if example.messages and shape not in met:
+            met.add(shape)
+            chats.encode(encoder, example)
+
+
+def main(answer: Path, count: int, argv: Sequence[str]) -> None:
+    silence_libraries()
+    result: dict[str, object] = {"has_tokenizer": False}
+    with tempfile.TemporaryDirectory(prefix="sm-launch-preview-") as folder:
+        try:
+            ours, given, _ = options.parse(argv)
+            job, scratch = Job.from_environment(), Path(folder)
+            name = locate(ours.model, job.model, scratch / "model")
+            source = pretrained.open_source(name, TASKS[ours.task], with_weights=False)
+            architecture.reshape(source, ours)
+            result["has_tokenizer"] = True
+            seed = given.get("data_seed", given.get("seed", _DEFAULT_SEED))
+            result["examples"] = first_examples(job, source, ours, seed, count, scratch)
+        except (DataError, UsageError) as error:
+            result["error"] = str(error)
+    answer.write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
