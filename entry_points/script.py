@@ -14,7 +14,7 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
-from . import zero
+from . import cpu, zero
 from .arguments import RANK_FLAGS
 
 # By name, since importing them would delay every other script.
@@ -31,10 +31,17 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
     sys.path[:] = [*dict.fromkeys([os.path.dirname(path), os.getcwd()]), *others]
     sys.argv = [script, *arguments]
     atexit.register(_let_collectives_finish)
-    _offer_to_argparse(local_rank, xla)
-    click = functools.partial(_load_click, local_rank)
-    hooks: dict[str, Any] = {name: functools.partial(_load_and, change) for name, change in zero.changes().items()}
-    sys.meta_path.insert(0, _ImportHooks({"click.core": click, "typer._click.core": click, **hooks}))
+    changes = [zero.changes()]
+    # The built-in trainer chooses its device itself, and needs help only with DeepSpeed.
+    if changes[0] or Path(path).parent != Path(__file__).parent / "hf":
+        changes.insert(0, cpu.changes())
+    # A process without a rank is in no group, and a script takes any value of --local_rank to say that it is.
+    if xla or "LOCAL_RANK" in os.environ:
+        _offer_to_argparse(local_rank, xla)
+        changes.append(
+            dict.fromkeys(["click.core", "typer._click.core"], functools.partial(_offer_to_click, local_rank))
+        )
+    sys.meta_path.insert(0, _ImportHooks(changes))
 
     # XLA's spawners import a script and call _mp_fn. Its main block may well spawn workers itself.
     by_function = xla and has_mp_fn(tree)
@@ -78,27 +85,28 @@ def _offer_to_argparse(local_rank: int, xla: bool) -> None:
 
 
 class _ImportHooks:
-    """Has a function stand in for the loading of a module, if the script ever imports that module."""
+    """Changes a module as soon as it has loaded, if the script ever imports it. Each mapping is by modules' names."""
 
-    def __init__(self, hooks: dict[str, Callable[[Any, Any], None]]) -> None:
-        self._hooks = hooks
+    def __init__(self, changes: list[dict[str, Callable[[Any], None]]]) -> None:
+        self._changes = changes
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = PathFinder.find_spec(name, path) if name in self._hooks else None
+        changes = [each[name] for each in self._changes if name in each]
+        spec: Any = PathFinder.find_spec(name, path) if changes else None
         if not (spec and isinstance(spec.loader, SourceFileLoader)):
             return None
-        spec.loader.exec_module = functools.partial(self._hooks[name], spec.loader.exec_module)  # type: ignore[method-assign]
+        spec.loader.exec_module = functools.partial(_load_and, changes, spec.loader.exec_module)  # type: ignore[method-assign]
         return spec
 
 
-def _load_and(change: Callable[[Any], None], load: Any, module: Any) -> None:
+def _load_and(changes: list[Callable[[Any], None]], load: Any, module: Any) -> None:
     load(module)
-    change(module)
+    for change in changes:
+        change(module)
 
 
-def _load_click(local_rank: int, load: Any, module: Any) -> None:
+def _offer_to_click(local_rank: int, module: Any) -> None:
     """Pass the rank to any command of click's, or typer's, that has the option."""
-    load(module)
     make_context = module.Command.make_context
 
     def with_rank(command: Any, info_name: Any, args: list[str], *rest: Any, **keywords: Any) -> Any:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Sequence
 
 from .channel import SOCKET_VARIABLE, STACK_SIGNAL, encode
+from .printable import printable
 from .progress import watch_progress
 from .script import run_script
 
@@ -73,12 +74,13 @@ def _join_supervisor(rank: int, local_rank: int) -> int | None:
 
 def explain(error: Exception) -> tuple[str, str]:
     """Print the traceback as Python would have. Returns the exception, and the user's line nearest to it."""
-    from . import reasons
+    from . import folders, reasons, writing
 
     trace, ours = error.__traceback__, os.path.dirname(__file__)
     while trace and os.path.dirname(trace.tb_frame.f_code.co_filename) == ours:
         trace = trace.tb_next
-    traceback.print_exception(type(error), error, trace)
+    # An exception may quote data.
+    sys.stderr.write(printable("".join(traceback.format_exception(type(error), error, trace))))
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(trace)]
     if isinstance(error, SyntaxError) and error.filename:
         places.append((error.filename, error.lineno))
@@ -88,7 +90,9 @@ def explain(error: Exception) -> tuple[str, str]:
         file, line = (own or places)[-1]
         inside = os.path.abspath(file).startswith(os.getcwd() + os.sep)
         where = f"{os.path.relpath(file) if inside else file}, line {line}"
-    lines = traceback.format_exception_only(type(error), error)
+    # torch's "unexpected pos" says nothing of a full disk.
+    plain = writing.cause(error, folders.written()) or error
+    lines = traceback.format_exception_only(type(plain), plain)
     # A syntax error's first lines only quote the source.
     what = lines[-1] if isinstance(error, SyntaxError) else "".join(lines)
     sys.stderr.flush()

@@ -21,10 +21,7 @@ def changes() -> dict[str, Callable[[Any], None]]:
     for name in (VARIABLE, "ACCELERATE_DEEPSPEED_CONFIG_FILE"):
         if name in os.environ:
             os.environ[name] = os.path.abspath(os.environ[name])
-    found: dict[str, Callable[[Any], None]] = {"transformers.training_args": _give_configuration}
-    if _on_the_cpu():
-        found.update({"deepspeed.comm.torch": build_nothing, "accelerate.state": _join_on_the_cpu})
-    return found
+    return {"transformers.training_args": _give_configuration}
 
 
 def build_nothing(module: Any) -> None:
@@ -37,10 +34,6 @@ def join_group() -> None:
     importlib.import_module("deepspeed").init_distributed("gloo", auto_mpi_discovery=False, verbose=False)
 
 
-def _on_the_cpu() -> bool:
-    return os.environ.get("DS_ACCELERATOR") == "cpu"
-
-
 def _give_configuration(module: Any) -> None:
     """To every TrainingArguments that has none, however the script makes it."""
     finish = module.TrainingArguments.__post_init__
@@ -51,28 +44,6 @@ def _give_configuration(module: Any) -> None:
         if args.deepspeed and not (isinstance(args.deepspeed, str) and os.path.abspath(args.deepspeed) == path):
             sys.exit("The script gives TrainingArguments a DeepSpeed configuration of its own. Leave out --zero.")
         args.deepspeed = path
-        if _on_the_cpu():
-            args.use_cpu = True
-            turned_off = [name for name in PRECISIONS if getattr(args, name, None)]
-            for name in turned_off:
-                setattr(args, name, False)
-            if turned_off and os.environ.get("RANK", "0") == "0":
-                print(f"Training in fp32 on the CPU: {', '.join(turned_off)} turned off.", flush=True)
         finish(args)
 
     module.TrainingArguments.__post_init__ = with_configuration
-
-
-def _join_on_the_cpu(module: Any) -> None:
-    """Accelerate joins CPU workers only if told to use the CPU, and an Accelerator so told leaves DeepSpeed out."""
-    os.environ.pop("ACCELERATE_USE_CPU", None)
-    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
-    start = module.PartialState.__init__
-
-    def start_on_the_cpu(state: Any, cpu: bool = False, **keywords: Any) -> None:
-        is_first = not state._shared_state
-        start(state, True, **keywords)
-        if is_first:
-            join_group()
-
-    module.PartialState.__init__ = start_on_the_cpu
