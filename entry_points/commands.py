@@ -25,6 +25,11 @@ class Command(NamedTuple):
         """The command with the user's own values for the variables that it sets."""
         return self._replace(variables={name: chosen.get(name, value) for name, value in self.variables.items()})
 
+    def ungrouped(self, cluster: Cluster, worker: Sequence[str]) -> Command:
+        """The worker itself in the spawner's place: it gets no rank, and the port is free for a group of its own."""
+        meeting = {"MASTER_ADDR": cluster.address(cluster.leader), "MASTER_PORT": str(cluster.port)}
+        return Command([self.words[0], *worker], {**self.variables, **meeting}, 1)
+
     def as_shell(self) -> str:
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
         return " ".join([*settings, shlex.join(self.words)])

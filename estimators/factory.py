@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from sm_launch import builtin
+from sm_launch import builtin, catalog
 from sm_launch.checks.review import draft
 from sm_launch.errors import refusal, suggestion
 from sm_launch.estimators.inputs import EstimatorCheck
@@ -75,6 +75,9 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework
     if spec.budget and passed.keys() & {"instance_type", "instance_count", "max_run", "keep_alive_period_in_seconds"}:
         message = "a budget cannot be kept where a pipeline's parameter sets the instances or their time."
         raise refusal(message, "Give plain values, or max_run in place of budget.")
+    if _is_enabled(passed.get("distribution")) and spec.instance and not spec.procs:
+        # AWS's runner starts the script once a GPU, whatever it does.
+        spec = combine(spec, {"procs": catalog.instance_named(spec.instance).gpus or 1})
     check = EstimatorCheck(spec)
     plan = check.when_made(draft(spec, ask_price=spec.budget is not None))
     if plan.trials and passed.get("distribution"):
@@ -86,6 +89,12 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework
     estimator = build(plan, session or make_session(plan.region), named=spec.name is not None, **passed)
     estimator._check = check
     return estimator
+
+
+def _is_enabled(distribution: object) -> bool:
+    if not isinstance(distribution, dict):
+        return False
+    return bool(distribution.get("enabled")) or any(map(_is_enabled, distribution.values()))
 
 
 def _sdk_keywords(*classes: type) -> set[str]:

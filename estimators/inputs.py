@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from sm_launch import bundle, money
-from sm_launch.analysis.program import read_program
+from sm_launch.analysis.processes import read_processes
+from sm_launch.analysis.program import Program, read_program
 from sm_launch.checks.job import Job
 from sm_launch.checks.review import downloaded, offline_findings, refuse_errors, with_findings
 from sm_launch.console import Console
-from sm_launch.describe import describe_cost, describe_data
+from sm_launch.describe import describe_cost, describe_data, describe_processes
 from sm_launch.errors import Finding, collecting, refusal
 from sm_launch.plan import Plan
 from sm_launch.spec import JobSpec
+from sm_launch.steps import processes
 from sm_launch.survey import channel_place
 
 # Stands for an input that has no path or prefix, or none before its pipeline runs.
@@ -40,6 +42,15 @@ class EstimatorCheck:
         self._finish(plan, {} if plan.uses_sample else plan.channels, None)
         return plan
 
+    def with_processes(self, plan: Plan, deferred: frozenset[str]) -> Plan:
+        """The plan with its number of processes decided anew, for the script and the options as they are now."""
+        program = _program(plan)
+        if not program:
+            return plan
+        # A list of words stands for a value that is not known yet.
+        options = {**plan.options, **dict.fromkeys(deferred, ())}
+        return processes.decide(plan, self._spec, read_processes(program, options))
+
     def at_fit(self, plan: Plan, inputs: Mapping[str, Any], deferred: frozenset[str], session: Any) -> Plan:
         """The plan for these inputs. AWS is asked only with a ``session``."""
         _refuse_past_budget(plan)
@@ -51,11 +62,8 @@ class EstimatorCheck:
                 places[name] = _place(given, name)
         known = {name: place for name, place in places.items() if isinstance(place, str) and place != _ELSEWHERE}
         channels = {**(plan.channels if plan.task else {}), **dict.fromkeys(places, _ELSEWHERE), **known}
-        # The source is shipped as it is now.
-        script = Path(plan.source_dir or "", plan.script)
-        program = read_program(script, Path(plan.source_dir)) if plan.source_dir and script.is_file() else None
         whole = plan.model_copy(update={"channels": channels})
-        job = Job(whole, program, bundle.collect(plan), self._spec._where, deferred=deferred)
+        job = Job(whole, _program(plan), bundle.collect(plan), self._spec._where, deferred=deferred)
         found += offline_findings(job)
         s3 = None
         if session:
@@ -76,7 +84,7 @@ class EstimatorCheck:
         refuse_errors(plan)
         readable = {name: None if place == _ELSEWHERE else place for name, place in places.items()}
         plan = DataCheck(Console(), self._read_before).run(plan, readable, s3)
-        self._say(describe_data(plan), *map(str, plan.warnings))
+        self._say(describe_data(plan), describe_processes(plan) if plan.gpus > 1 else "", *map(str, plan.warnings))
         return plan
 
     def _say(self, *texts: str) -> None:
@@ -84,6 +92,12 @@ class EstimatorCheck:
             if text and text not in self._said:
                 self._said.add(text)
                 Console().say(text)
+
+
+def _program(plan: Plan) -> Program | None:
+    """The source is shipped as it is now."""
+    script = Path(plan.source_dir or "", plan.script)
+    return read_program(script, Path(plan.source_dir)) if plan.source_dir and script.is_file() else None
 
 
 def _refuse_past_budget(plan: Plan) -> None:

@@ -32,7 +32,13 @@ def describe_plan(plan: Plan, contents: bundle.Bundle, request: dict[str, Any] |
             (f"input {inputs[name]}" if name in inputs else f"data {name}", place + _contents(plan.data.get(name)))
             for name, place in plan.channels.items()
         ),
+        *(
+            (f"data {name}", f"from the train channel's files{_contents(data)}")
+            for name, data in plan.data.items()
+            if name not in plan.channels
+        ),
         ("environment", " ".join(f"{k}={shlex.quote(v)}" for k, v in plan.without_secrets().environment.items())),
+        ("secrets", _secrets(plan)),
         ("bundle", f"{len(contents)} files, {bundle.size(contents) / 1e6:.1f} MB, started by {plan.entry_point}"),
     ]
     if slurm := plan.slurm:
@@ -56,10 +62,24 @@ def describe_plan(plan: Plan, contents: bundle.Bundle, request: dict[str, Any] |
         ]
     else:
         rows.append(("cost", "none on this machine" + "; the budget applies with --instance" * bool(plan.budget)))
+    rows.append(("processes", describe_processes(plan)))
     if plan.rehearsal:
         hosts, workers = _count(plan.rehearsal.hosts, "host"), _count(plan.rehearsal.workers, "worker")
         rows.append(("rehearsal", f"{hosts}, {workers} each, " + ("on GPUs" if plan.rehearsal.gpus else "on the CPU")))
     return "\n".join([table(rows), *plan.notes, *map(str, plan.warnings)])
+
+
+def describe_processes(plan: Plan) -> str:
+    """Why a script is not started once a GPU, if it is not."""
+    if not plan.one_process:
+        return ""
+    text = f"{plan.script} runs as one process a host"
+    if plan.gpus > 1:
+        text += f", which sees all {plan.gpus} GPUs"
+    text += f": {plan.one_process.reason}. --procs N (procs=N) overrules that."
+    if plan.rehearsal and plan.rehearsal.hosts > 1 and plan.is_ungrouped and plan.one_process.cause != "spawns":
+        text += "\nThe hosts form no group: each runs the whole script by itself."
+    return text
 
 
 def describe_cost(plan: Plan) -> str:
@@ -87,6 +107,11 @@ def _contents(data: ChannelData | None) -> str:
     counts += [f"{_count(data.dropped, 'row')} dropped"] * bool(data.dropped)
     lines = [", ".join(counts)] * (data.examples is not None) + list(data.notes)
     return "".join(f"\n{line}" for line in lines)
+
+
+def _secrets(plan: Plan) -> str:
+    source = "{} in Secrets Manager" if plan.backend == "sagemaker" else "this shell (on SageMaker, from {})"
+    return "\n".join(f"{name} from {source.format(secret_id)}" for name, secret_id in plan.secrets.items())
 
 
 def _tensorboard(request: dict[str, Any]) -> str:

@@ -58,6 +58,16 @@ class Trials(_Frozen):
     clears_caches: bool = False
 
 
+class OneProcess(_Frozen):
+    """Why a script is started once a host, and not once a GPU."""
+
+    cause: Literal["no-group", "spreads", "spawns"]
+    # A clause that names the place in the script.
+    reason: str
+    # Whether that process still gets a rank, to join the other hosts' or because the script demands one.
+    has_rank: bool = False
+
+
 class ChannelData(_Frozen):
     """What a check found in one of the built-in trainer's channels."""
 
@@ -65,6 +75,7 @@ class ChannelData(_Frozen):
     examples: int | None = None
     dropped: int = 0
     labels: int = 0
+    has_chats: bool = False
     notes: tuple[str, ...] = ()
 
 
@@ -108,6 +119,7 @@ class Plan(_Frozen):
     instance: str | None = None
     nodes: int = 1
     procs: int | None = None
+    one_process: OneProcess | None = None
     image: Image | None = None
     smddp: bool = False
     role: str | None = None
@@ -153,9 +165,21 @@ class Plan(_Frozen):
         return self.rehearsal.python if self.rehearsal else None
 
     @property
+    def gpus(self) -> int:
+        """GPUs a host at full size."""
+        if self.slurm:
+            return self.slurm.gpus
+        return self.hardware.gpus if self.hardware else 0
+
+    @property
     def workers(self) -> int:
         """Workers a host at full size."""
-        return self.procs or (self.hardware.gpus if self.hardware else 0) or 1
+        return self.procs or self.gpus or 1
+
+    @property
+    def is_ungrouped(self) -> bool:
+        """Whether the script runs as under plain ``python``, with no rank."""
+        return self.one_process is not None and not self.one_process.has_rank
 
     def hyperparameters(self) -> dict[str, Any]:
         return mirror({SCRIPT_KEY: self.script, **self.options})
@@ -174,6 +198,8 @@ class Plan(_Frozen):
                 command = xla_command("python", cluster, workers, worker, self.image.xla_spawner)
             else:
                 command = ddp_command("python", cluster, workers, worker)
+            if self.is_ungrouped:
+                command = command.ungrouped(cluster, worker)
             if self.smddp and self.instance:
                 # AWS's mpirun starts this once a GPU.
                 command = command._replace(words=["python", "-m", "mpi4py", self.entry_point])

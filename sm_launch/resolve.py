@@ -12,7 +12,7 @@ from sm_launch.entry_points.instances import Instance
 from sm_launch.errors import Finding, collecting, refusal
 from sm_launch.plan import TRAINER, Plan, Rehearsal
 from sm_launch.spec import JobSpec
-from sm_launch.steps import inputs, nccl, scaling, sharding, slurm, throughput, trials, zero
+from sm_launch.steps import inputs, nccl, processes, scaling, sharding, slurm, throughput, trials, zero
 from sm_launch.survey import Survey, choose_backend
 
 MOST_REHEARSED_WORKERS = 32
@@ -77,12 +77,12 @@ def resolve(spec: JobSpec, survey: Survey) -> Plan:
         is_default_job=is_default_job,
         warnings=(*found, *compiling.warnings),
     )
-    plan = plan.adding(notes=_notes(plan))
-    for step in (slurm, inputs, scaling, nccl, sharding, zero, throughput, trials):
+    for step in (slurm, processes, inputs, scaling, nccl, sharding, zero, throughput, trials):
         refused: list[Finding] = []
         with collecting(refused):
             plan = step.apply(plan, spec, survey)
         plan = plan.adding(warnings=refused)
+    plan = plan.model_copy(update={"notes": (*_notes(plan), *plan.notes)})
     return builtin.with_requirements(plan, None)
 
 
@@ -120,7 +120,10 @@ def _rehearsal(spec: JobSpec, survey: Survey, nodes: int) -> Rehearsal:
             "Put nodes in a job file or give it with --set nodes=N: the rehearsal is then scaled down.",
         )
     uses_gpus = from_flag("procs") and len(survey.gpus) >= hosts * workers
-    gpus = survey.gpus[: hosts * workers] if uses_gpus else ()
+    # A process that spreads its model or starts its own workers gets all of its host's share.
+    needs_all = workers == 1 and (survey.processes.spreads or survey.processes.spawns or survey.processes.may_spread)
+    each = len(survey.gpus) // hosts if needs_all else workers
+    gpus = survey.gpus[: hosts * each] if uses_gpus else ()
     return Rehearsal(
         hosts=hosts, workers=workers, python=survey.python, gpus=gpus, interrupt_after=spec.interrupt_after
     )

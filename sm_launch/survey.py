@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sm_launch import aws_config, downloads, names, prices, sample
 from sm_launch.analysis.facts import ScriptFacts, has_handlers, read_script
+from sm_launch.analysis.processes import Processes, read_processes
 from sm_launch.analysis.program import Program, read_program
 from sm_launch.catalog import instance_named
 from sm_launch.entry_points.host import visible_gpus, xla_spawners
@@ -34,6 +35,7 @@ class Survey:
     handlers: str | None = None
     has_requirements: bool = False
     facts: ScriptFacts = field(default_factory=ScriptFacts)
+    processes: Processes = field(default_factory=Processes)
     channels: dict[str, str] = field(default_factory=dict)
     # The channels that have to be downloaded: each one's whole address, and what to call it.
     urls: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -99,6 +101,7 @@ def survey(spec: JobSpec, ask_price: bool | None = False) -> Survey:
         handlers=_find_handlers(root, script) if root and script else None,
         has_requirements=bool(root and (root / "requirements.txt").is_file()),
         facts=read_script(program) if program else ScriptFacts(),
+        processes=read_processes(program, spec.hyperparameters) if program else Processes(),
         program=program,
         channels=channels,
         urls=urls,

@@ -12,6 +12,7 @@ from sm_launch.entry_points.folders import TENSORBOARD_VARIABLE
 from sm_launch.entry_points.toolkit import Toolkit
 from sm_launch.home import token_cache
 from sm_launch.plan import Plan, Rehearsal, host_names
+from sm_launch.redaction import from_shell
 from sm_launch.sources import data_files
 
 # SageMaker gives a job a copy of its data. Past this size, a rehearsal links to the originals.
@@ -25,7 +26,8 @@ class Container:
         self.host = hosts[index]
         self.root = run_folder / "hosts" / self.host
         self.code, self.checkpoints = self.root / "code", self.root / "checkpoints"
-        self._gpus = rehearsal.gpus[index * rehearsal.workers :][: rehearsal.workers]
+        share = len(rehearsal.gpus) // rehearsal.hosts
+        self._gpus = rehearsal.gpus[index * share :][:share]
         self._toolkit = Toolkit(
             job_name=plan.name,
             entry_point=plan.entry_point,
@@ -52,7 +54,8 @@ class Container:
 
     def environment(self, python: str, ports: tuple[int, int]) -> dict[str, str]:
         plan, rehearsal = self._plan, self._rehearsal
-        environment = self._toolkit.environment(plan.environment, rehearsal.hosts * rehearsal.workers)
+        chosen = {**plan.environment, **from_shell(plan.secrets)}
+        environment = self._toolkit.environment(chosen, rehearsal.hosts * rehearsal.workers)
         # The shell's settings for a network are not for loopback.
         environment = {k: v for k, v in environment.items() if k in plan.environment or not k.startswith("GLOO_")}
         if plan.task:
@@ -63,6 +66,9 @@ class Container:
             environment["GPU_NUM_DEVICES"] = str(rehearsal.workers)
         if plan.launcher == "smtc" and not self._gpus:
             environment.setdefault("PJRT_DEVICE", "CPU")
+        if plan.is_ungrouped and plan.launcher == "ddp" and not self._gpus:
+            # For the workers that the script starts itself, which would otherwise each train alone.
+            environment.setdefault("ACCELERATE_USE_CPU", "true")
         if plan.zero is not None and not self._gpus:
             environment["DS_ACCELERATOR"] = "cpu"
         return {

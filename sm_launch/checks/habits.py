@@ -5,29 +5,18 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from sm_launch.analysis.flow import last_name, text_of
+from sm_launch.analysis.processes import read_processes, unread_code
 from sm_launch.analysis.program import Program
 from sm_launch.checks import channels
 from sm_launch.checks.job import Job
+from sm_launch.entry_points.arguments import TRUE_WORDS
 from sm_launch.errors import Finding
+from sm_launch.plan import Plan
 
-# These distribute, checkpoint and save only through names that the patterns below know. Any other library might.
-_KNOWN_LIBRARIES = frozenset(
-    """torch torchvision torchaudio torchtext torchmetrics transformers tokenizers datasets evaluate accelerate peft trl
-    safetensors huggingface_hub timm einops numpy scipy pandas pyarrow sklearn joblib PIL cv2 albumentations matplotlib
-    seaborn nltk tqdm rich loguru click typer fire yaml omegaconf hydra pydantic typing_extensions packaging psutil
-    requests boto3 botocore tensorboard tensorboardX wandb sm_launch""".split()
-)
-_RUNS_OTHER_CODE = {"subprocess", "runpy", "importlib"}
-_DISTRIBUTES = re.compile(
-    r"^(init_process_group|init_device_mesh|DistributedDataParallel|FullyShardedDataParallel|fully_shard|init_rpc"
-    r"|\w*Trainer|Accelerator|PartialState|RANK|WORLD_SIZE)$",
-    re.MULTILINE,
-)
 _CHECKPOINTS = re.compile(
     r"(?<!gradient[_-])(?<!activation[_-])(?<!model[_-])checkpoint|ckpt|resum|snapshot(?!_download)", re.IGNORECASE
 )
@@ -46,18 +35,13 @@ def findings(job: Job) -> Iterator[Finding]:
     plan, program = job.plan, job.program
     if not (program and (plan.instance or plan.slurm) and program.is_whole):
         return
-    names, texts = _vocabulary(program)
-    if _hands_over(program, names):
+    if plan.nodes * plan.workers > 1:
+        yield from _distribution(plan, program)
+        yield from _unaveraged(plan, program)
+    if unread_code(program):
         return
+    names, texts = _vocabulary(program)
     code = "\n".join(names | texts)
-    workers = plan.nodes * plan.workers
-    if workers > 1 and not _DISTRIBUTES.search(code):
-        yield Finding(
-            "warning",
-            f"{plan.script} never sets up distribution, so each of {workers} workers would train alone on all data.",
-            "Call torch.distributed.init_process_group and wrap the model in DistributedDataParallel, or use one GPU.",
-            "distribution",
-        )
     if not job.is_complete or job.deferred:  # an option that is yet to come may name either folder
         return
     everything = "\n".join([code, *plan.arguments, *plan.environment.values(), *_settings(job)])
@@ -80,6 +64,46 @@ def findings(job: Job) -> Iterator[Finding]:
         )
 
 
+def _distribution(plan: Plan, program: Program) -> Iterator[Finding]:
+    """Several workers that the job asks for, and that the script cannot use as one group."""
+    script, workers = read_processes(program, plan.options), plan.nodes * plan.workers
+    is_alone = not script.joins and not script.spawns
+    if plan.workers > 1 and (script.spawns or script.spreads) and not (plan.launcher == "smtc" and script.has_mp_fn):
+        does = "start workers of its own" if script.spawns else "spread its model over all of them"
+        message = f"{plan.script} is started once a GPU, as the job asks, and each would {does}"
+        message += f" ({script.spawns or script.spreads})."
+        fix = "Change that line, or drop what asks for workers: --procs, --smddp, --zero, deepspeed or fsdp."
+    elif is_alone and (plan.workers > 1 or not script.knows_hosts):
+        message = (
+            f"{plan.script} never sets up distribution, so each of {workers} workers would train alone on all data."
+        )
+        fix = "Call torch.distributed.init_process_group and wrap the model in DistributedDataParallel, or use one "
+        fix += "host and no --procs."
+    elif script.spawns and plan.is_ungrouped and not script.knows_hosts:
+        message = f"{plan.script} starts its own workers and never asks which host it is on, so each of "
+        message += f"{plan.nodes} hosts would train alone on all data."
+        fix = "Take the hosts from SM_HOSTS and SM_CURRENT_HOST, or use one."
+    elif script.spreads and plan.gpus > 1 and not (script.knows_hosts or script.needs_rank):
+        message = f"{plan.script} spreads one model over a host's GPUs ({script.spreads}), and Accelerate, which the "
+        message += "Trainer uses, does not train such a model on several hosts."
+        fix = 'Use one host, or give each worker a whole model with device_map={"": local_rank}.'
+    else:
+        return
+    yield Finding("warning", message, fix, "distribution")
+
+
+def _unaveraged(plan: Plan, program: Program) -> Iterator[Finding]:
+    """With fp16, the Trainer of the compiler's images averages gradients only as it clips them."""
+    if not (plan.launcher == "smtc" and plan.image and plan.image.transformers) or plan.is_ungrouped:
+        return
+    fp16, norm = (str(plan.options.get(key)).lower() for key in ("fp16", "max_grad_norm"))
+    has_trainer = any(last_name(node).endswith("Trainer") for node in program.nodes())
+    if fp16 in TRUE_WORDS and re.fullmatch(r"0+\.?0*|-.*", norm) and has_trainer:
+        message = "with fp16 and max_grad_norm 0, the compiler image's Trainer never averages the workers' gradients, "
+        message += "so each would train a model of its own."
+        yield Finding("error", message, "Give --hp max_grad_norm=1e9, which clips nothing.", "compiler")
+
+
 def _vocabulary(program: Program) -> tuple[set[str], set[str]]:
     """The names that the program uses, less its own classes, and its strings, less the docstrings."""
     names, texts, classes, imported, remarks = set(), set(), set(), set(), set()
@@ -97,13 +121,6 @@ def _vocabulary(program: Program) -> tuple[set[str], set[str]]:
         elif (text := text_of(node)) and node not in remarks:
             texts.add(text)
     return (names | imported) - {name for name in classes if name.endswith("Trainer")}, texts
-
-
-def _hands_over(program: Program, names: set[str]) -> bool:
-    """Whether code that was not read may do the work."""
-    own = {part.removesuffix(".py") for path in program.trees for part in path.relative_to(program.root).parts}
-    unknown = program.imported - own - _KNOWN_LIBRARIES - (sys.stdlib_module_names - _RUNS_OTHER_CODE)
-    return bool(unknown or names & {"exec", "__import__", "system", "execv", "execvp", "instantiate"})
 
 
 def _settings(job: Job) -> Iterator[str]:

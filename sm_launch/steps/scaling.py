@@ -48,17 +48,25 @@ def _scaled(scale: ScaleLr, plan: Plan, spec: JobSpec) -> tuple[str, str]:
             f"Add --hp {scale.batch_key}=N, or name the script's option in scale_lr.batch_key.",
         )
     accumulation = _count(plan, spec, scale.accumulation_key) or 1
-    total = batch * plan.workers * plan.nodes * accumulation
+    workers, nodes = _replicas(plan)
+    total = batch * workers * nodes * accumulation
     ratio, formula = total / scale.base_batch, f"{total} / {scale.base_batch}"
     if scale.rule == "sqrt":
         ratio, formula = math.sqrt(ratio), f"sqrt({formula})"
     rate = _text(_rounded(scale.base_lr * ratio, scale.base_lr))
     device = "GPU" if plan.hardware and plan.hardware.gpus else "worker"
-    factors = f"{batch} a device x {_some(plan.workers, device)} x {_some(plan.nodes, 'instance')}"
+    factors = f"{batch} a device x {_some(workers, device)} x {_some(nodes, 'instance')}"
     return rate, (
         f"Global batch: {factors} x {accumulation} accumulation = {total}. "
         f"{scale.lr_key} = {_text(scale.base_lr)} x {formula} = {rate}."
     )
+
+
+def _replicas(plan: Plan) -> tuple[int, int]:
+    """How many copies of the model a host has, and on how many hosts they share their gradients."""
+    if plan.one_process and plan.one_process.cause == "spawns":
+        return plan.gpus or 1, plan.nodes
+    return plan.workers, 1 if plan.is_ungrouped else plan.nodes
 
 
 def _check_floor(scale: ScaleLr, plan: Plan, spec: JobSpec) -> None:

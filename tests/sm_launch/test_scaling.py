@@ -11,7 +11,8 @@ OWN = {"base_batch": 32, "batch_key": "batch_size", "lr_key": "lr", "min_lr_key"
 @pytest.fixture
 def plan_of(tmp_path):
     def plan(scale=None, **keys):
-        spec = JobSpec(script=write(tmp_path / "train.py", ""), scale_lr=scale and {**OWN, **scale}, **keys)
+        script = write(tmp_path / "train.py", "import torch\ntorch.distributed.init_process_group()")
+        spec = JobSpec(script=script, scale_lr=scale and {**OWN, **scale}, **keys)
         return prepare(spec, purpose="check").plan
 
     return plan

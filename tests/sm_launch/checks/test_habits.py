@@ -80,10 +80,18 @@ def test_a_channel_may_come_from_the_environment_or_with_fit(found, tmp_path):
 )
 def test_several_workers_need_distribution(found, script, warns):
     files = {"helper.py": "from torch.distributed import init_process_group"}
-    assert bool(found("distribution", script, files, instance="ml.g5.12xlarge")) == warns
+    assert bool(found("distribution", script, files, instance="ml.g5.12xlarge", procs=4)) == warns
     if warns:
         assert found("distribution", script, instance="ml.g5.xlarge", nodes=2)
-        assert not found("distribution", script, instance="ml.g5.12xlarge", procs=1)
+        assert not found("distribution", script, instance="ml.g5.12xlarge")
+
+
+def test_the_compilers_trainer_has_to_clip_in_order_to_average(found):
+    script, job = "from transformers import Trainer\nTrainer()", {"instance": "ml.p3.8xlarge", "smtc": True}
+    unclipped = {"fp16": True, "max_grad_norm": 0.0}
+    assert found("compiler", script, hyperparameters=unclipped, **job)[0].severity == "error"
+    assert not found("compiler", script, hyperparameters=unclipped, procs=1, **job)
+    assert not found("compiler", script, hyperparameters={**unclipped, "max_grad_norm": 0.01}, **job)
 
 
 def test_spot_needs_checkpoints(found):

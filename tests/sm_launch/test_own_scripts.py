@@ -1,0 +1,50 @@
+"""Unedited scripts, rehearsed with real processes."""
+
+import json
+from pathlib import Path
+
+from tests.cpu_scripts import REPORT, TRAINER, TRL, assert_one_group
+from tests.support import PROBE, make_hosts, run_json, write
+from tests.tiny_model import make_family_model
+
+SPAWNS = """
+import argparse, json, os, torch, torch.distributed as dist, torch.multiprocessing as mp
+
+def work(rank, seen):
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    if rank == 0:
+        with open(os.environ["SM_OUTPUT_DATA_DIR"] + "/seen.json", "w") as file:
+            json.dump({**seen, "workers": total.item()}, file)
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--local_rank", type=int, default=-1)
+    ranks = [name for name in os.environ if name.endswith(("RANK", "WORLD_SIZE")) or name.startswith("TORCHELASTIC")]
+    mp.spawn(work, ({"local_rank": parser.parse_args().local_rank, "variables": ranks},), nprocs=2)
+"""
+
+
+def test_trainer_accelerate_and_trl_train_as_one_group_on_cpus(tmp_path):
+    base = make_family_model(tmp_path / "base", "llama", "AutoModelForCausalLM")
+    script = write(tmp_path / "src" / "train.py", TRAINER + TRL + REPORT)
+    run = run_json("train", script, "--nodes", 2, "--data", f"base={base}")
+    # Three epochs of 32 rows, in batches of 8 on each of two workers.
+    assert assert_one_group(run["output_dir"], 2)["sft steps"] == 6
+    assert "Training in fp32 on the CPU: bf16 turned off." in run["log"]
+
+
+def test_a_script_that_starts_its_own_workers_gets_no_rank_and_a_free_port(tmp_path):
+    run = run_json("train", write(tmp_path / "src" / "train.py", SPAWNS))
+    seen = json.loads(Path(run["output_dir"], "seen.json").read_text())
+    assert seen == {"local_rank": -1, "variables": [], "workers": 2}
+
+
+def test_each_of_a_tuners_jobs_has_its_own_checkpoint_folder(tmp_path):
+    (host,) = make_hosts(tmp_path, 1)
+    write(tmp_path / "train.py", PROBE)
+    write(host.config / "hyperparameters.json", json.dumps({"_tuning_objective_metric": "loss"}))
+    assert host.start(cwd=tmp_path, TRAINING_JOB_NAME="tuned-007").wait() == 0
+    assert host.seen()["env"]["SM_LAUNCH_CHECKPOINT_DIR"] == str(host.root / "checkpoints" / "tuned-007")
