@@ -26,6 +26,8 @@ class Job:
     bundled: bool
     # Each input's path on this host.
     inputs: dict[str, str] = field(default_factory=dict)
+    # Whether a tuner started it.
+    is_tuned: bool = False
 
     def hyperparameter_variables(self) -> dict[str, str]:
         """``SM_HPS`` and ``SM_HP_*`` with the options that only the manifest carries."""
@@ -75,7 +77,8 @@ def read_job(launcher: Path, argv: Sequence[str], forced: dict[str, str] | None 
         script = str(launcher.parent / script)
     if os.path.samefile(script, launcher):
         raise LaunchError(f"{SCRIPT_KEY} names the launcher itself. Name the script that trains.")
-    return Job(launcher, script, words, settings, bundled=manifest is not None, inputs=inputs)
+    is_tuned = "_tuning_objective_metric" in hyperparameters and "TRAINING_JOB_NAME" in os.environ
+    return Job(launcher, script, words, settings, bundled=manifest is not None, inputs=inputs, is_tuned=is_tuned)
 
 
 def _staged(planned: dict[str, Any]) -> dict[str, str]:

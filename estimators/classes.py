@@ -25,6 +25,7 @@ from sm_launch.errors import refusal
 from sm_launch.estimators import storage
 from sm_launch.estimators.images import versions
 from sm_launch.estimators.inputs import EstimatorCheck
+from sm_launch.estimators.leaks import refuse_leaks
 from sm_launch.estimators.staging import Staging
 from sm_launch.plan import MODEL_CHANNEL, TRAINER, Plan
 from sm_launch.sources import data_files
@@ -40,6 +41,8 @@ class _Launched(Framework):
     _check: EstimatorCheck | None = None
     # The latest job's location, if the user gave none.
     _chosen_checkpoints: Any = None
+    # The folder for the uploads of the submission that is being made.
+    _upload_folder: str | None = None
     checkpoint_s3_uri: Any
     _hyperparameters: dict[str, Any]
     environment: Any
@@ -53,6 +56,8 @@ class _Launched(Framework):
         The job is checked first, with these inputs. Raises ``JobError`` if it could not run.
         """
         job_name, plan = self._get_or_create_name(job_name), self._plan
+        folder = storage.new_upload_folder()
+        self._refuse_leaks()
         if not isinstance(inputs, list):
             channels, task = (dict(self._plan.channels), self._plan.task) if self._plan else ({}, None)
             if task:
@@ -67,8 +72,8 @@ class _Launched(Framework):
                 raise refusal("the built-in trainer reads the channel train.", "Call fit({'train': ...}).")
             if plan and self._check:
                 plan = self._checked(plan, self._check, channels)
-            inputs = {name: self._in_s3(place, name, job_name) for name, place in channels.items()} or None
-        with self._for_one_job(plan):
+            inputs = {name: self._in_s3(place, name, job_name, folder) for name, place in channels.items()} or None
+        with self._for_one_job(plan, folder):
             if self._in_pipeline:
                 # It takes the folder's hash, for its cache and the upload's place, before it prepares the job.
                 self._stage()
@@ -150,7 +155,17 @@ class _Launched(Framework):
         return catalog.endpoint_choice(self._framework_name, version, had_gpus, is_trainer)
 
     def _checked(self, plan: Plan, check: EstimatorCheck, inputs: dict[str, Any]) -> Plan:
-        """The plan for one ``fit``. It is held to the attributes as they are now, since users change them."""
+        """The plan for one ``fit``."""
+        # A pipeline's inputs need not exist before it runs.
+        session = None if self._in_pipeline else self.sagemaker_session
+        return check.at_fit(self._as_now(plan), inputs, self._deferred, session)
+
+    @property
+    def _deferred(self) -> frozenset[str]:
+        return frozenset(key for key, value in self._hyperparameters.items() if is_pipeline_variable(value))
+
+    def _as_now(self, plan: Plan) -> Plan:
+        """The plan with the attributes and the script as they are now, since users change them."""
         keys = "max_run", "keep_alive_period_in_seconds", "volume_size", "input_mode", "output_path"
         now = {key: getattr(self, key) for key in keys}
         changes: dict[str, Any] = {
@@ -159,15 +174,13 @@ class _Launched(Framework):
         if isinstance(self.instance_type, str) and isinstance(self.instance_count, int):
             changes.update(instance=self.instance_type, nodes=self.instance_count)
             changes.update({} if self.instance_type == plan.instance else {"price": None})
-        deferred = frozenset(key for key, value in self._hyperparameters.items() if is_pipeline_variable(value))
-        # A pipeline's inputs need not exist before it runs.
-        session = None if self._in_pipeline else self.sagemaker_session
-        return check.at_fit(plan.model_copy(update=changes), inputs, deferred, session)
+        plan = plan.model_copy(update=changes)
+        return self._check.with_processes(plan, self._deferred) if self._check else plan
 
     @contextlib.contextmanager
-    def _for_one_job(self, plan: Plan | None) -> Iterator[None]:
-        """Settings of the built-in trainer for one ``fit``. A tuner's jobs have other data, and no synced logs."""
-        before = self._plan, self.environment
+    def _for_one_job(self, plan: Plan | None, upload_folder: str) -> Iterator[None]:
+        """Settings for one ``fit``. A tuner's jobs have other data, and no synced logs."""
+        before, self._upload_folder = (self._plan, self.environment), upload_folder
         if plan and plan.task:
             own = (self.environment or {}).get(TENSORBOARD_VARIABLE)
             if not self.tensorboard_output_config:
@@ -178,7 +191,7 @@ class _Launched(Framework):
         try:
             yield
         finally:
-            self._plan = before[0]
+            self._plan, self._upload_folder = before[0], None
             # A pipeline makes its request later.
             if not self._in_pipeline:
                 self.environment = before[1]
@@ -190,11 +203,13 @@ class _Launched(Framework):
     def _prepare_for_training(self, job_name: str | None = None) -> None:
         """``fit``, tuners and pipelines all come through here."""
         job_name = self._get_or_create_name(job_name)
+        self._refuse_leaks()
         self._stage()
         if self._plan and self._plan.task and MODEL_CHANNEL in self._plan.channels and not self.model_uri:
-            self.model_uri: Any = self._in_s3(self._plan.channels[MODEL_CHANNEL], MODEL_CHANNEL, job_name)
+            folder = self._upload_folder or storage.new_upload_folder()
+            self.model_uri: Any = self._in_s3(self._plan.channels[MODEL_CHANNEL], MODEL_CHANNEL, job_name, folder)
         is_chosen = self.checkpoint_s3_uri is None or self.checkpoint_s3_uri is self._chosen_checkpoints
-        if self._plan and is_chosen and (self.use_spot_instances or self._chosen_checkpoints):
+        if self._plan and is_chosen:
             place: Any = storage.job_place(self._root(), job_name, "checkpoints")
             if self._in_pipeline:
                 # One execution must not resume from another's.
@@ -202,20 +217,32 @@ class _Launched(Framework):
             self.checkpoint_s3_uri = self._chosen_checkpoints = place
         super()._prepare_for_training(job_name)
 
+    def _refuse_leaks(self) -> None:
+        if self._plan and self._check:
+            refuse_leaks(self._plan, self.environment, self.tags, self.dependencies)
+
+    def _assign_s3_prefix(self, key_prefix: str = "") -> str:
+        """Where the SDK puts the bundle. A pipeline's place is named for its content, and its cache relies on that."""
+        prefix: str = super()._assign_s3_prefix(key_prefix)
+        if not prefix.endswith("/source"):
+            return prefix
+        return f"{prefix.removesuffix('/source')}/{self._upload_folder or storage.new_upload_folder()}/source"
+
     def _stage(self) -> None:
         """So that edits since the estimator was made are in the bundle."""
         if self._plan and self._staging and self.source_dir == self._staging.folder:
             environment = {k: v for k, v in (self.environment or {}).items() if isinstance(v, str)}
-            self._staging.update(bundle.collect(self._plan.model_copy(update={"environment": environment})))
+            plan = self._as_now(self._plan).model_copy(update={"environment": environment})
+            self._staging.update(bundle.collect(plan))
 
     def _root(self) -> str:
         return self.output_path if isinstance(self.output_path, str) else storage.default_root(self.sagemaker_session)
 
-    def _in_s3(self, place: Any, channel: str, job_name: str) -> Any:
+    def _in_s3(self, place: Any, channel: str, job_name: str, folder: str) -> Any:
         if not isinstance(place, str | Path) or str(place).startswith("s3://"):
             return place
         files = data_files(local_path(str(place)))
-        uri = storage.channel_uri(self._root(), job_name, channel)
+        uri = storage.channel_uri(self._root(), job_name, folder, channel)
         storage.upload(self.sagemaker_session, files, uri, self.output_kms_key, f"uploading {channel}", Console())
         return uri
 

@@ -16,8 +16,9 @@ from sm_launch.plan import Plan
 _NO_ACCOUNT, _NO_REGION, _NO_ROLE = "000000000000", "us-east-1", "YOUR-EXECUTION-ROLE"
 
 
-def render(plan: Plan, session: Any = None) -> dict[str, Any]:
+def render(plan: Plan, session: Any = None, upload_folder: str | None = None) -> dict[str, Any]:
     """With a real ``session``, its default bucket, role and defaults files take the place of what can be guessed."""
+    upload_folder = upload_folder or storage.new_upload_folder()
     import_sdk()
     from sm_launch.estimators.session import RecordingSession
 
@@ -33,13 +34,13 @@ def render(plan: Plan, session: Any = None) -> dict[str, Any]:
         places = {
             "role": session.expand_role(role) if session else role,
             "output_path": root,
-            "source_dir": storage.job_place(root, plan.name, "source", "sourcedir.tar.gz"),
+            "source_dir": storage.bundle_uri(root, plan.name, upload_folder),
             # Every run has one, since any run may be resumed.
             "checkpoint_s3_uri": plan.sagemaker.get("checkpoint_s3_uri")
             or storage.job_place(root, plan.name, "checkpoints"),
         }
         channels = {
-            name: place if place.startswith("s3://") else storage.channel_uri(root, plan.name, name)
+            name: place if place.startswith("s3://") else storage.channel_uri(root, plan.name, upload_folder, name)
             for name, place in plan.channels.items()
         }
         try:

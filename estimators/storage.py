@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,18 @@ def job_place(root: str, job_name: str, *parts: str) -> str:
     return posixpath.join(root, job_name, *parts)
 
 
-def channel_uri(root: str, job_name: str, channel: str) -> str:
+def new_upload_folder() -> str:
+    """One submission's folder under its job's place. A name is not enough: SageMaker gives it out after the upload."""
+    return f"upload-{secrets.token_hex(6)}"
+
+
+def bundle_uri(root: str, job_name: str, folder: str) -> str:
+    return job_place(root, job_name, folder, "source", "sourcedir.tar.gz")
+
+
+def channel_uri(root: str, job_name: str, folder: str, channel: str) -> str:
     # Without its last slash, the prefix of `train` would take in `train2` too.
-    return job_place(root, job_name, "input", channel, "")
+    return job_place(root, job_name, folder, "input", channel, "")
 
 
 def split_uri(uri: str) -> tuple[str, str]:

@@ -1,7 +1,10 @@
 """Filling moto's gaps: jobs that do not end at once, faults, and answers from botocore's Stubber."""
 
+import io
 import json
+import re
 import sys
+import tarfile
 from pathlib import Path
 
 import boto3
@@ -81,3 +84,21 @@ def stub(monkeypatch, service):
     stubber.activate()
     monkeypatch.setattr(aws, "client", lambda name, *a, **k: stubber.client if name == service else real(name, *a, **k))
     return stubber
+
+
+def without_upload_id(data):
+    """Each submission, and each dry run, names a folder of its own."""
+    return json.loads(re.sub(r"upload-[0-9a-f]{12}", "upload-ID", json.dumps(data)))
+
+
+def uploads_of(request):
+    """What a job would find in S3: its script, and every file of its channels."""
+    s3 = boto3.resource("s3")
+    bucket, key = json.loads(request["HyperParameters"]["sagemaker_submit_directory"])[5:].split("/", 1)
+    with tarfile.open(fileobj=io.BytesIO(s3.Object(bucket, key).get()["Body"].read())) as tar:
+        found = {"train.py": tar.extractfile("train.py").read()}
+    for channel in request["InputDataConfig"]:
+        bucket, prefix = channel["DataSource"]["S3DataSource"]["S3Uri"][5:].split("/", 1)
+        for each in s3.Bucket(bucket).objects.filter(Prefix=prefix):
+            found[f"{channel['ChannelName']}/{each.key.removeprefix(prefix)}"] = each.get()["Body"].read()
+    return found

@@ -23,6 +23,14 @@ _ENDED = ("Completed", "Failed", "Stopped")
 _NO_CAPACITY = re.compile(r"CapacityError|Insufficient ?(Instance)?capacity|waiting for capacity", re.IGNORECASE)
 
 
+def is_job_of(record: Record, job: dict[str, Any]) -> bool:
+    """Another machine may have got the name first. Its job has another bundle, since each upload has its own place."""
+    assert record.request
+    key = "sagemaker_submit_directory"
+    ours = record.request["HyperParameters"].get(key)
+    return bool(job.get("HyperParameters", {}).get(key, ours) == ours)
+
+
 class CloudJobs:
     def __init__(self, region: str | None, say: Callable[[str], None] | None = None, following: bool = False) -> None:
         # botocore would send CreateTrainingJob again without knowing what became of it.
@@ -42,7 +50,7 @@ class CloudJobs:
 
     def refresh(self, record: Record) -> None:
         job = self.describe(record.job_name)
-        if job:
+        if job and (record.jobs.confirmed or is_job_of(record, job)):
             record.jobs.confirmed = True
             if _status(job) == "InProgress":
                 record.note(status="InProgress", failure_reason=None, stage=_stage(job, record))

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from botocore import exceptions
 from botocore.exceptions import BotoCoreError, ClientError
 
-from sm_launch import aws, bundle, money, names, runs
+from sm_launch import aws, bundle, data_changes, money, names, runs
 from sm_launch.backends import Interrupted, bills
-from sm_launch.backends.cloud_jobs import CloudJobs
+from sm_launch.backends.cloud_jobs import CloudJobs, is_job_of
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal
 from sm_launch.estimators import storage
@@ -46,13 +46,19 @@ def submit(plan: Plan, contents: bundle.Bundle, console: Console) -> Record:
                 import_sdk()
                 from sm_launch.estimators.session import make_session
 
+                folder = storage.new_upload_folder()
                 with quiet():
                     session = make_session(plan.region)
-                    request = render(plan, session)
+                    request = render(plan, session, folder)
                 record = Record(_new_run(plan.name, request, runs.timestamp()), plan, request, lock=lock)
                 bundle.pack(contents, record.bundle)
                 cloud = CloudJobs(plan.region, console.say)
-                _upload(session, cloud, record, console)
+                # Said now, rather than after a long upload.
+                if cloud.describe(plan.name):
+                    raise _taken(plan.name)
+                data_changes.refuse_others_checkpoints(record)
+                data_changes.remember(record)
+                _upload(session, record, folder, console)
         except KeyboardInterrupt:
             console.say("Interrupted. Nothing was submitted.")
             raise
@@ -70,6 +76,7 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
     if record.run.status == "InProgress":
         raise record.still_going()
     record.refuse_if_completed()
+    data_changes.check_resume(record, console)
     before, name, earlier = dataclasses.replace(record), record.job_name, record.jobs.earlier
     limits = record.request["StoppingCondition"]
     if total := budget or record.jobs.budget or record.plan.budget:
@@ -96,43 +103,21 @@ def _new_run(name: str, request: dict[str, Any], created: str | None) -> Run:
     return Run(name, "sagemaker", "InProgress", None, *places, created=created, stage="Submitting")
 
 
-def _upload(session: Any, cloud: CloudJobs, record: Record, console: Console) -> None:
+def _upload(session: Any, record: Record, folder: str, console: Console) -> None:
     assert record.request
     config, plan = record.request["OutputDataConfig"], record.plan
     root = config["S3OutputPath"]
-    uploads = [("the bundle", storage.job_place(root, plan.name, "source", ""), {"sourcedir.tar.gz": record.bundle})]
+    prefix, _, file_name = storage.bundle_uri(root, plan.name, folder).rpartition("/")
+    uploads = [("the bundle", f"{prefix}/", {file_name: record.bundle})]
     for name, place in plan.channels.items():
         if not place.startswith("s3://"):
-            uploads.append((name, storage.channel_uri(root, plan.name, name), data_files(Path(place))))
-    _refuse_if_taken(cloud, plan.name)
-    for _, uri, files in uploads[1:]:
-        _refuse_leftovers(plan, uri, files)
-    for index, (label, uri, files) in enumerate(uploads):
-        # Another machine may have taken the name during the last upload.
-        if index:
-            _refuse_if_taken(cloud, plan.name)
+            uploads.append((name, storage.channel_uri(root, plan.name, folder, name), data_files(Path(place))))
+    for label, uri, files in uploads:
         storage.upload(session, files, uri, config.get("KmsKeyId"), f"uploading {label}", console)
 
 
-def _refuse_if_taken(cloud: CloudJobs, name: str) -> None:
-    if cloud.describe(name):
-        raise refusal(f"SageMaker already has a job named {name}.", "Choose another --name.")
-
-
-def _refuse_leftovers(plan: Plan, uri: str, files: Collection[str]) -> None:
-    """A job reads all that is under its channel's prefix, where an upload that was cut short may have left files."""
-    bucket, prefix = storage.split_uri(uri)
-    try:
-        for page in (
-            aws.client("s3", plan.region).get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-        ):
-            for name in (each["Key"].removeprefix(prefix) for each in page.get("Contents", [])):
-                if name and name not in files and not name.endswith("/"):
-                    message = f"{uri} already holds {name}, which is not in your data and which the job would read."
-                    raise refusal(message, "Choose another --name, or empty that place.")
-    except ClientError as error:
-        if aws.code(error) != "AccessDenied":
-            raise
+def _taken(name: str) -> JobError:
+    return refusal(f"SageMaker already has a job named {name}.", "Choose another --name.")
 
 
 def _create(record: Record, cloud: CloudJobs, console: Console, undo: Callable[[], object], sent: bool) -> None:
@@ -156,17 +141,22 @@ def _ask(record: Record, cloud: CloudJobs, undo: Callable[[], object], sent: boo
             return
         except (BotoCoreError, ClientError, RuntimeError) as error:
             failure = error
-        if sent and aws.code(failure) == "ResourceInUse":
-            return
+        is_taken = aws.code(failure) == "ResourceInUse"
         sent = sent or _may_have_started(failure)
         again = aws.is_passing(failure) and attempt < _MOST_ATTEMPTS
         if again:
             aws.pause(attempt)
         try:
-            if sent and cloud.describe(record.job_name):
-                return
+            job = cloud.describe(record.job_name) if sent else None
         except (BotoCoreError, ClientError, RuntimeError) as error:
+            if is_taken:
+                return
             raise _unanswered(record, error) from None
+        if job and not is_job_of(record, job):
+            undo()
+            raise _taken(record.job_name)
+        if job or (sent and is_taken):
+            return
         if not again:
             break
     refused = isinstance(failure, ClientError) and not aws.is_passing(failure)

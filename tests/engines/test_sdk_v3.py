@@ -13,6 +13,7 @@ from moto.sagemaker.models import sagemaker_backends
 
 from sm_launch import catalog, runs
 from sm_launch.entry_points.folders import TENSORBOARD_VARIABLE
+from tests.cloud import without_upload_id
 from tests.engines.environments import python_for
 from tests.service_model import assert_within_limits
 from tests.support import AWKWARD, ROLE, write
@@ -103,7 +104,7 @@ for label, job in json.load(open("jobs.json")).items():
         if "defaults" in job:
             json.dump({"SchemaVersion": "1.0", "SageMaker": job.pop("defaults")}, file)
     try:
-        made[label] = render(refuse_errors(draft(settle(make_spec(job))).plan))
+        made[label] = render(refuse_errors(draft(settle(make_spec(job))).plan), upload_folder="upload")
     except JobError as error:
         made[label] = str(error)
 made["inference"] = [
@@ -229,11 +230,12 @@ def test_a_job_is_shown_submitted_and_resumed(v3, aws, tmp_path):
     assert sent.returncode == 0, sent.stderr
     assert json.loads(sent.stdout)["status"] == "Completed"
     request = runs.load("job").request
-    assert request == json.loads(shown.stdout)["request"]
+    assert without_upload_id(request) == without_upload_id(json.loads(shown.stdout)["request"])
     client = boto3.client("sagemaker")
     assert client.describe_training_job(TrainingJobName="job")["HyperParameters"] == request["HyperParameters"]
     stored = boto3.client("s3").list_objects_v2(Bucket="sagemaker-us-east-1-123456789012")["Contents"]
-    assert [row["Key"] for row in stored] == ["job/input/train/rows.txt", "job/source/sourcedir.tar.gz"]
+    keys = without_upload_id([row["Key"] for row in stored])
+    assert keys == ["job/upload-ID/input/train/rows.txt", "job/upload-ID/source/sourcedir.tar.gz"]
 
     sagemaker_backends["123456789012"]["us-east-1"].training_jobs["job"].training_job_status = "Stopped"
     runs.load("job").update(status="Stopped")

@@ -14,6 +14,7 @@ from sagemaker.workflow.pipeline_context import PipelineSession
 from sagemaker.workflow.steps import TrainingStep
 
 from sm_launch import JobError, JobSpec, bundle, make_estimator
+from tests.cloud import uploads_of
 from tests.service_model import assert_within_limits
 from tests.support import ROLE, write
 
@@ -159,6 +160,61 @@ def test_each_spot_job_has_its_own_name_and_checkpoints(aws, tmp_path):
     estimator.checkpoint_s3_uri = "s3://bucket/earlier"
     estimator.fit(wait=False)
     assert aws["CreateTrainingJob"]["CheckpointConfig"]["S3Uri"] == "s3://bucket/earlier"
+
+
+def test_a_job_that_is_not_on_spot_has_its_own_checkpoints_too(aws, script):
+    estimator, places = make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE), []
+    metrics = [{"Name": "loss", "Regex": "loss=(.+)"}]
+    for name in ("one", "two"):
+        estimator.fit(wait=False)
+        places.append(aws["CreateTrainingJob"]["CheckpointConfig"]["S3Uri"])
+        assert places[-1].endswith(f"/{estimator.latest_training_job.name}/checkpoints")
+        HyperparameterTuner(estimator, "loss", {"lr": ContinuousParameter(0.1, 1)}, metrics).fit(
+            job_name=name, wait=False
+        )
+        places.append(aws["CreateHyperParameterTuningJob"]["TrainingJobDefinition"]["CheckpointConfig"]["S3Uri"])
+    assert len(set(places)) == 4
+    estimator.checkpoint_s3_uri = ""
+    estimator.fit(wait=False)
+    assert "CheckpointConfig" not in aws["CreateTrainingJob"]
+
+
+def test_two_fits_under_one_name_keep_their_own_files(aws, tmp_path):
+    requests = {}
+    for who in ("mine", "theirs"):
+        script, rows = write(tmp_path / who / "train.py", f"# {who}"), write(tmp_path / f"{who} data" / "a.txt", who)
+        make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE).fit({"train": rows}, False, job_name="same")
+        requests[who] = aws["CreateTrainingJob"]
+    for who, request in requests.items():
+        assert uploads_of(request) == {"train.py": f"# {who}".encode(), "train/a.txt": who.encode()}
+
+
+def test_the_script_as_it_is_at_fit_decides_how_many_processes_it_gets(aws, script, capsys):
+    def fit(estimator):
+        estimator.fit(wait=False)
+        manifest = json.loads(uploaded_bundle(aws["CreateTrainingJob"])["_sm_launch/manifest.json"])
+        return manifest["workers"], manifest["ungrouped"]
+
+    job = {"entry_point": script, "instance_type": "ml.g5.12xlarge", "role": ROLE}
+    spreading = "from transformers import Trainer\nTrainer(load(device_map='auto'))"
+    script.write_text(spreading)
+    estimator = make_estimator(**job)
+    assert "one process a host, which sees all 4 GPUs: it spreads one model" in capsys.readouterr().err
+    assert fit(estimator) == (1, True)
+    script.write_text("from transformers import Trainer\nTrainer(load())")
+    assert fit(estimator) == (None, False)
+    script.write_text(spreading)
+    assert fit(make_estimator(**job, procs=2)) == (2, False)
+    assert fit(make_estimator(**job, distribution={"torch_distributed": {"enabled": True}})) == (4, False)
+
+
+def test_quotes_for_the_toolkits_shell_are_pointed_out(aws, script, capsys):
+    job = {"script": script, "instance": "ml.g5.xlarge", "role": ROLE}
+    estimator = make_estimator(**job, hyperparameters={"fsdp": '"full_shard auto_wrap"'})
+    assert "'fsdp': 'full_shard auto_wrap'" in capsys.readouterr().err
+    estimator.set_hyperparameters(prompt="'say hello'")
+    estimator.fit(wait=False)
+    assert "'prompt': 'say hello'" in capsys.readouterr().err
 
 
 def test_a_budget_holds_when_attributes_are_changed(aws, script):

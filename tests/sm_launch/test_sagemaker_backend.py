@@ -18,6 +18,7 @@ from sm_launch.backends import submission
 from sm_launch.cli import actions
 from sm_launch.console import Console
 from sm_launch.spec import make_spec
+from tests.cloud import failure, faults, uploads_of, without_upload_id
 from tests.support import ROLE, ROOT, run_json, write
 
 
@@ -58,12 +59,12 @@ def test_the_dry_run_shows_the_request_that_is_sent(aws, job):
     shown = api.prepare(make_spec(job)).request
     assert not aws
     run = train(**job)
-    assert aws["CreateTrainingJob"] == shown
+    assert without_upload_id(aws["CreateTrainingJob"]) == without_upload_id(shown)
     assert run.checkpoint_dir == "s3://sagemaker-us-east-1-123456789012/job/checkpoints"
     keys = [
         row["Key"] for row in boto3.client("s3").list_objects_v2(Bucket=run.checkpoint_dir.split("/")[2])["Contents"]
     ]
-    assert keys == ["job/input/train/rows.txt", "job/source/sourcedir.tar.gz"]
+    assert without_upload_id(keys) == ["job/upload-ID/input/train/rows.txt", "job/upload-ID/source/sourcedir.tar.gz"]
 
 
 def test_a_dry_run_needs_no_credentials_and_no_region(tmp_path, monkeypatch):
@@ -71,7 +72,16 @@ def test_a_dry_run_needs_no_credentials_and_no_region(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("SAGEMAKER_USER_CONFIG_OVERRIDE", "s3://bucket/defaults.yaml")
     words = ["--instance", "p4d.24xlarge", "--nodes", 2, "--backend", "sagemaker", "--env", "HF_TOKEN=hf_abc"]
-    shown = run_json("train", write(tmp_path / "a.py", ""), *words, "--hp", "x=a b", "--dry-run")
+    shown = run_json(
+        "train",
+        write(tmp_path / "a.py", "import os\nos.environ['RANK']"),
+        *words,
+        "--hp",
+        "x=a b",
+        "--skip-check",
+        "secrets",
+        "--dry-run",
+    )
     assert shown["plan"]["arguments"] == ["--x", "a b"]
     assert (
         "--node_rank 1 --nproc_per_node 8 --master_addr algo-1 --master_port 7777"
@@ -155,7 +165,7 @@ def test_ctrl_c_leaves_the_job_running_and_says_how_to_stop_it(aws, job, monkeyp
 
 
 def test_resume_starts_a_new_job_on_the_same_checkpoints(aws, job, home, monkeypatch):
-    train(**job, environment={"HF_TOKEN": "hf_abc"}, wait=False)
+    train(**job, environment={"HF_TOKEN": "hf_abc"}, skip_checks=["secrets"], wait=False)
     first = aws["CreateTrainingJob"]
     assert "hf_abc" not in (home / "runs" / "job" / "run.json").read_text()
     with pytest.raises(JobError, match="had the secret HF_TOKEN"):
@@ -193,8 +203,30 @@ def test_a_name_that_sagemaker_has_is_refused_before_any_upload(job, tmp_path, m
     job["data"]["train"].write_text("other rows")
     with pytest.raises(JobError, match="already has a job named job"):
         train(**job, skip_checks=["name"])
-    kept = boto3.client("s3").get_object(Bucket="sagemaker-us-east-1-123456789012", Key="job/input/train/rows.txt")
-    assert kept["Body"].read() == b"a row"
+    assert boto3.client("s3").list_objects_v2(Bucket="sagemaker-us-east-1-123456789012")["KeyCount"] == 2
+
+
+def test_two_machines_that_race_for_a_name_keep_their_own_files(aws, job, tmp_path, monkeypatch):
+    upload, winner = submission.storage.upload, {}
+
+    def overtaken(*arguments):
+        """The other machine submits its whole job while this one is about to upload."""
+        monkeypatch.setattr(submission.storage, "upload", upload)
+        with monkeypatch.context() as patch:
+            patch.setenv("SM_LAUNCH_HOME", str(tmp_path / "another laptop"))
+            theirs = write(tmp_path / "theirs" / "train.py", "# theirs"), write(tmp_path / "b" / "rows.txt", "theirs")
+            train(**{**job, "script": theirs[0], "data": {"train": theirs[1]}}, wait=False)
+        winner.update(aws["CreateTrainingJob"])
+        # This machine's request then gets no answer, so it has to find out whose job that is.
+        errors.append(failure("InternalFailure", 500))
+        upload(*arguments)
+
+    errors = faults(monkeypatch, "before-call.sagemaker.CreateTrainingJob")
+    monkeypatch.setattr(submission.storage, "upload", overtaken)
+    with pytest.raises(JobError, match="already has a job named job"):
+        train(**job)
+    assert uploads_of(winner) == {"train.py": b"# theirs", "train/rows.txt": b"theirs"}
+    assert not runs.all_names()
 
 
 def test_missing_credentials_are_a_refusal(job, monkeypatch):
@@ -217,5 +249,5 @@ def test_ctrl_c_during_the_upload_frees_the_name_and_its_leftovers_are_never_tra
         train(**job)
     assert "CreateTrainingJob" not in aws
     assert not list((home / "runs").iterdir())
-    with pytest.raises(JobError, match=r"already holds rows\.txt"):
-        train(**{**job, "data": {"train": write(home / "others.txt", "another row")}})
+    train(**{**job, "data": {"train": write(home / "others.txt", "another row")}})
+    assert uploads_of(aws["CreateTrainingJob"]) == {"train.py": b"", "train/others.txt": b"another row"}
