@@ -15,9 +15,9 @@ switch = $(if $(filter-out 0 no false,$(call given,$1)),$2)
 unexport ARGS SCRIPT DATA ROLE
 
 train: $(READY)
-	@$(BIN)/sm-launch train $(call option,SCRIPT) $(call option,INSTANCE,--instance) $(call option,NODES,--nodes) \
-		$(call option,DATA,--data) $(call option,ROLE,--role) $(call option,BACKEND,--backend) \
-		$(call switch,SMTC,--smtc) $(call switch,SPOT,--spot) $(call switch,COMPILE,--compile) \
+	@$(BIN)/sm-launch train --rehearse-by-default $(call option,SCRIPT) $(call option,INSTANCE,--instance) \
+		$(call option,NODES,--nodes) $(call option,DATA,--data) $(call option,ROLE,--role) $(call option,BACKEND,--backend) \
+		$(call switch,SMTC,--smtc) $(call switch,SPOT,--spot) $(call switch,COMPILE,--compile) $(call switch,YES,--yes) \
 		$(call option,BUDGET,--budget) $(call option,ZERO,--zero) $(call option,PRESET,--preset) $(call given,ARGS)
 
 test: $(READY)

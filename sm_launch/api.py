@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sm_launch import bundle, runs
+from sm_launch import bundle, data_changes, runs
 from sm_launch.backends import backend_of
 from sm_launch.checks import limits
 from sm_launch.checks.review import Purpose, refuse_errors, review, with_findings
@@ -54,16 +55,25 @@ def prepare(spec: JobSpec, console: Console | None = None, purpose: Purpose = "d
     return Prepared(plan, job.contents, request)
 
 
-def start(spec: JobSpec, console: Console) -> Record:
+def start(spec: JobSpec, console: Console, confirm: Callable[[Plan], None] | None = None) -> Record:
+    """``confirm`` is given the checked plan before anything is uploaded, and may refuse it."""
     prepared = prepare(spec, console, "start")
     plan, backend = prepared.plan, backend_of(prepared.plan)
     console.say(headline(plan, dry_run=False))
     console.say(describe_plan(plan, prepared.contents, prepared.request))
+    if confirm:
+        confirm(plan)
     record: Record = backend.submit(plan, prepared.contents, console)
     return record
 
 
-def restart(name: str, console: Console, budget: float | None = None, secrets: dict[str, str] | None = None) -> Record:
+def restart(
+    name: str,
+    console: Console,
+    budget: float | None = None,
+    secrets: dict[str, str] | None = None,
+    allow_changed_data: bool = False,
+) -> Record:
     record = runs.load(name)
     record.refuse_if_completed()
     try:
@@ -71,6 +81,7 @@ def restart(name: str, console: Console, budget: float | None = None, secrets: d
         record.hold(patience=12)
         record.refuse_if_completed()
         record.restore_secrets(secrets)
+        data_changes.allow(record, allow_changed_data)
         backend_of(record.plan).restart(record, console, budget)
     except BaseException:
         record.release()

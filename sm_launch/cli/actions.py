@@ -8,22 +8,43 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from sm_launch import api
+from sm_launch import api, life, runs
 from sm_launch.backends import Interrupted
+from sm_launch.cli import consent
 from sm_launch.cli.output import output
 from sm_launch.console import Console
 from sm_launch.describe_runs import describe_run
 from sm_launch.runs import Record
 from sm_launch.spec import JobSpec
+from sm_launch.sweeps import record as sweep_records
 from sm_launch.sweeps import resuming
 
 
-def train(spec: JobSpec, wait: bool, as_json: bool) -> int:
-    return _run(lambda console: api.start(spec, console), wait, as_json)
+def train(spec: JobSpec, wait: bool, as_json: bool, yes: bool = False) -> int:
+    confirm = None if yes else lambda plan: consent.ask([plan])
+    return _run(lambda console: api.start(spec, console, confirm), wait, as_json)
 
 
-def resume(name: str, wait: bool, as_json: bool, budget: float | None = None) -> int:
-    return _run(lambda console: resuming.restart(name, console, budget), wait, as_json)
+def resume(
+    name: str,
+    wait: bool,
+    as_json: bool,
+    budget: float | None = None,
+    yes: bool = False,
+    allow_changed_data: bool = False,
+) -> int:
+    if not (yes or budget):
+        _ask_to_resume(runs.load(name))
+    return _run(lambda console: resuming.restart(name, console, budget, allow_changed_data), wait, as_json)
+
+
+def _ask_to_resume(record: Record) -> None:
+    if not (consent.is_needed(record.plan) and not record.jobs.budget):
+        return
+    sweep = sweep_records.of_run(record.run.name)
+    # A run that is going or done is refused anyway, with its own reason.
+    if not (sweep and sweep.budget) and life.current(record.run.name).run.status in ("Failed", "Stopped"):
+        consent.ask([record.plan])
 
 
 def _run(start: Callable[[Console], Record], wait: bool, as_json: bool) -> int:

@@ -9,6 +9,8 @@ import typer
 
 from sm_launch.cli.flags import AsJson, NoWait, app, flag
 
+Yes = Annotated[bool, flag("Do not ask before a paid job that has no budget.", None, "--yes", "-y")]
+
 
 def _job(
     script: Annotated[
@@ -32,7 +34,7 @@ def _job(
     ] = None,
     instance: Annotated[str | None, flag("A SageMaker instance type.", "TYPE")] = None,
     nodes: Annotated[int | None, flag("How many hosts.", "N")] = None,
-    procs: Annotated[int | None, flag("Workers a host. Default: one a GPU.", "N")] = None,
+    procs: Annotated[int | None, flag("Workers a host. Default: one a GPU, if the script joins a group.", "N")] = None,
     role: Annotated[str | None, flag("The execution role. Default: $SAGEMAKER_ROLE.", "ARN")] = None,
     region: Annotated[str | None, flag("The AWS region.", "NAME")] = None,
     output_dir: Annotated[str | None, flag("Where the finished model is put.", "DIR")] = None,
@@ -88,13 +90,16 @@ def train(
         bool, flag("Show the plan and what would be submitted; start nothing.", None, "--dry-run")
     ] = False,
     no_wait: NoWait = False,
+    yes: Yes = False,
+    # For the Makefile, where only ROLE= and BACKEND= submit.
+    rehearse_by_default: Annotated[bool, typer.Option("--rehearse-by-default", hidden=True)] = False,
     as_json: AsJson = False,
 ) -> int:
     """Rehearse a job on this machine, or submit it to SageMaker or Slurm."""
     from sm_launch.cli import actions, planning
 
-    spec = given.spec()
-    return planning.dry_run(spec, as_json) if dry_run else actions.train(spec, not no_wait, as_json)
+    spec = planning.rehearsed_by_default(given.spec()) if rehearse_by_default else given.spec()
+    return planning.dry_run(spec, as_json) if dry_run else actions.train(spec, not no_wait, as_json, yes)
 
 
 @app.command()
@@ -104,6 +109,7 @@ def check(
     online: Annotated[bool, flag("Also ask AWS: role, quota, name, price and data in S3.", None, "--online")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", hidden=True)] = False,
     no_wait: Annotated[bool, typer.Option("--no-wait", hidden=True)] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", hidden=True)] = False,
     as_json: AsJson = False,
 ) -> int:
     """Find a job's mistakes without running anything. Takes the flags of train."""

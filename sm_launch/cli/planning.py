@@ -6,12 +6,19 @@ import dataclasses
 import json
 from typing import Any
 
-from sm_launch import api, money
+from sm_launch import api, aws_config, money
 from sm_launch.cli.output import output
 from sm_launch.describe import describe_plan, headline
 from sm_launch.origins import describe_origins, origins_of
 from sm_launch.plan import Plan, without_secrets
 from sm_launch.spec import JobSpec
+
+
+def rehearsed_by_default(spec: JobSpec) -> JobSpec:
+    """The job, kept on this machine if only the role of the shell or of a defaults file would have submitted it."""
+    if spec.instance and not (spec.backend or spec.role) and aws_config.configured_role():
+        return spec.model_copy(update={"backend": "local"})
+    return spec
 
 
 def dry_run(spec: JobSpec, as_json: bool) -> int:
