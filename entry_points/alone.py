@@ -8,7 +8,7 @@ import sys
 import time
 
 from . import reasons
-from .archive import finish_failed_model, finish_model, what_is_saved
+from .archive import finish_failed_model, finish_model, remove_credentials, what_is_saved
 from .cluster import Cluster
 from .commands import network_variables
 from .job import Job
@@ -54,6 +54,10 @@ def run_alone(job: Job, cluster: Cluster, index: int | None, xla: bool, failure:
             status, lines = (stop.code, []) if isinstance(stop.code, int) else (1, [str(stop.code)])
             failure.write_if_first(reasons.ended(who, status, time.monotonic() - started, lines).text)
             raise
+    finally:
+        # Each host's model folder goes into the archive, however the job has ended.
+        if local_rank == 0:
+            remove_credentials(job)
     if rank == 0:
         finish_model(job, what_is_saved(), leads=True)
     return 0

@@ -48,7 +48,7 @@ MOST_SETTINGS_BYTES = 128 << 10
 _BEFORE_BODY = r"""(?:[\s"'+,]|\\[rn]|(?:Proc-Type|DEK-Info|Version|Comment): [^\n\\]*(?:\n|\\n)){0,80}"""
 # Each begins with plain text, which the regular expression engine finds many times faster than an alternation.
 _MARKS = [
-    (PRIVATE_KEY, rf"PRIVATE KEY(?: BLOCK)?-----{_BEFORE_BODY}[A-Za-z0-9+/]{{16}}"),
+    (PRIVATE_KEY, rf"PRIVATE KEY(?: BLOCK)?-----{_BEFORE_BODY}[A-Za-z0-9+/]{{16}}(?:[A-Za-z0-9+/=\s]|\\[rn])*"),
     (PRIVATE_KEY, r"PuTTY-User-Key-File-\d:"),
     # The start of a PEM key in base64, as Kubernetes keeps it.
     (PRIVATE_KEY, r"LS0tLS1CRUdJTiB(?:QUklWQVRF|SU0EgUFJJVkFUR|FQyBQUklWQVRF|PUEVOU1NIIFBSSVZBVEU)"),
@@ -64,7 +64,6 @@ _NAME_BEFORE = re.compile(r"[\w.-]*\Z")
 _LOGIN = re.compile(r"(?i)((db|database|pg|mysql|postgres|mongo|redis|admin|root|smtp|ftp)[_.-]?)?passw(or)?d")
 _ACCOUNT = re.compile(r"""(user(name)?|host|login|email|server)["']?\s*[:=]""")
 _LABEL = re.compile(r"[^\x00-@\[-^`{-\x7f]+[.:!?]?|[\d.-]+|[A-Z_-]+\d*")
-_KAGGLE_OR_WANDB = re.compile(r"\"username\"|wandb")
 _WANDB_LOGIN = re.compile(r"wandb login +(?:--\S+ +)*[0-9a-f]{40}")
 _PLACEHOLDER = re.compile(
     r"(?i)your|example|change.?me|placeholder|redacted|xxxx|\.\.\.|[<>{}]|^[$*\[]|^%\(?\w*\)?s$"
@@ -214,6 +213,8 @@ def _patterns() -> list[tuple[str, re.Pattern[str], bool]]:
 def _settings_in(text: str, suffix: str, is_settings: bool) -> Iterator[tuple[int, int, str]]:
     """Values that only their names show to be secret, as in ``WANDB_API_KEY: ...``."""
     lower = text.lower()
+    names_an_account = (is_settings or suffix in _CODE) and bool(_ACCOUNT.search(lower))
+    has_plain_keys, is_dockers = '"username"' in lower or "wandb" in lower, '"auths"' in lower
     ids = _SECRET_IDS.search(text) if suffix in (".yaml", ".yml") else None
     for match in _SETTING.finditer(lower):
         start, end = match.span("value")
@@ -223,14 +224,15 @@ def _settings_in(text: str, suffix: str, is_settings: bool) -> Iterator[tuple[in
         if len(value) < 6 or is_expression or _is_placeholder(value) or (ids and ids.start() <= start < ids.end()):
             continue
         if name.lower() == "auth":
-            is_found = '"auths"' in lower
+            is_found = is_dockers
         elif name.lower() == "key":
-            is_found = bool(re.fullmatch(r"[0-9a-f]{32}|[0-9a-f]{40}", value) and _KAGGLE_OR_WANDB.search(lower))
+            # Kaggle's and W&B's, which could as well be checksums.
+            is_found = has_plain_keys and bool(re.fullmatch(r"[0-9a-f]{32}|[0-9a-f]{40}", value))
         elif is_random(value):
             is_found = is_secret(name, value)
         else:
             # A password may be any text, but so may the label or the translation of "reset_password".
-            is_login = bool(_LOGIN.fullmatch(name) and _ACCOUNT.search(lower)) and (is_settings or suffix in _CODE)
+            is_login = names_an_account and bool(_LOGIN.fullmatch(name))
             is_sentence = _LABEL.fullmatch(value) or re.match(r" +[^\s#]", text[end : end + 9]) or "(" in value
             is_found = (is_login or (is_settings and name.isupper())) and not is_sentence and is_secret(name, value)
         if is_found:
@@ -240,5 +242,5 @@ def _settings_in(text: str, suffix: str, is_settings: bool) -> Iterator[tuple[in
 
 
 def _is_placeholder(secret: str) -> bool:
-    # So long a random text may spell a word by chance.
-    return bool(_PLACEHOLDER.search(secret)) and not (len(secret) > 60 and is_random(secret[-40:]))
+    # A long random text may spell a word somewhere by chance.
+    return bool(_PLACEHOLDER.search(secret[:64]))

@@ -27,7 +27,7 @@ def purge(folder: Path, brought_back: Collection[str]) -> None:
     """Remove files of credentials. A file that the model may need stays, with stars in place of its secrets."""
     # A word or a number could be in a file for another reason.
     values = [
-        value for value in secret_values(os.environ) if len(value) >= 8 and not re.fullmatch(r"\d+|[a-z]+", value)
+        value for value in secret_values(os.environ) if len(value) >= 8 and not re.fullmatch(r"\d+|[a-z]{,12}", value)
     ]
     secrets = {os.fsencode(value) for value in values}
     for path in sorted(Path(parent, file) for parent, _, files in os.walk(folder) for file in files):
@@ -48,7 +48,7 @@ def purge(folder: Path, brought_back: Collection[str]) -> None:
 
 def _is_a_key(path: Path) -> bool:
     found = credentials.in_file(str(path)) if path.is_file() and not path.name.endswith(_PICKLES) else None
-    return bool(found and (found.line is None or (found.kind == credentials.PRIVATE_KEY and not found.is_in_rows)))
+    return bool(found and found.line is None)
 
 
 def _blank_file(path: Path, secrets: set[bytes]) -> bool:

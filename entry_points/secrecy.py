@@ -36,7 +36,7 @@ TOKENS = [
     ("a Docker token", r"dckr_pat_[\w-]{20,}"),
     ("an npm token", r"npm_[A-Za-z0-9]{30,}"),
     ("a PyPI token", r"pypi-Ag[\w-]{30,}"),
-    ("a signed token", r"eyJ(?<![_-]eyJ)[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"),
+    ("a signed token", r"eyJ(?<![\w-]eyJ)[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"),
 ]
 _SHAPES = re.compile(
     rf"(?<![A-Za-z0-9])(?:{'|'.join(pattern for _, pattern in TOKENS)})"

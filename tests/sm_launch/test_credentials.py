@@ -256,7 +256,7 @@ def test_saved_arguments_lose_their_secrets_and_still_load(tmp_path, monkeypatch
     arguments, weights = Namespace(hub_token=TOKEN, database="open-sesame", rate=0.5), torch.arange(9.0)
     torch.save({"arguments": arguments, "weights": weights}, tmp_path / "training_args.bin")
     kept = {"args.pkl": pickle.dumps(arguments, 2), "vocab.txt": f"open-sesame\n{AWS}", "signer.pem": PEM}
-    folder_of(tmp_path, {**kept, "copy/deploy": PEM})
+    folder_of(tmp_path, {**kept, "copy/deploy": PEM, "config.json": json.dumps({"signer": PEM, "layers": 2})})
     purge(tmp_path, ["!signer.pem"])
     blanked = Namespace(hub_token="*" * len(TOKEN), database="*" * 11, rate=0.5)
     saved = torch.load(tmp_path / "training_args.bin", weights_only=False)
@@ -266,6 +266,8 @@ def test_saved_arguments_lose_their_secrets_and_still_load(tmp_path, monkeypatch
         assert archive.testzip() is None
     assert [(tmp_path / name).read_text() for name in ("vocab.txt", "signer.pem")] == [kept["vocab.txt"], PEM]
     assert os.listdir(tmp_path / "copy") == []
+    assert json.loads((tmp_path / "config.json").read_text())["layers"] == 2
+    assert RANDOM not in (tmp_path / "config.json").read_text()
 
 
 def test_nothing_that_is_uploaded_holds_credentials(aws, tmp_path, capsys):
