@@ -81,9 +81,6 @@ def read_processes(program: Program, options: Mapping[str, Value]) -> Processes:
     spawns = script.first(script.spawning())
     maps = list(script.device_maps())
     spreads = None if script.places_by_rank(maps) else script.first(script.spreading(maps))
-    sure = [node for _, node in surely_run(program)]
-    demands = [node for node in sure if isinstance(node, ast.Subscript) and text_of(node.slice) in script.ranks_read]
-    demands += [node for node in sure if isinstance(node, ast.Call) and _waits_for_rank(node)]
     return Processes(
         joins=script.joins(),
         spawns=spawns,
@@ -91,7 +88,7 @@ def read_processes(program: Program, options: Mapping[str, Value]) -> Processes:
         may_spread=any(
             not isinstance(value, ast.Constant | ast.Dict) for each in maps for value in script.values(each)
         ),
-        needs_rank=bool(demands) and not script.ranks_written,
+        needs_rank=script.needs_rank(),
         knows_hosts=any(text_of(node) in ("SM_HOSTS", "SM_CURRENT_HOST") for node in program.nodes()),
         has_mp_fn=has_mp_fn(program.trees[program.script]),
     )
@@ -113,9 +110,9 @@ class _Script:
         self._own = _own_modules(program)
         self._imports = dict(_imports(program, self._own))
         self._names = {self._dotted(site.node) for site in self._sites}
-        self.ranks_written = {name for site in self._sites for name in _variables_set(site.node)} & RANK_VARIABLES
-        self.ranks_read = ({text_of(site.node) for site in self._sites} & RANK_VARIABLES) - self.ranks_written
-        self._reads_rank = bool(self.ranks_read) or any(text_of(site.node) in RANK_FLAGS for site in self._sites)
+        self._ranks_written = {name for site in self._sites for name in _variables_set(site.node)} & RANK_VARIABLES
+        self._ranks_read = ({text_of(site.node) for site in self._sites} & RANK_VARIABLES) - self._ranks_written
+        self._reads_rank = bool(self._ranks_read) or any(text_of(site.node) in RANK_FLAGS for site in self._sites)
 
     def joins(self) -> bool:
         program = self._program
@@ -137,6 +134,16 @@ class _Script:
         held = {*map(self._dotted, program.nodes()), *self._imports.values()}
         return bool(unread or has_checkpoints or "trl" in program.imported or any(map(_JOINS.fullmatch, held)))
 
+    def needs_rank(self) -> bool:
+        if self._ranks_written:
+            return False
+        for _, node in surely_run(self._program):
+            if isinstance(node, ast.Subscript) and text_of(node.slice) in RANK_VARIABLES:
+                return True
+            if isinstance(node, ast.Call) and _waits_for_rank(node):
+                return True
+        return False
+
     def _may_run_python(self) -> bool:
         """Many scripts run commands only to install or unpack something."""
         words = {word for site in self._sites for word in (text_of(site.node) or "").split()}
@@ -156,7 +163,7 @@ class _Script:
         names_ranks = not self._reads_rank and any(
             isinstance(node, ast.Call)
             and last_name(node) == "init_process_group"
-            and (self.ranks_written or _has_rank(node))
+            and (self._ranks_written or _has_rank(node))
             for _, node, *_ in self._sites
         )
         for site in self._sites:
@@ -248,7 +255,8 @@ class _Script:
         """The full name of what a name or an attribute stands for, if that comes from a library."""
         parts: list[str] = []
         while isinstance(node, ast.Attribute):
-            node, parts = node.value, [node.attr, *parts]
+            parts.insert(0, node.attr)
+            node = node.value
         if not isinstance(node, ast.Name):
             return ""
         parts = [node.id, *parts]

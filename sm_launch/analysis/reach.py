@@ -189,7 +189,8 @@ class Reach:
         return self._bound.get((scope, site.node.id), [])
 
     def _index(self, path: Path, tree: ast.Module) -> None:
-        stack, assigned = [Site(path, tree, tree)], {}
+        stack = [Site(path, tree, tree)]
+        assigned: dict[ast.AST, ast.expr] = {}
         for site in stack:
             node, scope = site.node, site.scope
             if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
