@@ -649,7 +649,7 @@ def _prompt(pipeline: Any, given: Any, parameters: dict[str, Any]) -> _Prompt:
 
 def _message(given: Any) -> dict[str, Any]:
     """In the form that the trainer gives to the template, from OpenAI's or ShareGPT's."""
-    pairs = given.items() if isinstance(given, dict) else ()
+    pairs: Iterable[tuple[str, Any]] = given.items() if isinstance(given, dict) else ()
     message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in pairs if value is not None}
     if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls"}:
         raise BadRequest('A message lacks its role or its content. Send each as {"role": ..., "content": ...}.')

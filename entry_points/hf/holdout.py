@@ -69,14 +69,15 @@ def _draw(
 ) -> np.ndarray:
     """Go through the examples in `order`, and take each, with all of the same key, while its class has room."""
     rows, by_key = corpus.first_rows, np.argsort(keys, kind="stable")
-    sorted_keys, is_met, is_held = keys[by_key], np.zeros(len(keys), bool), np.zeros(len(keys), bool)
+    sorted_keys, is_first, is_held = keys[by_key], np.zeros(len(keys), bool), np.zeros(len(keys), bool)
+    # A text is drawn by its first copy alone, or the often repeated ones would fill the hold-out.
+    is_first[by_key] = np.append(True, sorted_keys[1:] != sorted_keys[:-1])
     room, labels, waiting = quotas.copy(), labels.copy(), int(np.count_nonzero(quotas))
     largest = np.bincount(strata) * _LARGEST_REPEATED_SHARE
-    for example in order:
-        if is_met[example] or room[strata[example]] <= 0:
+    for example in order[is_first[order]]:
+        if room[strata[example]] <= 0:
             continue
         copies = by_key[sorted_keys.searchsorted(keys[example]) : sorted_keys.searchsorted(keys[example], "right")]
-        is_met[copies] = True
         needs = Counter(strata[copies].tolist())
         # A class whose texts are all repeated more often than it has room for still gives one of them.
         fits = (n <= room[at] or (room[at] == quotas[at] and n <= largest[at]) for at, n in needs.items())

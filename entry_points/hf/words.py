@@ -24,8 +24,8 @@ def without_spaces(words: Sequence[str], tags: Sequence[str]) -> tuple[Sequence[
         parts, prefix = word.split(), tag_parts(tag)[0]
         new_words += parts
         if prefix and len(parts) > 1:
-            first, last = _ENDS[prefix]
-            new_tags += [each + tag[1:] for each in first + "I" * (len(parts) - 2) + last]
+            prefixes = _ENDS[prefix][0] + "I" * (len(parts) - 2) + _ENDS[prefix][1]
+            new_tags += [each + tag[1:] for each in prefixes]
         else:
             new_tags += [tag] * len(parts)
     return new_words, new_tags

@@ -85,6 +85,12 @@ def test_copies_of_a_text_stay_on_one_side_or_the_log_says_that_they_cannot(spli
     assert "only what was memorised" in said
 
 
+def test_repeated_texts_are_no_likelier_to_be_held_out_than_others(split):
+    repeated = [{"text": f"cat {number}", "label": "a"} for number in range(200)] * 5
+    validation = split([*repeated, *classes(a=1000, b=2)])[1]
+    assert 0.3 < sum(text.startswith("cat") for text, _ in validation) / len(validation) < 0.7
+
+
 def sentences():
     """Each is of one letter. The first ten have a tag of their own, far past the length limit."""
     for number, letter in enumerate("abcdefghijklmnopqrst"):

@@ -17,7 +17,7 @@ def test_it_leaves_a_stock_model_and_its_metrics(train, tmp_path):
     channels = {"SM_CHANNEL_TRAIN": write_text(tmp_path, 51), "SM_CHANNEL_VALIDATION": ""}
     run = train(channels, max_steps=6, eval_steps=4, max_seq_length=16, fp16="true")
     files = {file.name for file in run.model_dir.iterdir()}
-    assert files == {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+    assert files == {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "sm_launch.json"}
     assert len(pipeline("fill-mask", str(run.model_dir))("the [MASK] sat")) == 5
     assert not list(run.folder.glob("host-0/checkpoints/*"))
 
