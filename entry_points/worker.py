@@ -84,7 +84,7 @@ def explain(error: Exception) -> tuple[str, str]:
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(trace)]
     if isinstance(error, SyntaxError) and error.filename:
         places.append((error.filename, error.lineno))
-    own = [place for place in places if not reasons.is_library(place[0])]
+    own = [place for place in places if not reasons.is_library(place[0]) and os.path.dirname(place[0]) != ours]
     where = ""
     if places:
         file, line = (own or places)[-1]

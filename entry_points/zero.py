@@ -21,7 +21,7 @@ def changes() -> dict[str, Callable[[Any], None]]:
     for name in (VARIABLE, "ACCELERATE_DEEPSPEED_CONFIG_FILE"):
         if name in os.environ:
             os.environ[name] = os.path.abspath(os.environ[name])
-    return {"transformers.training_args": _give_configuration}
+    return {"transformers.training_args": _give_configuration, "safetensors.torch": _refuse_empty_weights}
 
 
 def build_nothing(module: Any) -> None:
@@ -47,3 +47,20 @@ def _give_configuration(module: Any) -> None:
         finish(args)
 
     module.TrainingArguments.__post_init__ = with_configuration
+
+
+def _refuse_empty_weights(module: Any) -> None:
+    """At stage 3 a model's own tensors are empty, and `save_pretrained` would write them as they are."""
+    save = module.save_file
+
+    @functools.wraps(save)
+    def save_whole(tensors: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
+        empty = [name for name, tensor in tensors.items() if tuple(tensor.shape) == (0,)]
+        if empty:
+            raise RuntimeError(
+                f"{len(empty)} weights would be saved empty, such as {empty[0]}, since ZeRO 3 keeps them in shards. "
+                "On every rank, call trainer.save_model(), or give save_pretrained accelerator.get_state_dict(model)."
+            )
+        return save(tensors, *arguments, **keywords)
+
+    module.save_file = save_whole

@@ -30,6 +30,8 @@ class ScriptFacts:
     # Directly, or through a Trainer.
     uses_accelerate: bool = False
     calls_compile: bool = False
+    # The norm at which a loop of its own clips gradients: 0 if it does not, and None if the source does not say.
+    clips_at: float | None = None
 
 
 def read_script(program: Program) -> ScriptFacts:
@@ -60,7 +62,18 @@ def read_script(program: Program) -> ScriptFacts:
         parses_training_arguments=has_trainer and bool(used & {"HfArgumentParser", "TrlParser"}),
         uses_accelerate=has_trainer or ("accelerate" in imported and "Accelerator" in used),
         calls_compile=calls_compile and "torch" in imported,
+        clips_at=None if has_trainer else _clips_at(program),
     )
+
+
+def _clips_at(program: Program) -> float | None:
+    norms: set[object] = set()
+    for node in program.nodes():
+        if isinstance(node, ast.Call) and last_name(node) == "clip_grad_norm_":
+            given = [*node.args[1:2], *(keyword.value for keyword in node.keywords if keyword.arg == "max_norm")]
+            norms.add(given[0].value if given and isinstance(given[0], ast.Constant) else None)
+    norm = norms.pop() if norms else 0
+    return float(norm) if isinstance(norm, int | float) and not norms else None
 
 
 def has_handlers(path: Path, is_script: bool) -> bool:

@@ -26,7 +26,7 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     if plan.zero is None:
         return plan
     _refuse_conflicts(plan)
-    options, environment = {}, {VARIABLE: CONFIGURATION}
+    options, environment, written = {}, {VARIABLE: CONFIGURATION}, configuration(plan)
     if not plan.task:
         if not survey.script:
             return plan
@@ -36,8 +36,13 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
         else:
             # For an Accelerator. A TrainingArguments gets the file from the worker, as it is made.
             environment.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=CONFIGURATION)
-            plan = plan.adding(notes=["In a loop of your own with an Accelerator, DeepSpeed clips gradients at 1.0."])
-    text = json.dumps(configuration(plan), indent=2) + "\n"
+            # DeepSpeed clips within the backward pass, so it never hears of the script's own call.
+            if survey.facts.clips_at is None:
+                note = "In a loop of your own with an Accelerator, DeepSpeed clips gradients at 1.0."
+                plan = plan.adding(notes=[note])
+            else:
+                written["gradient_clipping"] = survey.facts.clips_at
+    text = json.dumps(written, indent=2) + "\n"
     return plan.adding(generated={CONFIGURATION: text}, options=options, environment=environment)
 
 

@@ -4,15 +4,17 @@ import venv
 import pytest
 
 from sm_launch import JobError
-from sm_launch.analysis.facts import ScriptFacts
+from sm_launch.analysis.facts import ScriptFacts, read_script
+from sm_launch.analysis.program import read_program
 from sm_launch.backends import local
 from sm_launch.checks.review import refuse_errors
 from sm_launch.entry_points import reasons
+from sm_launch.entry_points.zero import changes
 from sm_launch.resolve import resolve
 from sm_launch.spec import make_spec
 from sm_launch.steps import zero
 from sm_launch.survey import Survey
-from tests.support import ROLE
+from tests.support import ROLE, write
 
 PARSES = ScriptFacts(uses_transformers=True, uses_accelerate=True, parses_training_arguments=True)
 BUILDS = ScriptFacts(uses_transformers=True, uses_accelerate=True)
@@ -49,6 +51,35 @@ def test_a_script_that_makes_its_own_gets_variables():
     made = plan({"facts": BUILDS, "has_requirements": True}, script="t.py", zero=2, **CLOUD)
     assert made.arguments == []
     assert made.environment["ACCELERATE_DEEPSPEED_CONFIG_FILE"] in made.generated
+
+
+@pytest.mark.parametrize(
+    ("step", "norm"),
+    [
+        ("pass", 0),
+        ("accelerator.clip_grad_norm_(weights, 0.25)", 0.25),
+        ("accelerator.clip_grad_norm_(weights, max_norm=5)", 5),
+        ("accelerator.clip_grad_norm_(weights, args.clip)", "auto"),
+        ("import transformers; transformers.TrainingArguments('out')", "auto"),
+    ],
+)
+def test_a_loop_of_its_own_is_clipped_as_it_says(tmp_path, step, norm):
+    script = write(tmp_path / "t.py", f"import accelerate\naccelerator = accelerate.Accelerator()\n{step}\n")
+    made = plan({"facts": read_script(read_program(script, tmp_path))}, script="t.py", zero=2)
+    assert json.loads(made.generated[zero.CONFIGURATION])["gradient_clipping"] == norm
+
+
+def test_weights_that_are_in_shards_are_not_saved_empty(tmp_path, monkeypatch):
+    import safetensors.torch
+    import torch
+
+    monkeypatch.setenv(zero.VARIABLE, "deepspeed.json")
+    monkeypatch.setattr(safetensors.torch, "save_file", safetensors.torch.save_file)
+    changes()["safetensors.torch"](safetensors.torch)
+    safetensors.torch.save_file({"bias": torch.ones(2)}, tmp_path / "whole")
+    with pytest.raises(RuntimeError, match="1 weights would be saved empty, such as weight"):
+        safetensors.torch.save_file({"bias": torch.ones(2), "weight": torch.empty(0)}, tmp_path / "empty")
+    assert [path.name for path in tmp_path.iterdir()] == ["whole"]
 
 
 @pytest.mark.parametrize(
