@@ -61,7 +61,10 @@ def collect(plan: Plan) -> Bundle:
     needed = [*sources, *package] if plan.handlers else _needed_by_requirements(sources)
     serving = {name: name for name in [*needed, *launchers]}
     if not plan.handlers:
-        serving[_HANDLERS] = f"{PACKAGE}/{_HANDLERS}"
+        ours = (name.removeprefix(f"{PACKAGE}/") for name in package)
+        serving.update(
+            (name, f"{PACKAGE}/{name}") for name in ours if name.startswith((_HANDLERS, "default_handlers/"))
+        )
     elif plan.handlers != _HANDLERS:
         serving[_HANDLERS] = f"{OURS}/forwarder.py"
         bundle[serving[_HANDLERS]] = _FORWARDER.format(path=plan.handlers).encode()

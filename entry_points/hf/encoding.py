@@ -9,12 +9,13 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from sm_launch.entry_points import inference
 from sm_launch.entry_points.data.examples import Example
+from sm_launch.entry_points.default_handlers.sentences import windows
+from sm_launch.entry_points.default_handlers.tokens import QUIET, STRETCH, Token, shortened, special_tokens, tokenise
+from sm_launch.entry_points.default_handlers.training import Training
 from sm_launch.entry_points.hf import words
 from sm_launch.entry_points.hf.batches import IGNORED
 from sm_launch.entry_points.hf.errors import UsageError
-from sm_launch.entry_points.inference import QUIET, STRETCH, Token
 
 
 class Encoded(NamedTuple):
@@ -43,12 +44,12 @@ class Encoder:
         """With `first_split`, a sentence's first window is what a checkpoint without a record was trained on."""
         self.tokenizer, self.max_length, self.pools_last = tokenizer, max_length, pools_last
         self.first_split = first_split
-        self.stride = 0 if first_split else inference.Training().stride
+        self.stride = 0 if first_split else Training().stride
         # Labels are numbered as they are met, since their final order is known only when all have been read.
         self.met: dict[str, int] = {}
         self.unseen_words = 0
         self.telling_words: Counter[str] = Counter()
-        self.opening, self.closing = inference.special_tokens(tokenizer)
+        self.opening, self.closing = special_tokens(tokenizer)
         self._enough = min(max_length + 1, sys.maxsize)
 
     def __call__(self, texts: Sequence[str], **keywords: bool) -> Any:
@@ -59,7 +60,7 @@ class Encoder:
     def tokens(self, texts: Sequence[str]) -> list[Iterator[Token]]:
         """Without the special tokens. No more of a long text is tokenised than is read."""
         self._require_offsets()
-        return inference.tokenise(self.tokenizer, texts)
+        return tokenise(self.tokenizer, texts)
 
     def first_tokens(self, texts: Sequence[str]) -> list[list[Token]]:
         """At most one more than `max_length` of each text, which shows that it does not fit."""
@@ -76,7 +77,7 @@ class Encoder:
     def _ids_of_long(self, text: str) -> Iterable[int]:
         if self.tokenizer.is_fast:
             return (token for token, _, _ in self.tokens([text])[0])
-        beginning = inference.shortened(self.tokenizer, text, self._enough)
+        beginning = shortened(self.tokenizer, text, self._enough)
         return self([beginning], add_special_tokens=False)["input_ids"][0]
 
     def _require_offsets(self) -> None:
@@ -152,7 +153,7 @@ def token_classification(encoder: Encoder, examples: Sequence[Example]) -> Itera
     for (sentence, tags), tokens in zip(sentences, encoder.tokens([" ".join(sentence) for sentence, _ in sentences])):
         encoder.telling_words.update(words.telling(sentence))
         parts, is_read = [], bytearray(len(sentence))
-        for window in inference.windows(sentence, tokens, room, encoder.stride):
+        for window in windows(sentence, tokens, room, encoder.stride):
             ids = [*opening, *window.ids, *closing]
             labels = [IGNORED] * len(ids)
             for position, word in window.words:

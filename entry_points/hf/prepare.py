@@ -13,10 +13,11 @@ from typing import Any, Iterable, Iterator
 import numpy as np
 import transformers
 
-from sm_launch.entry_points import data, inference
+from sm_launch.entry_points import data, default_handlers
 from sm_launch.entry_points.data.examples import Columns, Example, Reader
 from sm_launch.entry_points.data.files import holds_split
 from sm_launch.entry_points.data.labels import label_names
+from sm_launch.entry_points.default_handlers.training import Training
 from sm_launch.entry_points.hf import cache, chat, corpus, encoding, holdout, words
 from sm_launch.entry_points.hf.batches import Examples
 from sm_launch.entry_points.hf.corpus import Corpus, LabelledExamples
@@ -33,8 +34,11 @@ from sm_launch.entry_points.hf.tasks import Task
 _CHUNK_EXAMPLES, _CHUNK_CHARACTERS = 1000, 500_000
 _SUMMARY = "summary.json"
 # A change to any of these may change the tokens.
-_CODE = [file for folder in (Path(data.__file__).parent, Path(__file__).parent) for file in sorted(folder.glob("*.py"))]
-_CODE.append(Path(inference.__file__))
+_CODE = [
+    file
+    for each in (data.__file__, default_handlers.__file__, __file__)
+    for file in sorted(Path(each).parent.glob("*.py"))
+]
 
 
 @dataclasses.dataclass
@@ -60,7 +64,7 @@ class Prepared:
     # The files that were read for "train" and, unless it is held out, for "validation".
     files: dict[str, list[Path]]
     # What an endpoint has to know, to read text as these examples were read.
-    training: inference.Training
+    training: Training
     # The validation sentences that are scored from more than one row's tags.
     pieced: list[Sentence]
     # Runs that share it were scored on the same examples, whatever their tokenizers.
@@ -155,7 +159,7 @@ def prepare(
             )
         return labelled(tokens, summary)
 
-    training, pieced = inference.Training(task.name, length), []
+    training, pieced = Training(task.name, length), []
     if task.name == "sft":
         training = training._replace(longest_answer=int(max(train.counts.max(), validation.counts.max())))
     if task.head == "token":

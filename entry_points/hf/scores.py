@@ -6,7 +6,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from sm_launch.entry_points.inference import entities
+from sm_launch.entry_points.default_handlers.sentences import entities
 
 
 class Sentence(NamedTuple):

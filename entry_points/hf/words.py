@@ -6,7 +6,14 @@ import re
 from collections import Counter
 from typing import Iterable, Mapping, Sequence
 
-from sm_launch.entry_points.inference import IDEOGRAPH, LEADING, LONGEST_MARK, TRAILING, Splitter, tag_parts
+from sm_launch.entry_points.default_handlers.sentences import (
+    IDEOGRAPH,
+    LEADING,
+    LONGEST_MARK,
+    TRAILING,
+    Splitter,
+    tag_parts,
+)
 
 _MARK = re.compile(rf"[^\w\s]{{1,{LONGEST_MARK}}}")
 _CLITIC = re.compile(r"['\u2019][^\W\d]{1,2}")

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from sm_launch.entry_points import inference
+from sm_launch.entry_points.default_handlers.request import BadRequest
 from tests.entry_points.hf.served import client
 from tests.support import ENTRY_POINTS, write
 from tests.tiny_model import MAX_LENGTH, VOCABULARY, make_family_model, make_tiny_model
@@ -56,7 +57,7 @@ def test_another_scripts_tagger_gets_words_as_conll_has_them(tmp_path):
     ask = serve(tmp_path, always_last(transformers.DistilBertForTokenClassification, ["O", "B-pet"]))
     words = ["KX-204", ",", "(", "U.S.", ")", "Rome", "'s", "12.50", ".", "\u5317", "\u4eac"]
     assert [row["word"] for row in ask("KX-204, (U.S.) Rome's 12.50. \u5317\u4eac")] == words
-    with pytest.raises(inference.BadRequest, match="Send it in parts") as refused:
+    with pytest.raises(BadRequest, match="Send it in parts") as refused:
         ask("a " * 3_000_000)
     assert refused.value.status_code == 413
 
@@ -96,7 +97,7 @@ def test_a_chats_calls_reach_the_template_in_the_form_that_it_takes(tmp_path):
     model = inference.model_fn(str(make_family_model(tmp_path, "gpt2", "AutoModelForCausalLM")))
     forms = itertools.product(["", " | tojson", " + ''"], [{"town": "Oslo"}, '{"town":"Oslo"}'])
     assert {prompt(*form) for form in forms} == {'{"town": "Oslo"}'}
-    with pytest.raises(inference.BadRequest, match="no place for tools"):
+    with pytest.raises(BadRequest, match="no place for tools"):
         prompt("", {}, tools=[{"name": "rain"}])
 
 
@@ -152,7 +153,7 @@ def test_a_bad_request_has_a_status_and_a_cause(tmp_path):
         ({"inputs": "[MASK]", "paramters": {}}, '"paramters". Did you mean "parameters"'),
         ({"inputs": "[MASK]", "top_k": 1}, '"top_k" beside "inputs"'),
     ]:
-        with pytest.raises(inference.BadRequest, match=cause) as refused:
+        with pytest.raises(BadRequest, match=cause) as refused:
             inference.predict_fn(inference.input_fn(json.dumps(body), "application/json"), model)
         assert refused.value.status_code == 400
 

@@ -26,6 +26,10 @@ def pack(path, files):
 
 def archive_with(handlers=MODEL_FN, **more):
     launcher = (ENTRY_POINTS / "ddp_launcher.py").read_text()
+    if handlers == OURS:
+        more.update(
+            {f"code/default_handlers/{p.name}": p.read_text() for p in ENTRY_POINTS.glob("default_handlers/*.py")}
+        )
     return {"weights.bin": "w", "code/ddp_launcher.py": launcher, "code/inference.py": handlers, **more}
 
 

@@ -5,8 +5,8 @@ import random
 import pytest
 import transformers
 
-from sm_launch.entry_points import inference
 from sm_launch.entry_points.data.examples import Example
+from sm_launch.entry_points.default_handlers.tokens import STRETCH, shortened
 from sm_launch.entry_points.hf import encoding
 from sm_launch.entry_points.hf.tasks import TASKS
 from tests.entry_points.hf.served import client
@@ -14,7 +14,7 @@ from tests.tiny_model import WORDS
 
 _DRAW = random.Random(0)
 PIECES = [*WORDS, "KX-204", "café", "北京", "🙂", "\n", "  ", "12.50", "<mask>", "[SEP]", "z" * 150]
-LONG = inference.STRETCH * 2 + 100
+LONG = STRETCH * 2 + 100
 TEXTS = {
     "prose": "".join(_DRAW.choice(PIECES) + _DRAW.choice(["", " "]) for _ in range(4000)),
     "one word": "the" * LONG + " cat",
@@ -37,7 +37,7 @@ def test_the_kept_tokens_are_those_of_the_whole_text(tokenizer, name):
     assert encoder.first_ids([text], special=False) == [whole.input_ids[:51]]
     cut = tokenizer(text, truncation=True, max_length=50).input_ids
     assert next(encoding.mlm(encoder, [Example("", text)])).ids == cut
-    assert tokenizer(inference.shortened(tokenizer, text, 50), truncation=True, max_length=50).input_ids == cut
+    assert tokenizer(shortened(tokenizer, text, 50), truncation=True, max_length=50).input_ids == cut
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_a_sentence_of_any_length_is_tokenised_in_stretches_and_each_word_tagged
     words = tuple(TEXTS["prose"].split())
     encoder, tags = encoding.Encoder(tokenizer, 32), tuple(map(str, range(len(words))))
     (encoded,) = encoding.token_classification(encoder, [Example("", words=words, tags=tags)])
-    assert max(tokenised) < inference.STRETCH * 1.5 < len(TEXTS["prose"])
+    assert max(tokenised) < STRETCH * 1.5 < len(TEXTS["prose"])
     assert max(len(part.ids) for part in encoded.parts) == 32
     assert [label for part in encoded.parts for label in part.labels if label >= 0] == list(range(len(words)))
 

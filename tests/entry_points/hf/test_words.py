@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sm_launch.entry_points.default_handlers.sentences import entities
 from sm_launch.entry_points.hf import words
 from sm_launch.entry_points.hf.scores import Scores, Sentence
-from sm_launch.entry_points.inference import entities
 
 
 def split(text, train, validation=()):
