@@ -13,7 +13,8 @@ _TEXT = (".json", ".jsonl", ".txt", ".md", ".log", ".csv", ".yaml", ".yml", ".ji
 _BESIDE = re.compile(
     r"\..*|events\.out\..*|sm-launch-.*|.*\.(md|log|jinja|png|tmp|index\.json)|training_args\.bin"
     r"|(tokenizer|spiece|sentencepiece|spm).*|(optimizer|scheduler|scaler|rng_state).*\.(pt|pth|bin)"
-    r"|.*(config|token|vocab|merges|args|hparams|hyperparam|label|metric|result|history|train).*\.(json|txt|csv|ya?ml)"
+    r"|.*(config|token|vocab|merges|args|hparams|hyperparam|label|metric|result|history|trainer|training)"
+    r".*\.(json|txt|csv|ya?ml)"
 )
 _CONFIGS = ("config.json", "adapter_config.json")
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.(safetensors|bin)")

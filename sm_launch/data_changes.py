@@ -31,6 +31,7 @@ _STORED = ".fingerprints.json"
 
 
 def take(plan: Plan, ask_aws: bool = True) -> Channels:
+    ask_aws = ask_aws and plan.backend == "sagemaker"
     places = {name: place for name, place in plan.channels.items() if ask_aws or not _is_in_s3(place)}
     found = {name: _in_s3(plan, place) if _is_in_s3(place) else _on_disk(plan, place) for name, place in places.items()}
     return {name: prints for name, prints in found.items() if prints is not None}
@@ -66,9 +67,28 @@ def differences(plan: Plan, before: Channels, now: Channels) -> list[str]:
     ]
 
 
-def since_start(record: Record, now: Channels) -> list[str]:
-    """How the data differs from what the run started with."""
-    return differences(record.plan, remembered(record) or {}, _without_jobs_own(record, now))
+def since_start(record: Record, now: Channels, until: float | None = None) -> list[str]:
+    """How the data differs from what the run started with. ``until`` is when it, or the last of its sweep, ended."""
+    before = remembered(record) or {}
+    if until is None:
+        until = record.log.stat().st_mtime if record.log.exists() else 0.0
+    began = datetime.fromisoformat(record.run.created).timestamp() if record.run.created else until
+    return differences(record.plan, before, without_caches(record.plan, before, now, began, until))
+
+
+def without_caches(plan: Plan, before: Channels, now: Channels, began: float, ended: float) -> Channels:
+    """On Slurm a script works in the user's own folder, and what appeared there while it ran is taken for its own."""
+    if not plan.slurm or plan.task:
+        return now
+
+    def is_cache(channel: str, name: str) -> bool:
+        path = Path(plan.channels[channel], name)
+        return name not in before.get(channel, {}) and path.is_file() and began <= path.stat().st_ctime <= ended
+
+    return {
+        channel: {name: each for name, each in prints.items() if not is_cache(channel, name)}
+        for channel, prints in now.items()
+    }
 
 
 def allow(record: Record, is_allowed: bool) -> None:
@@ -155,23 +175,6 @@ def _has_checkpoints(record: Record) -> bool:
     )
     unfinished = tuple(f"{folder}/" for folder in begun - sealed)
     return any(not (name.startswith(unfinished) or name.endswith((".begun", ".log"))) for name in names)
-
-
-def _without_jobs_own(record: Record, now: Channels) -> Channels:
-    """On Slurm a script works in the user's own folder, and what appeared there while it ran is its cache."""
-    if not record.plan.slurm or record.plan.task or not (record.run.created and record.log.exists()):
-        return now
-    began, ended = datetime.fromisoformat(record.run.created).timestamp(), record.log.stat().st_mtime
-    before = remembered(record) or {}
-
-    def is_own(channel: str, name: str) -> bool:
-        path = Path(record.plan.channels[channel], name)
-        return name not in before.get(channel, {}) and path.is_file() and began <= path.stat().st_ctime <= ended
-
-    return {
-        channel: {name: each for name, each in prints.items() if not is_own(channel, name)}
-        for channel, prints in now.items()
-    }
 
 
 def _without_companions(plan: Plan, prints: Fingerprints) -> Fingerprints:

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Callable, Iterable
 
+from sm_launch.entry_points import fingerprints
 from sm_launch.entry_points.hf.errors import UsageError
 
 _KEPT_SECONDS = 7 * 24 * 3600
@@ -19,13 +20,8 @@ _USED = "used"
 
 def fingerprint(settings: Iterable[object], files: Iterable[Path]) -> str:
     """By content, since each run gets a new copy of its data."""
-    digest = hashlib.sha256(repr(list(settings)).encode())
-    for file in files:
-        digest.update(repr((file.name, file.stat().st_size)).encode())
-        with file.open("rb") as content:
-            while block := content.read(1 << 20):
-                digest.update(block)
-    return digest.hexdigest()[:32]
+    contents = [(file.name, fingerprints.of_whole(file)) for file in files]
+    return hashlib.sha256(repr([*settings, *contents]).encode()).hexdigest()[:32]
 
 
 def entry(cache: Path, key: str, write: Callable[[Path], None]) -> tuple[Path, bool]:

@@ -20,6 +20,8 @@ from sm_launch.entry_points.hf.requirements import OLDEST, release
 if __name__ == "__main__":
     memory.ask_for_huge_pages()
     gc.disable()  # the imports make no garbage, and searching for it would take a third of their time
+    # The Trainer imports it, and pandas with it, wherever it finds it. We read our data ourselves.
+    sys.modules.setdefault("datasets", None)  # type: ignore[arg-type]
     if not os.environ.get(zero.VARIABLE):
         # Accelerate and Transformers import it wherever they find it, which takes seconds and prints.
         sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]

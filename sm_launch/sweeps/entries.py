@@ -106,7 +106,7 @@ def lay_out(
         entry.cap = spec.budget if is_paid and "budget" in point.values else None
         try:
             # Most rows share their data, which is then read once.
-            if (places := _digest(job.plan.channels)) not in data:
+            if (places := _digest([job.plan.channels, job.plan.task, job.plan.backend])) not in data:
                 data[places] = data_changes.take(job.plan, ask_aws=purpose != "dry-run")
             entry.data, entry.row.source = data[places], source.take(job.contents, job.plan)
         except JobError as error:
@@ -114,7 +114,7 @@ def lay_out(
             continue
         entry.row.job, entry.row.code = _job_digest(spec, job), _code_digest(job)
         if tried:
-            warnings += _take_up(entry, tried[-1], job.plan, sweep.name, purpose)
+            warnings += _take_up(entry, tried[-1], job.plan, sweep, purpose)
         entry.spec = _for_run(spec, entry.row.run, entry.cap)
         try:
             if not entry.record:
@@ -141,26 +141,26 @@ def _code_digest(job: Job) -> str:
     )
 
 
-def _take_up(entry: Entry, old: Row, plan: Plan, sweep: str, purpose: Purpose) -> list[Finding]:
+def _take_up(entry: Entry, old: Row, plan: Plan, sweep: Sweep, purpose: Purpose) -> list[Finding]:
     """Keep the row's earlier run if nothing has changed. Otherwise one that failed is replaced."""
     record = runs.load(old.run) if purpose == "dry-run" else life.current(old.run)
     before, row = dataclasses.replace(entry, record=record), entry.row
-    what, files = _what_changed(entry, old, plan, record)
+    what, files = _what_changed(entry, old, plan, record, sweep)
     if not what:
         row.run, row.code, row.source, entry.record = old.run, old.code, old.source, record
         if entry.data and data_changes.remembered(record) is None:
-            message = f"some runs of {sweep} did not record their data, so it is taken to be the same."
+            message = f"some runs of {sweep.name} did not record their data, so it is taken to be the same."
             return [Finding("warning", message, "If it has changed, give another --name.")]
         return []
     which = f": {fingerprints.told(files)}" if files else ""
     if before.is_done or before.is_running:
-        message = f"the {what} has changed since the sweep {sweep} started its run {old.run}{which}."
+        message = f"the {what} has changed since the sweep {sweep.name} started its run {old.run}{which}."
         raise refusal(message, f"Give another --name for a new sweep, or put the {what} back as it was.")
     message = f"the {what} has changed, so a new run replaces {old.run}{which}."
     return [Finding("warning", message, "It starts from the beginning, without that run's checkpoints.")]
 
 
-def _what_changed(entry: Entry, old: Row, plan: Plan, record: Record) -> tuple[str | None, list[str]]:
+def _what_changed(entry: Entry, old: Row, plan: Plan, record: Record, sweep: Sweep) -> tuple[str | None, list[str]]:
     """The job, the code, the data or nothing, and a phrase for each file that is known to differ."""
     row = entry.row
     if old.job != row.job:
@@ -169,7 +169,7 @@ def _what_changed(entry: Entry, old: Row, plan: Plan, record: Record) -> tuple[s
         return "code", []
     if old.source is not None and (files := source.differences(plan, old.source, row.source or {})):
         return "code", files
-    files = data_changes.since_start(record, entry.data)
+    files = data_changes.since_start(record, entry.data, sweep.last_logged if plan.slurm else None)
     return "data" if files else None, files
 
 

@@ -47,6 +47,12 @@ class Sweep(BaseModel):
     def started(self) -> list[Row]:
         return [row for row in (*self.earlier, *self.rows) if row.has_run]
 
+    @property
+    def last_logged(self) -> float:
+        """When one of its runs on this machine or on Slurm last wrote to its log."""
+        logs = (runs.run_folder(row.run) / runs.LOG for row in self.started)
+        return max((log.stat().st_mtime for log in logs if log.exists()), default=0.0)
+
     def save(self) -> None:
         write_atomically(_path(self.name), self.model_dump_json(indent=1))
 

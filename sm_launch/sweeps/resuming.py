@@ -27,7 +27,7 @@ def _refuse_other_data(stored: Record, sweep: Sweep) -> None:
     """Even without a checkpoint, the run would be ranked beside those that had the old data."""
     if stored.run.status == "Completed" or all(row.run == stored.run.name for row in sweep.rows):
         return
-    if changes := data_changes.since_start(stored, data_changes.for_next_job(stored)):
+    if changes := data_changes.since_start(stored, data_changes.for_next_job(stored), sweep.last_logged):
         message = f"the data has changed since the sweep {sweep.name} began: {fingerprints.told(changes)}."
         raise refusal(message, "Put it back as it was, or run the sweep again under another --name.")
 

@@ -110,7 +110,8 @@ class Runner:
             prepared = api.prepare(entry.spec.model_copy(update={"budget": limit}), quiet(), "start")
         plan = prepared.plan
         changes = source.differences(plan, entry.row.source or {}, source.take(prepared.contents, plan))
-        changes += data_changes.differences(plan, entry.data, data_changes.take(plan))
+        data = data_changes.without_caches(plan, entry.data, data_changes.take(plan), 0, time.time())
+        changes += data_changes.differences(plan, entry.data, data)
         if changes:
             message = f"it would not compare with the sweep's other runs, since {fingerprints.told(changes)}."
             raise refusal(message, "Put that back and run the sweep again, or give another --name.")

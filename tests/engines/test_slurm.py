@@ -289,3 +289,21 @@ def test_in_a_container_the_job_finds_what_is_mounted(tmp_path, monkeypatch):
     ]
     assert len({step["flags"]["--container-name"] for step in (made, installed, trained)}) == 1
     assert installed["command"][-2:] == ["-r", "requirements.txt"]
+
+
+def test_resume_refuses_edited_data_and_not_the_scripts_own_cache(tmp_path):
+    source = """
+    import os, pathlib
+    state = pathlib.Path(os.environ["SM_LAUNCH_CHECKPOINT_DIR"], "state")
+    pathlib.Path(os.environ["SM_CHANNEL_TRAIN"], "cache").write_text("tokens")
+    if not state.exists():
+        state.write_text("1")
+        raise SystemExit(3)
+    """
+    script, rows = write(tmp_path / "src" / "train.py", source), write(tmp_path / "data" / "rows.csv", "a,card")
+    run_json("train", script, "--backend", "slurm", "--data", rows.parent, "--name", "edited", status=1)
+    rows.write_text("a,ship")
+    (finding,) = run_json("resume", "edited", status=2)["findings"]
+    assert finding["message"].endswith(f"other data: {rows} has changed.")
+    rows.write_text("a,card")
+    assert run_json("resume", "edited")["status"] == "Completed"

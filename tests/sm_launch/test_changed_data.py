@@ -154,7 +154,7 @@ CUT = "PK\x03\x04 and then the disk was full"
         ("Failed", {"model.pt": CUT}, "model.pt is cut short"),
         ("Completed", {"model.pt": CUT}, "model.pt is cut short"),
         ("Failed", {"last.pt": CUT, "best.pt": "whole"}, None),
-        ("Stopped", {"booster.json": "{}"}, None),
+        ("Stopped", {"trained_booster.json": "{}"}, None),
         ("Failed", {"config.json": CONFIG, "net.onnx": "x"}, None),
         ("Completed", {"vocab.txt": "a tokenizer is all that it trains"}, None),
     ],
