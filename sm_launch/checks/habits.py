@@ -67,7 +67,7 @@ def findings(job: Job) -> Iterator[Finding]:
 def _distribution(plan: Plan, program: Program) -> Iterator[Finding]:
     """Several workers that the job asks for, and that the script cannot use as one group."""
     script, workers = read_processes(program, plan.options), plan.nodes * plan.workers
-    is_alone = not script.joins and not script.spawns
+    is_alone = not (script.joins or script.spawns or script.reads_rank)
     if plan.workers > 1 and (script.spawns or script.spreads) and not (plan.launcher == "smtc" and script.has_mp_fn):
         does = "start workers of its own" if script.spawns else "spread its model over all of them"
         message = f"{plan.script} is started once a GPU, as the job asks, and each would {does}"

@@ -39,5 +39,8 @@ def _one_process(plan: Plan, spec: JobSpec, script: Processes) -> OneProcess | N
         has_rank = script.needs_rank or (script.joins and plan.nodes > 1)
         return OneProcess(cause="spreads", reason=reason, has_rank=has_rank)
     if not script.joins:
-        return OneProcess(cause="no-group", reason="it never joins a process group")
+        return OneProcess(cause="no-group", reason="it never joins a process group", has_rank=script.reads_rank)
+    if script.pins:
+        reason = f"it names its own rank or GPU, which all workers would share ({script.pins})"
+        return OneProcess(cause="pinned", reason=reason, has_rank=script.needs_rank or plan.nodes > 1)
     return None

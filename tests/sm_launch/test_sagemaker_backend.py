@@ -74,7 +74,7 @@ def test_a_dry_run_needs_no_credentials_and_no_region(tmp_path, monkeypatch):
     words = ["--instance", "p4d.24xlarge", "--nodes", 2, "--backend", "sagemaker", "--env", "HF_TOKEN=hf_abc"]
     shown = run_json(
         "train",
-        write(tmp_path / "a.py", "import os\nos.environ['RANK']"),
+        write(tmp_path / "a.py", "import torch.distributed as dist\ndist.init_process_group()"),
         *words,
         "--hp",
         "x=a b",

@@ -29,6 +29,8 @@ FILES = {
     "loading.py": "def load(name, where='balanced'):\n  return Model.from_pretrained(name, device_map=where)\n",
     "demo.py": "def build(): pass\nif __name__ == '__main__':\n  Model.from_pretrained('x', device_map='auto')\n",
     "run.sh": "set -e\nNCCL_DEBUG=INFO torchrun \\\n  --nproc_per_node 4 inner.py\n",
+    "model.yaml": "model:\n  device_map: auto\n",
+    "plain.yaml": "# device_map: auto\ndevice_map: null\n",
     "broken.py": "def f(:",
 }
 
@@ -43,6 +45,20 @@ SCRIPTS = [
     ("import some_metrics\nsubprocess.run(['pip', 'install', 'deepspeed'])\n" + LOOP, "no-group"),
     ("import numpy\nnumpy.random.default_rng().spawn(2)\nmp.get_context('spawn').Process()\n" + LOOP, "no-group"),
     (OPTIONS + "if args.spawn:\n  dist.init_process_group()\n" + LOOP, "no-group"),
+    ("import pytorch_lightning as pl\npl.seed_everything(1)\n" + LOOP, "no-group"),
+    ("from trl import clone_chat_template\nclone_chat_template()\n" + LOOP, "no-group"),
+    ("import keras\nkeras.Sequential().fit()", "no-group"),
+
+    (OPTIONS + WORKER + "mp.spawn(work) if args.spawn else work(0)", "pinned"),
+    ("dist.init_process_group('nccl', rank=hosts.index(os.environ['SM_CURRENT_HOST']))\n" + LOOP, "pinned"),
+    ("load(device_map={'': 0})\n" + TRAINER, "pinned"),
+    ("os.environ['CUDA_VISIBLE_DEVICES'] = '0'\n" + TRAINER, "pinned"),
+    ("import lightning\nlightning.Trainer(devices=1)", "pinned"),
+    ("import lightning\nlightning.Trainer(devices=4)", None),
+    ("os.environ['CUDA_VISIBLE_DEVICES'] = '0,1,2,3'\n" + TRAINER, None),
+    ("dist.init_process_group('nccl', rank=int(os.environ['RANK']))\n" + LOOP, None),
+    ("dist.init_process_group('nccl', rank=args.local_rank)\n" + LOOP, None),
+    ("argparse.ArgumentParser().add_argument('--rank', default=-1)\ndist.init_process_group(rank=args.rank)", None),
 
     ("dist.init_process_group()\n" + LOOP, None),
     (TRAINER, None),
@@ -57,8 +73,7 @@ SCRIPTS = [
     ("import our_framework\nour_framework.init_distributed()\n" + LOOP, None),
     ("subprocess.run([sys.executable, 'inner.py'])", None),
     ("import broken\n" + LOOP, None),
-    ("shard = rows[int(os.environ['RANK'])::int(os.environ['WORLD_SIZE'])]\n" + LOOP, None),
-    ("argparse.ArgumentParser().add_argument('--local_rank')\n" + LOOP, None),
+    ("import our_framework\nour_framework.wrap(model, os.environ['RANK'])\n" + LOOP, None),
     ("from sm_launch import Checkpoints\nCheckpoints()", None),
 
     (AUTO + TRAINER, "spreads"),
@@ -70,6 +85,8 @@ SCRIPTS = [
     ("from loading import load\nload('x')\n" + TRAINER, "spreads"),
     (OPTIONS + "load(device_map=args.placement)\n" + TRAINER, "spreads"),
     ("from torch import nn\nif torch.cuda.device_count() > 1:\n  model = nn.DataParallel(model)\n" + LOOP, "spreads"),
+    ("load(device_map=read('model.yaml')['device_map'])\n" + TRAINER, "spreads"),
+    ("load(device_map=read('plain.yaml')['device_map'])\n" + TRAINER, None),
     (OPTIONS + "load(device_map=args.device_map)\n" + TRAINER, None),
     ("load(device_map={'': local_rank})\n" + TRAINER, None),
     ("load(device_map='cuda')\n" + TRAINER, None),
@@ -93,7 +110,7 @@ SCRIPTS = [
     ("os.system(f'cd src && accelerate launch {script}')", "spawns"),
     ("os.system('bash ./run.sh')", "spawns"),
     ("import lightning\nlightning.Trainer(strategy='ddp_spawn')", "spawns"),
-    (OPTIONS + WORKER + "mp.spawn(work) if args.spawn else work(0)", None),
+    (WORKER + "mp.Pool(4).map(work, range(4))", "spawns"),
     (WORKER + "if 'RANK' in os.environ:\n  work(0)\nelse:\n  mp.spawn(work)", None),
     ("subprocess.run(['ls'])\nprint('torchrun --nproc_per_node 4 train.py')\n" + TRAINER, None),
 ]
@@ -123,6 +140,20 @@ def test_the_script_decides(job, script, cause):
     assert ("--nproc_per_node 4" in command) == (cause is None)
     assert ("torch.distributed.launch" in command) == (cause is None)
     assert not warnings_of(made)
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [
+        "print(os.environ.get('RANK'))",
+        "os.environ['LOCAL_RANK']",
+        "argparse.ArgumentParser().add_argument('--local_rank')",
+    ],
+)
+def test_reading_a_rank_is_not_joining_a_group(job, reading):
+    plan = job(f"{reading}\n{LOOP}", nodes=2).plan
+    assert plan.one_process.cause == "no-group"
+    assert "--node_rank 1 --nproc_per_node 1" in plan.commands()["algo-2"]
 
 
 def test_the_jobs_options_count(job):
