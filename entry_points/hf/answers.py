@@ -100,13 +100,14 @@ def refuse_dropped_parts(template: Template, messages: Sequence[Message], turn: 
                 raise Inexpressible(f"drops {part}", _REMOVE_OR_CHANGE)
 
 
-def shape(example: Example, turn: int) -> int:
-    """A hash of what decides the parts that a template drops up to this turn, so that one check serves many chats."""
-    messages = tuple(
-        (each["role"], bool(each["content"].strip()), len(each.get("tool_calls", ())), bool(_reply(each).reasoning))
-        for each in example.messages[: turn + 1]
-    )
-    return hash((messages, bool(example.tools), repr(example.template_options)))
+def shapes(example: Example) -> list[int]:
+    """For each turn, a hash of what decides the parts that a template drops up to it. One check serves many chats."""
+    found, shape = [], hash((bool(example.tools), repr(example.template_options)))
+    for each in example.messages:
+        parts = bool(each["content"].strip()), len(each.get("tool_calls", ())), bool(_reply(each).reasoning)
+        shape = hash((shape, each["role"], parts))
+        found.append(shape)
+    return found
 
 
 def with_arguments_as_text(message: Message) -> Message:
@@ -128,7 +129,7 @@ def shared_start(first: str, second: str) -> str:
 def _reply(message: Message) -> _Reply:
     bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
     reasoning = next((str(message[key]) for key in REASONING_KEYS if str(message.get(key) or "").strip()), "")
-    inline = _INLINE_THOUGHT.match(message["content"])
+    inline = _INLINE_THOUGHT.match(message["content"]) if "</think>" in message["content"] else None
     if reasoning or not inline:
         return _Reply(bare, reasoning, "")
     return _Reply({**bare, "content": message["content"][inline.end() :]}, inline[1].strip(), inline[0])

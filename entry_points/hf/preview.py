@@ -76,8 +76,7 @@ def _refuse_inexpressible(examples: Iterable[Example], encoder: Encoder) -> None
     """One chat of each shape is written, so that this takes little longer than reading the data."""
     chats, met = sft.Chats(encoder.tokenizer), set()
     for example in examples:
-        shape = answers.shape(example, len(example.messages))
-        if example.messages and shape not in met:
+        if example.messages and (shape := answers.shapes(example)[-1]) not in met:
             met.add(shape)
             chats.encode(encoder, example)
 
