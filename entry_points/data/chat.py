@@ -10,15 +10,10 @@ from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.notes import listed, shown
 from sm_launch.entry_points.data.tools import as_calls, as_tools
 from sm_launch.entry_points.data.values import as_list, as_structure, as_text
+from sm_launch.entry_points.default_handlers.chat import CALLING_ROLES, KEYS, ROLES, is_json_result
 
 Message = Dict[str, Any]
 
-_ROLES = {role: role for role in "system developer user assistant tool ipython".split()}
-_ROLES.update(human="user", gpt="assistant", bot="assistant", model="assistant", chatgpt="assistant")
-_ROLES.update(dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool"))
-# ShareGPT gives a call a turn of its own, with the call as its text.
-_CALLING_ROLES = ("function_call", "tool_call")
-_KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _BODIES = ("content", "tool_calls", "function_call", *REASONING_KEYS)
 # Other trainers' spellings of OpenAI's weight.
@@ -135,7 +130,7 @@ def _message(item: Any, where: str, tools: Sequence[dict[str, Any]]) -> Message:
     if isinstance(item, str) and item.startswith("{") and item.endswith("}"):
         item = as_structure(item, where, "message")
     pairs = item.items() if isinstance(item, dict) else ()
-    fields = {_KEYS.get(str(key).strip().lower(), str(key)): value for key, value in pairs}
+    fields = {KEYS.get(str(key).strip().lower(), str(key)): value for key, value in pairs}
     if "role" not in fields or not any(key in fields for key in _BODIES):
         raise DataError(
             f'{where} has {shown(item)} where a message is needed. Write each as {{"role": ..., "content": ...}}, '
@@ -144,15 +139,15 @@ def _message(item: Any, where: str, tools: Sequence[dict[str, Any]]) -> Message:
     # Parquet gives each message every key that any has, and templates test for a key's presence.
     message = {key: value for key, value in fields.items() if value is not None}
     role = str(fields["role"]).strip().lower().replace("-", "_")
-    if role in _CALLING_ROLES:
+    if role in CALLING_ROLES:
         role, message["tool_calls"] = "assistant", message.pop("content", None)
-    if role not in _ROLES:
+    if role not in ROLES:
         usual = listed(("system", "user", "assistant", "tool"))
         raise DataError(f"{where} has a message with the role {shown(fields['role'])}. Use one of {usual}.")
     content = message.get("content")
-    if _ROLES[role] == "tool" and _is_json_result(content):
+    if ROLES[role] == "tool" and is_json_result(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    message.update(role=_ROLES[role], content=_content(content, where))
+    message.update(role=ROLES[role], content=_content(content, where))
     listed_calls, lone_call = message.pop("tool_calls", None), message.pop("function_call", None)
     calls = as_calls(listed_calls, where, tools) or as_calls(lone_call, where, tools)
     if calls:
@@ -164,17 +159,6 @@ def _message(item: Any, where: str, tools: Sequence[dict[str, Any]]) -> Message:
             del message[key]
             message["weight"] = 0
     return message
-
-
-def _is_json_result(content: Any) -> bool:
-    """As opposed to a list of typed parts, which any message may have."""
-    if isinstance(content, list):
-        return not content or not all(isinstance(part, dict) and _is_part(part) for part in content)
-    return isinstance(content, dict)
-
-
-def _is_part(part: dict[str, Any]) -> bool:
-    return part.get("type") in ("text", "image", "image_url", "audio", "input_audio", "video")
 
 
 def _content(value: Any, where: str) -> str:

@@ -78,7 +78,7 @@ def _prompt(pipeline: Any, given: Any, parameters: dict[str, Any]) -> _Prompt:
         # Not the end token that some tokenizers add: in training, the answer follows the prompt at once.
         opening = special_tokens(tokenizer)[0] if parameters.get("add_special_tokens", True) else []
     else:
-        given = [as_message(message) for message in given]
+        given = [as_message(message, is_ours=bool(trained.task)) for message in given]
         text = chat_text(tokenizer, given, parameters)
     ids = opening + tokenizer(ending_of(tokenizer, text, context), add_special_tokens=False, **QUIET)["input_ids"]
     if not ids and tokenizer.bos_token_id is None:

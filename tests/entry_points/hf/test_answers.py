@@ -1,14 +1,19 @@
 """Which tokens sft learns from."""
 
 import itertools
+import json
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data.chat import as_chat
 from sm_launch.entry_points.data.examples import Example
+from sm_launch.entry_points.default_handlers.chat import as_message, chat_text
 from sm_launch.entry_points.hf import encoding, sft
 from sm_launch.entry_points.hf.batches import IGNORED
+from sm_launch.entry_points.hf.chat import Template, adopt_template
 from tests.entry_points.hf.running import write_records
 from tests.published_templates import make_chat_model, make_tokenizer
 
@@ -137,3 +142,81 @@ def test_a_base_model_learns_a_whole_call_and_stops_where_its_template_ends_a_tu
     wanted = '<think>\n\n</think>\n\n<tool_call>\n{"name": "rain", "arguments": {"in": "Oslo"}}\n</tool_call><|im_end|>'
     assert said == wanted
     assert "assistant\\n[[" + wanted.replace("\n", "\\n") + "]]" in run.outputs[0]
+
+
+def sentencepiece(template=None):
+    """Like Llama 2's tokenizer, it puts a space before a text and after each special token."""
+    letters = ["<unk>", "▁", "\n", *map(chr, range(33, 127)), "▁B"]
+    core = Tokenizer(models.BPE({letter: at for at, letter in enumerate(letters)}, [("▁", "B")], unk_token="<unk>"))
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    core.decoder = decoders.Replace("▁", " ")
+    core.add_special_tokens(["<s>", "</s>"])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+def test_sentencepiece_adds_no_space_of_its_own_to_an_answer():
+    for completion in ("Blue", " Blue", "\nBlue"):
+        assert learnt(sentencepiece(), Example("", "Sky?\n", completion=completion))[0] == [f"{completion}</s>"]
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    tokenizer = sentencepiece(template + "{{ 'assistant: ' if add_generation_prompt }}")
+    messages = ({"role": "user", "content": "Sky?"}, {"role": "assistant", "content": "Blue"})
+    assert learnt(tokenizer, Example("", messages=messages))[0] == ["Blue</s>"]
+
+
+def test_a_long_chat_is_tokenised_once_and_not_once_a_turn(monkeypatch):
+    def counting(self, texts, **keywords):
+        sizes.extend(map(len, texts))
+        return tokenise(self, texts, **keywords)
+
+    sizes, tokenise, tokenizer = [], encoding.Encoder.__call__, sentencepiece(OWN)
+    monkeypatch.setattr(encoding.Encoder, "__call__", counting)
+    messages = [{"role": role, "content": f"Be {turn}"} for turn in range(30) for role in ("user", "assistant")]
+    found, encoded = learnt(tokenizer, Example("", messages=tuple(messages)), 10_000)
+    text = tokenizer.apply_chat_template(messages, tokenize=False).rstrip()
+    assert found == [f"Be {turn}</s>" for turn in range(30)]
+    assert [*encoded.ids, encoded.labels[-1]] == tokenizer(text, add_special_tokens=False).input_ids
+    assert sum(sizes) < 2 * len(text)
+
+
+RAIN = {"name": "rain", "parameters": {"properties": {"town": {"type": "string"}}}}
+OSLO = '{"town": "Oslo"}'
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", None])
+@pytest.mark.parametrize(
+    ("turns", "tools"),
+    [
+        (
+            [
+                {"from": "Human", "value": "Rain?"},
+                {"from": "function_call", "value": f'{{"name": "rain", "arguments": {OSLO}}}'},
+                {"from": "observation", "value": "4 mm"},
+            ],
+            json.dumps([RAIN]),
+        ),
+        (
+            [
+                {"role": "user", "content": "Rain?"},
+                {"role": "assistant", "function_call": {"arguments": OSLO, "name": "rain"}},
+                {"role": "function", "name": "rain", "content": [{"mm": 4}]},
+            ],
+            [RAIN],
+        ),
+        (
+            [
+                {"role": "user", "content": "Rain?"},
+                {"role": "model", "tool_calls": [{"name": "rain", "args": {"town": "Oslo"}}]},
+                {"role": "tool", "content": {"mm": 4}},
+            ],
+            "[]",
+        ),
+    ],
+)
+def test_a_row_that_is_sent_as_the_file_has_it_gets_the_prompt_that_was_trained(template, turns, tools):
+    tokenizer = make_tokenizer(template)
+    adopt_template(tokenizer)
+    row = as_chat({"messages": [*turns, {"role": "assistant", "content": "Yes"}], "tools": tools}, "")
+    served = chat_text(tokenizer, [as_message(turn, is_ours=True) for turn in turns], {"tools": tools})
+    assert served == Template(tokenizer, row.tools).prompt(row.messages[:-1])
+    assert "Oslo" in served
+    assert "mm" in served
