@@ -30,10 +30,11 @@ _FIXES = {
     "other": "Save the data as text, CSV, JSON Lines, Parquet, Excel (.xlsx) or CoNLL.",
 }
 _SYSTEM_FILES = frozenset({"__macosx", "desktop.ini", "thumbs.db"})
-# What publishers, the datasets library, Spark and an open Excel leave beside the data.
+# What publishers, Kaggle, the datasets library, Spark and an open Excel leave beside the data.
 _COMPANION = re.compile(
     r"(readme|licen[cs]e|copying|citation|changelog)([.-]\w{2})?(\.(md|txt|rst|cff|pdf|html))?"
     r"|.*[-_](readme|licen[cs]e)\.(md|txt)|dataset_(infos?|dict)\.json|state\.json|_success|_(common_)?metadata|~\$.*"
+    r"|sample_?submission\.csv(\.zip)?"
 )
 
 

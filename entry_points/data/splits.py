@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import Sequence
@@ -15,7 +16,9 @@ _KEYWORDS = {
     "test": "test|testing|eval|evaluation|testb",
 }
 _PATTERNS = {split: re.compile(f"({keywords})(set|data)?") for split, keywords in _KEYWORDS.items()}
-_BETWEEN_WORDS = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])")
+_BETWEEN_WORDS = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+# Such a file is named for what it does, as train.py is.
+_PROGRAMS = (".py", ".ipynb", ".sh", ".r", ".yaml", ".yml")
 # A channel reads the first of these that has a file. None stands for the files that are named for no split.
 _PREFERRED = {"train": ("train", None), "validation": ("validation", "test", None, "train")}
 
@@ -26,9 +29,11 @@ def splits_named(name: str) -> list[str]:
 
 
 def by_split(folder: Path, files: Sequence[Path]) -> dict[str | None, list[Path]]:
+    names = {file: file.relative_to(folder).as_posix() for file in files}
+    title = _title([name for name in names.values() if splits_named(name) and not _is_program(name)])
     groups: dict[str | None, list[Path]] = {}
-    for file in files:
-        groups.setdefault(_split_of(folder, file), []).append(file)
+    for file, name in names.items():
+        groups.setdefault(_split_of(file, name[len(title) :] if name.startswith(title) else name), []).append(file)
     return groups
 
 
@@ -44,9 +49,23 @@ def split_for(channel: str, folder: Path, groups: dict[str | None, list[Path]]) 
     )
 
 
-def _split_of(folder: Path, file: Path) -> str | None:
+def _title(names: Sequence[str]) -> str:
+    """The start that the names of a data set's splits share, such as tweet_eval/, which says nothing of a split."""
+    start = os.path.commonprefix(list(names))
+    title = start[: max((gap.end() for gap in _BETWEEN_WORDS.finditer(start)), default=0)]
+    splits = {split for name in names for split in splits_named(name[len(title) :])}
+    return title if "train" in splits and len(splits) > 1 else ""
+
+
+def _is_program(name: str) -> bool:
+    return name.lower().endswith(_PROGRAMS)
+
+
+def _split_of(file: Path, name: str) -> str | None:
     """A subfolder's name counts before the file's, except that nothing named as held out is trained on."""
-    *folders, own = map(splits_named, file.relative_to(folder).parts)
+    *folders, own = map(splits_named, name.split("/"))
+    if _is_program(name):
+        own = []
     named = [splits[0] for splits in folders if len(splits) == 1]
     held_out = [split for split in named if split != "train"]
     if held_out:

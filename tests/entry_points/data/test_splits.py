@@ -33,6 +33,12 @@ def names_read(path, channel="train"):
         ("train_test_split/train.txt", "train_test_split/valid.txt", "train_test_split/test.txt"),
         ("contest.txt devices.txt", "valid.txt", "evaluation.txt"),
         ("train.txt", "", "test.txt"),
+        ("AGTrain.txt", "AGVal.txt", "AGTest.txt"),
+        ("SemEval2017-train.txt", "SemEval2017-dev.txt", "SemEval2017-test.txt eval.py"),
+        ("tweet_eval/train.txt", "tweet_eval/val.txt", "tweet_eval/test.txt"),
+        ("train.txt", "dev.txt", "train.py train_test_split.ipynb dev.yaml"),
+        ("model.py test_model.py train.py", "", ""),
+        ("reviews.txt", "", "test.txt sample_submission.csv"),
         ("latest.txt trains.txt value.txt", "", ""),
         ("valid.txt", "", ""),
     ],
@@ -60,7 +66,11 @@ def test_a_folder_given_for_validation_leaves_its_training_files(folder, names, 
 
 @pytest.mark.parametrize(
     ("names", "message"),
-    [("dev.txt test.txt", "has no train data"), ("train.txt train_val.txt", "both the train and the validation")],
+    [
+        ("dev.txt test.txt", "has no train data"),
+        ("test/train-0.txt test/train-1.txt", "has no train data"),
+        ("train.txt train_val.txt", "both the train and the validation"),
+    ],
 )
 def test_a_folder_with_no_clear_training_files_is_refused(folder, names, message):
     with pytest.raises(DataError, match=message):
