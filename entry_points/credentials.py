@@ -17,7 +17,7 @@ _IN_FOLDER = ("/.docker/config.json", "huggingface/token", "huggingface/stored_t
 _FILE = re.compile(
     r"\.env([._-].*)?|\.(envrc|flaskenv|renviron|secrets?|git-credentials|npmrc|pypirc|s3cfg|boto|dockercfg|my\.cnf"
     r"|mylogin\.cnf|htpasswd|passwd-s3fs|databrickscfg|comet\.config|terraformrc|(\w+[_-])?token|\w+_history)"
-    r"|[._]?netrc(\.(txt|bak|old))?|\.?pgpass(\.conf)?|kaggle( ?\(\d+\))?\.json|rclone\.conf|\.?credentials"
+    r"|[._]?netrc(\.(txt|bak|old))?|\.?pgpass(\.conf)?|kaggle( ?\(\d+\))?\.json|rclone\.conf|\.?credentials(\.txt)?"
     r"|id_(rsa|dsa|ecdsa|ed25519)([_-]\w+)?(\.(txt|bak|old))?|kubeconfig(\.ya?ml)?|client_secrets?(_.*)?\.json"
     r"|(application_default_)?credentials\.(json|ya?ml|ini|toml|db)|\.?secrets?\.(json|ya?ml|ini|toml)"
     r"|(?!.*trust).*\.(env|env\.(local|bak|old)|p12|pfx|jks|keystore|ppk|p8|pk8|kdbx|keytab|kubeconfig|tfstate)"
@@ -27,8 +27,9 @@ _NAMED_FOR_A_SPLIT = re.compile(r"(^|[\W_])(train(ing)?|val(id(ation)?)?|dev|eva
 _NAMED_AS_NOTES = re.compile(r"\.|(readme|notes?|todo|requirements|constraints|config|dockerfile|makefile)([\W_]|$)")
 
 _KEYS = (".pem", ".key", ".der")
-# The Trainer pickles its arguments, hub_token among them, beside each model that it saves.
-_BINARY = (*_KEYS, "training_args.bin")
+# The Trainer pickles its arguments, hub_token among them, beside each model that it saves. Vim's swap file holds
+# the text that is being edited.
+_BINARY = (*_KEYS, "training_args.bin", ".swp", ".swo")
 _TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".conll", ".conllu", ".bio", ".iob", ".iob2")
 _PROSE = (".txt", ".text", ".md", ".xml", ".html", "")
 _SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".cnf", ".properties", ".tfvars", ".sh", "")
@@ -54,6 +55,7 @@ _MARKS = [
     (PRIVATE_KEY, r"LS0tLS1CRUdJTiB(?:QUklWQVRF|SU0EgUFJJVkFUR|FQyBQUklWQVRF|PUEVOU1NIIFBSSVZBVEU)"),
     ("a password", r"://(?P<user>[^\s/:@\"']{0,99}):(?P<secret>[^\s/@\"']{1,999})@(?!sha256:|localhost|127\.)"),
     ("a password", r"machine\s+\S+\s+login\s+\S+\s+password\s+(?P<secret>\S+)"),
+    ("an Azure key", r"8Q~[\w.~-]{31,34}"),
     ("a token", r"Bearer (?P<secret>(?=[\w.+/=-]*\d)[\w.+/=-]{24,})"),
 ]
 _SETTING = re.compile(
@@ -64,7 +66,7 @@ _NAME_BEFORE = re.compile(r"[\w.-]*\Z")
 _LOGIN = re.compile(r"(?i)((db|database|pg|mysql|postgres|mongo|redis|admin|root|smtp|ftp)[_.-]?)?passw(or)?d")
 _ACCOUNT = re.compile(r"""(user(name)?|host|login|email|server)["']?\s*[:=]""")
 _LABEL = re.compile(r"[^\x00-@\[-^`{-\x7f]+[.:!?]?|[\d.-]+|[A-Z_-]+\d*")
-_WANDB_LOGIN = re.compile(r"wandb login +(?:--\S+ +)*[0-9a-f]{40}")
+_WANDB_KEY = re.compile(r"""wandb(?: login +(?:--\S+ +)*|(?:_api_key" value)?["']? *[:=] *["']?)[0-9a-f]{40}""")
 _PLACEHOLDER = re.compile(
     r"(?i)your|example|change.?me|placeholder|redacted|xxxx|\.\.\.|[<>{}]|^[$*\[]|^%\(?\w*\)?s$"
     r"|^(my_?)?(pass(word|wd)?|pwd?|secret|token)$"
@@ -223,6 +225,8 @@ def _settings_in(text: str, suffix: str, is_settings: bool) -> Iterator[tuple[in
         is_expression = suffix in _CODE and not match["quote"] and (suffix == ".py" or not is_random(value))
         if len(value) < 6 or is_expression or _is_placeholder(value) or (ids and ids.start() <= start < ids.end()):
             continue
+        if text.endswith(f"--secret {name}", 0, match.end(1)):
+            continue
         if name.lower() == "auth":
             is_found = is_dockers
         elif name.lower() == "key":
@@ -237,7 +241,7 @@ def _settings_in(text: str, suffix: str, is_settings: bool) -> Iterator[tuple[in
             is_found = (is_login or (is_settings and name.isupper())) and not is_sentence and is_secret(name, value)
         if is_found:
             yield start, end, "a key or password"
-    for match in _WANDB_LOGIN.finditer(text):
+    for match in _WANDB_KEY.finditer(lower):
         yield match.end() - 40, match.end(), "a W&B key"
 
 

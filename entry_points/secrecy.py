@@ -27,6 +27,8 @@ TOKENS = [
     ("an API key", r"sk-(?:(?:proj|ant|svcacct|or)-[\w-]{20,}|[A-Za-z0-9]{20,})"),
     ("an API key", r"sk_live_[A-Za-z0-9]{20,}"),
     ("an API key", r"gsk_[A-Za-z0-9]{40,}"),
+    ("an API key", r"r8_[A-Za-z0-9]{37}"),
+    ("a private key", r"AGE-SECRET-KEY-1[A-Z0-9]{58}"),
     ("an NVIDIA key", r"nvapi-[\w-]{40,}"),
     ("a Google key", r"AIza[\w-]{35}"),
     ("a Google key", r"GOCSPX-[\w-]{24,}"),
@@ -85,7 +87,10 @@ def is_secret(name: str, value: str) -> bool:
     if _NO_SECRET.fullmatch(value):
         return False
     is_vague = re.search(r"(^|_)(token|credentials?|pass|pwd|pat)$", words) and not _IS_A_CURSOR.search(words)
-    return bool(_IS_SECRET.search(words) or (is_vague and is_random(value)))
+    # As MISTRAL_KEY. The key of a cache, of S3 or of a mapping has one case, or separators, or one number at most.
+    is_mixed = value.isalnum() and value not in (value.lower(), value.upper()) and len(re.findall(r"\d+", value)) > 1
+    is_key = is_mixed and re.fullmatch(r"[A-Z0-9_]+_KEY", name)
+    return bool(_IS_SECRET.search(words) or ((is_vague or is_key) and is_random(value)))
 
 
 def is_random(value: str) -> bool:

@@ -42,6 +42,11 @@ BY_CONTENT = {
     "database.toml": 'host = "db"\npassword = "open-sesame"  # for now\n',
     "run.sh": f"wandb login {HEX}\n",
     "wandb_key.txt": HEX,
+    "keys.yaml": f"wandb: {HEX}\n",
+    ".idea/workspace.xml": f'<env name="WANDB_API_KEY" value="{HEX}" />',
+    "setenv.sh": f"export MISTRAL_KEY={RANDOM}\n",
+    "principal.json": json.dumps({"clientSecret": "abc8" + f"Q~a.{RANDOM[:31]}"}),
+    ".train.py.swp": f"b0VIM\0\0login({TOKEN!r})",
     "account.json": json.dumps({"username": "me", "key": HEX[:32]}),
     "registry.json": json.dumps({"auths": {"r": {"auth": "bWU6" + "c2VzYW1l"}}}),
     "cluster.yaml": f"users:\n- user:\n    client-key-data: {RANDOM}==\n",
@@ -66,6 +71,8 @@ HARMLESS = {
     "secrets/a.txt": "A secret is something that nobody tells.",
     "README.md": "AKIAIOSFODNN7" + f"EXAMPLE, hf_{'x' * 34}, https://user:password@host, postgres://a:b@localhost",
     "spot.yaml": "secrets:\n  DB_PASSWORD: prod-db-7\nenvironment: {MAX_TOKENS: 512}\n",
+    "submit.sh": f"CACHE_KEY={HEX}\nsm-launch train train.py --secret HF_TOKEN=hub-token\n",
+    "names.py": "URI_KEY = 'TrainingDataInputS3Location'\n",
     "public/pip.conf": "[global]\nindex-url = https://example.com/simple\n",
     ".docker/Dockerfile": "ENV HF_TOKEN=${HF_TOKEN}\n",
     "environment.yml": "name: train\n",
@@ -287,5 +294,5 @@ def test_nothing_that_is_uploaded_holds_credentials(aws, tmp_path, capsys):
         if each.key.endswith(".gz"):
             with tarfile.open(fileobj=each.get()["Body"], mode="r|gz") as tar:
                 assert {*keys, "train.py"}.intersection(tar.getnames()) == {"train.py"}
-    with pytest.raises(JobError, match=r"the dependency .* holds credentials"):
+    with pytest.raises(JobError, match="data holds credentials, and the SDK would upload it whole"):
         make_estimator(**job, dependencies=[str(data)]).fit(wait=False)
