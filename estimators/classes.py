@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import traceback
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from sagemaker.workflow import is_pipeline_variable
 from sagemaker.workflow.execution_variables import ExecutionVariables
 from sagemaker.workflow.functions import Join
 from sagemaker.workflow.pipeline_context import PipelineSession
+from sagemaker.workflow.steps import Step, TrainingStep
 
 from sm_launch import bundle, catalog, names
 from sm_launch.console import Console
@@ -25,7 +27,7 @@ from sm_launch.errors import refusal
 from sm_launch.estimators import storage
 from sm_launch.estimators.images import versions
 from sm_launch.estimators.inputs import EstimatorCheck
-from sm_launch.estimators.leaks import refuse_leaks
+from sm_launch.estimators.leaks import refuse_leaks, refuse_leaks_of_model
 from sm_launch.estimators.staging import Staging
 from sm_launch.plan import MODEL_CHANNEL, TRAINER, Plan
 from sm_launch.sources import data_files
@@ -111,9 +113,12 @@ class _Launched(Framework):
         entry_point: Any = None,
         source_dir: Any = None,
         dependencies: Any = None,
+        skip_checks: Collection[str] = (),
         **keywords: Any,
     ) -> Any:
         """A model on a real inference image. The archive holds its handlers, so nothing is repacked."""
+        skipped = [*skip_checks, *(self._plan.skip_checks if self._plan else ())]
+        refuse_leaks_of_model(keywords.get("env") or {}, [source_dir or entry_point, *(dependencies or ())], skipped)
         image, _ = self._endpoint_choice()
         if image.transformers:
             model_class = sagemaker.huggingface.HuggingFaceModel
@@ -204,22 +209,31 @@ class _Launched(Framework):
         """``fit``, tuners and pipelines all come through here."""
         job_name = self._get_or_create_name(job_name)
         self._refuse_leaks()
+        if self._plan and self._check:
+            self._check.of_source(self._plan)
         self._stage()
         if self._plan and self._plan.task and MODEL_CHANNEL in self._plan.channels and not self.model_uri:
             folder = self._upload_folder or storage.new_upload_folder()
             self.model_uri: Any = self._in_s3(self._plan.channels[MODEL_CHANNEL], MODEL_CHANNEL, job_name, folder)
         is_chosen = self.checkpoint_s3_uri is None or self.checkpoint_s3_uri is self._chosen_checkpoints
         if self._plan and is_chosen:
-            place: Any = storage.job_place(self._root(), job_name, "checkpoints")
-            if self._in_pipeline:
-                # One execution must not resume from another's.
-                place = Join("/", [place, ExecutionVariables.PIPELINE_EXECUTION_ID])
-            self.checkpoint_s3_uri = self._chosen_checkpoints = place
+            self.checkpoint_s3_uri = self._chosen_checkpoints = self._checkpoint_place(job_name)
         super()._prepare_for_training(job_name)
+
+    def _checkpoint_place(self, job_name: str) -> Any:
+        place, step = storage.job_place(self._root(), job_name, "checkpoints"), _step_being_defined()
+        is_cached = isinstance(step, TrainingStep) and step.cache_config and step.cache_config.enable_caching
+        if is_cached and not self.use_spot_instances:
+            # The place is part of the cache's key, so with one the step would be trained and billed every time.
+            return None
+        # One execution must not resume from another's.
+        return Join("/", [place, ExecutionVariables.PIPELINE_EXECUTION_ID]) if step or self._in_pipeline else place
 
     def _refuse_leaks(self) -> None:
         if self._plan and self._check:
-            refuse_leaks(self._plan, self.environment, self.tags, self.dependencies)
+            is_ours = self._staging and self.source_dir == self._staging.folder
+            packed = [*(self.dependencies or ()), None if is_ours else self.source_dir]
+            refuse_leaks(self._plan, self.environment, self.tags, packed)
 
     def _assign_s3_prefix(self, key_prefix: str = "") -> str:
         """Where the SDK puts the bundle. A pipeline's place is named for its content, and its cache relies on that."""
@@ -261,6 +275,14 @@ class HuggingFace(_Launched, sagemaker.huggingface.HuggingFace):
 
 class PyTorch(_Launched, sagemaker.pytorch.PyTorch):
     pass
+
+
+def _step_being_defined() -> Step | None:
+    """A pipeline's step has its estimator make the request, and tells it nothing of itself."""
+    callers = (
+        frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "arguments"
+    )
+    return next((caller for caller in callers if isinstance(caller, Step)), None)
 
 
 def _refuse_another_job(plan: Plan, values: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from sm_launch import bundle, money
 from sm_launch.analysis.processes import read_processes
 from sm_launch.analysis.program import Program, read_program
+from sm_launch.checks import credentials
 from sm_launch.checks.job import Job
 from sm_launch.checks.review import downloaded, offline_findings, refuse_errors, with_findings
 from sm_launch.console import Console
@@ -50,6 +51,11 @@ class EstimatorCheck:
         # A list of words stands for a value that is not known yet.
         options = {**plan.options, **dict.fromkeys(deferred, ())}
         return processes.decide(plan, self._spec, read_processes(program, options))
+
+    def of_source(self, plan: Plan) -> None:
+        """For tuners and pipelines too, which ship the source as it is then, with no ``fit`` of ours."""
+        job = Job(plan.model_copy(update={"channels": {}}), _program(plan), bundle.collect(plan), self._spec._where)
+        self._say(*map(str, refuse_errors(with_findings(plan, credentials.findings(job))).warnings))
 
     def at_fit(self, plan: Plan, inputs: Mapping[str, Any], deferred: frozenset[str], session: Any) -> Plan:
         """The plan for these inputs. AWS is asked only with a ``session``."""

@@ -1,21 +1,21 @@
-"""The last look at an estimator before a job is made of it. Its attributes may have changed since it was checked."""
+"""The last look at what an estimator hands to the SDK. Its attributes may have changed since it was checked."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from sm_launch import sources
 from sm_launch.checks import secrets
 from sm_launch.checks.review import refuse_errors, with_findings
-from sm_launch.errors import Finding
+from sm_launch.errors import Finding, JobError
 from sm_launch.plan import Plan
+from sm_launch.redaction import secrets_in
 from sm_launch.spec import local_path
 
 
-def refuse_leaks(
-    plan: Plan, environment: Mapping[str, Any] | None, tags: Any, dependencies: Iterable[str] | None
-) -> None:
+def refuse_leaks(plan: Plan, environment: Mapping[str, Any] | None, tags: Any, packed: Iterable[object]) -> None:
     """A pipeline's parameters, which are not text, have no value yet."""
     pairs = tags.items() if isinstance(tags, dict) else [(tag["Key"], tag["Value"]) for tag in tags or ()]
     plain_tags = [
@@ -24,15 +24,30 @@ def refuse_leaks(
     variables = {name: value for name, value in (environment or {}).items() if isinstance(value, str)}
     now = plan.model_copy(update={"environment": variables, "sagemaker": {**plan.sagemaker, "tags": plain_tags}})
     found = [finding for finding in secrets.of_settings(now) if finding.severity == "error"]
-    refuse_errors(with_findings(now, [*found, *_of_dependencies(dependencies or ())]))
+    refuse_errors(with_findings(now, [*found, *_of_packed(packed)]))
 
 
-def _of_dependencies(places: Iterable[str]) -> Iterator[Finding]:
-    """The SDK packs these whole, so nothing can be left out of them."""
-    for place in map(local_path, map(str, places)):
+def refuse_leaks_of_model(environment: Mapping[str, Any], packed: Iterable[object], skipped: Collection[str]) -> None:
+    found = list(_of_packed(packed))
+    for name, value in environment.items():
+        if "secrets" not in skipped and isinstance(value, str) and any(secrets_in(name, value)):
+            message = (
+                f"env's {name} holds a token, key or password, which anyone who may describe the model could read."
+            )
+            fix = 'Have your handlers read it from Secrets Manager. To send it as it is, add skip_checks=["secrets"].'
+            found.append(Finding("error", message, fix, "secrets"))
+    if found:
+        raise JobError(*found)
+
+
+def _of_packed(places: Iterable[object]) -> Iterator[Finding]:
+    """The SDK packs these files and folders whole, so nothing can be left out of them."""
+    for given in places:
+        if not isinstance(given, str | os.PathLike) or not os.path.exists(given):
+            continue
+        place = local_path(str(given))
         selection = sources.data_folder(place)
         held = {**selection.left_out, **selection.needed}
         if names := [name for name, found in held.items() if found != sources.HISTORY]:
-            message = f"the dependency {place} holds credentials, which the SDK would upload: {', '.join(names[:20])}."
-            fix = "Link to it from the source folder instead, which leaves them out, or add !NAME to its .smignore."
-            yield Finding("error", message, fix)
+            message = f"{place} holds credentials, and the SDK would upload it whole: {', '.join(names[:20])}."
+            yield Finding("error", message, "Take them out of it, or add a line !NAME to its .smignore to send one.")

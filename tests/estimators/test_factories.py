@@ -11,7 +11,7 @@ from sagemaker.tuner import ContinuousParameter, HyperparameterTuner
 from sagemaker.workflow.parameters import ParameterFloat, ParameterString
 from sagemaker.workflow.pipeline import Pipeline
 from sagemaker.workflow.pipeline_context import PipelineSession
-from sagemaker.workflow.steps import TrainingStep
+from sagemaker.workflow.steps import CacheConfig, TrainingStep
 
 from sm_launch import JobError, JobSpec, bundle, make_estimator
 from tests.cloud import uploads_of
@@ -326,6 +326,41 @@ def test_a_pipeline_takes_parameters(aws, script):
     pipeline = Pipeline("p", parameters=[rate, instance], steps=[step], sagemaker_session=session)
     edited = json.loads(pipeline.definition())["Steps"][0]["Arguments"]
     assert len({each["HyperParameters"]["sagemaker_submit_directory"] for each in (arguments, edited)}) == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_step_keeps_its_cache_or_gets_checkpoints_for_each_execution(aws, script):
+    boto3.client("s3").create_bucket(Bucket="pipelines")
+    session = PipelineSession(default_bucket="pipelines")
+    job = {"script": script, "instance": "ml.g5.xlarge", "role": ROLE}
+
+    def arguments(**step):
+        pipeline = Pipeline("p", steps=[TrainingStep("train", **step)], sagemaker_session=session)
+        return json.loads(pipeline.definition())["Steps"][0]["Arguments"]
+
+    estimator = make_estimator(**job, sagemaker_session=session)
+    first, second = (arguments(step_args=estimator.fit(), cache_config=CacheConfig(True, "30d")) for _ in range(2))
+    assert first == second
+    assert "CheckpointConfig" not in first
+    # This older form of a step takes an estimator with an ordinary session.
+    assert "PipelineExecutionId" in json.dumps(arguments(estimator=make_estimator(**job))["CheckpointConfig"])
+
+
+def test_tuners_and_endpoints_get_no_credentials(aws, script):
+    token = "hf_" + "aB3dE6gH9" * 4
+    estimator = make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE)
+    estimator.fit(wait=False)
+    with pytest.raises(JobError, match="env's HF_TOKEN holds a token"):
+        estimator.deploy(env={"HF_TOKEN": token})
+    script.write_text(f"login({token!r})")
+    with pytest.raises(JobError, match=r"the SDK would upload it whole: train\.py"):
+        estimator.deploy(entry_point="train.py", source_dir=str(script.parent))
+    metrics = [{"Name": "loss", "Regex": "loss=(.+)"}]
+    with pytest.raises(JobError, match=r"train\.py, line 1, holds a Hugging Face token"):
+        HyperparameterTuner(estimator, "loss", {"lr": ContinuousParameter(1e-5, 1e-3)}, metrics).fit(wait=False)
+    assert not aws.keys() & {"CreateModel", "CreateHyperParameterTuningJob"}
+    estimator.deploy(env={"HF_TOKEN": token}, skip_checks=["secrets"])
+    assert aws["CreateModel"]["PrimaryContainer"]["Environment"]["HF_TOKEN"] == token
 
 
 def test_telemetry_is_off_without_a_defaults_file(aws, script, monkeypatch):
