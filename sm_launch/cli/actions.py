@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from sm_launch import api, life, runs
@@ -14,6 +15,8 @@ from sm_launch.cli import consent
 from sm_launch.cli.output import output
 from sm_launch.console import Console
 from sm_launch.describe_runs import describe_run
+from sm_launch.errors import refusal
+from sm_launch.redaction import HIDDEN, secrets_in
 from sm_launch.runs import Record
 from sm_launch.spec import JobSpec
 from sm_launch.sweeps import record as sweep_records
@@ -32,10 +35,27 @@ def resume(
     budget: float | None = None,
     yes: bool = False,
     allow_changed_data: bool = False,
+    skipped: Collection[str] = (),
 ) -> int:
+    if "secrets" not in skipped:
+        _refuse_to_send_tokens(runs.load(name))
     if not (yes or budget):
         _ask_to_resume(runs.load(name))
     return _run(lambda console: resuming.restart(name, console, budget, allow_changed_data), wait, as_json)
+
+
+def _refuse_to_send_tokens(record: Record) -> None:
+    """A new job takes the hidden variables from this shell, which may hold a newer token than the run had."""
+    plan = record.plan
+    if not record.request or record.run.status == "Completed" or "secrets" in plan.skip_checks:
+        return
+    hidden = [name for name, value in plan.environment.items() if value == HIDDEN and name in os.environ]
+    if names := [name for name in hidden if any(secrets_in(name, os.environ[name]))]:
+        raise refusal(
+            f"resuming would put {', '.join(names)} into the request, for anyone who may describe the job to read.",
+            "Start a new run with --secret KEY=SECRET_ID and this run's checkpoint_s3_uri, or insist with "
+            f"`{record.command('resume')} --skip-check secrets`.",
+        )
 
 
 def _ask_to_resume(record: Record) -> None:

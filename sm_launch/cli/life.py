@@ -58,6 +58,7 @@ def resume(
     allow_changed_data: Annotated[
         bool, flag("Go on although the data's files have changed.", None, "--allow-changed-data")
     ] = False,
+    skip_check: Annotated[list[str] | None, flag("With secrets, send the run's token again.", "NAME")] = None,
     as_json: AsJson = False,
 ) -> int:
     """Continue a killed, stopped or failed run from its checkpoints."""
@@ -65,7 +66,7 @@ def resume(
         raise typer.BadParameter("it must be above 0 and at most 1,000,000,000", param_hint="--budget")
     from sm_launch.cli import actions
 
-    return actions.resume(run, not no_wait, as_json, budget, yes, allow_changed_data)
+    return actions.resume(run, not no_wait, as_json, budget, yes, allow_changed_data, skip_check or ())
 
 
 @app.command()

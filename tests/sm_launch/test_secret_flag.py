@@ -18,7 +18,7 @@ from sm_launch.entry_points.secrecy import own_mask
 from sm_launch.entry_points.secrets_manager import set_secrets
 from sm_launch.settings import combine
 from sm_launch.spec import make_spec
-from tests.cloud import command, failure, faults
+from tests.cloud import command, failure, faults, submitted
 from tests.support import ROLE, make_hosts, wait_until, write
 
 TOKEN = "hf_" + "aB3dE6gH9" * 4
@@ -225,6 +225,16 @@ def test_a_token_goes_into_a_request_only_if_the_user_insists(script):
     }
     [of_tag] = findings(script, tags={"team": "nlp", "hub": TOKEN}, **CLOUD)
     assert of_tag.message == "the tag hub holds a token, key or password."
+
+
+def test_an_older_runs_token_is_sent_again_only_if_the_user_insists(aws, capsys, monkeypatch):
+    submitted(create=False, environment={"HF_TOKEN": "<hidden>"})
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    status, _, said = command(capsys, "resume", "job", "--no-wait")
+    assert (status, "CreateTrainingJob" in aws) == (2, False)
+    assert "would put HF_TOKEN into the request" in said
+    assert command(capsys, "resume", "job", "--no-wait", "--skip-check", "secrets")[0] == 0
+    assert aws["CreateTrainingJob"]["Environment"]["HF_TOKEN"] == TOKEN
 
 
 def test_a_secret_that_pip_needs_is_refused_since_pip_runs_first(script):
