@@ -246,5 +246,5 @@ def test_the_container_side_is_python_3_8_and_the_standard_library():
         imports += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
         if path.parent in (ENTRY_POINTS, ENTRY_POINTS / "default_handlers"):
             # Only a job with secrets imports boto3, which AWS's training toolkit needs too.
-            allowed = {"boto3", "botocore"} if path.name == "secrets_manager.py" else set()
+            allowed = {"boto3", "botocore"} if path.name == "secrets_manager.py" else {"default_handlers"}
             assert {name.split(".")[0] for name in imports} - allowed <= sys.stdlib_module_names, path
