@@ -15,6 +15,7 @@ from sm_launch.entry_points.hf.errors import UsageError
 from sm_launch.entry_points.hf.options import Options
 from sm_launch.entry_points.hf.report import Report
 from sm_launch.entry_points.hf.requirements import release
+from sm_launch.entry_points.hf.retuning import Retuning
 from sm_launch.entry_points.hf.skipped_steps import SkippedSteps
 
 
@@ -36,6 +37,8 @@ class RecipeTrainer(Trainer):
         if recomputes and not model.get_input_embeddings().weight.requires_grad:
             model.enable_input_require_grads()  # or a reentrant checkpoint would pass no gradient to the adapters
         self.add_callback(SkippedSteps(self, report, needs_a_model=not options.throughput_run))
+        self._retuning = Retuning()
+        self.add_callback(self._retuning)
 
     def create_optimizer(self, *args: Any, **keywords: Any) -> Any:
         is_new = self.optimizer is None
@@ -48,6 +51,7 @@ class RecipeTrainer(Trainer):
         return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        self._retuning.note(optimizer or self.optimizer)
         floor, start = self._recipe.min_lr_ratio, self._recipe.start_warmup_step
         is_shifted = start is not None and self.args.lr_scheduler_type == "linear"
         if (floor or is_shifted) and self.lr_scheduler is None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any, Iterable, Sequence
 
@@ -73,6 +74,8 @@ def describe(
         **{f"--{name}": getattr(options, name) for name in (*_SHAPING, *masking, "train_sampling_strategy")},
         "the seed of the data (--data_seed, or else --seed)": seed,
         "a step's examples (batch size x accumulation x workers)": step_size,
+        # The kinds of AdamW share their state, and releases differ in their default.
+        "--optim": "lamb" if options.lamb else re.sub(r".*adamw.*", "adamw", args.optim.value),
         "--dataloader_drop_last": args.dataloader_drop_last,
     }
     is_random = options.from_scratch and not options.checkpoint

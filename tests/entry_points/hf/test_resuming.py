@@ -6,6 +6,7 @@ from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from sm_launch.entry_points import provenance, seals
@@ -63,6 +64,7 @@ def test_anything_else_is_refused_before_an_evaluation_and_the_checkpoints_stay(
         (swapped, {}, "train.jsonl in the train data has changed"),
         (ROWS, {"seed": 7}, r"the seed of the data .* was 42, and is 7"),
         (ROWS, {"per_device_train_batch_size": 2}, "a step's examples .* was 4, and is 2"),
+        (ROWS, {"optim": "sgd"}, "--optim was adamw, and is sgd"),
         (ROWS, {"max_seq_length": 6}, r"--max_seq_length was \d+, and is 6"),
         (ROWS, {"max_eval_examples": 3}, "--max_eval_examples was not set, and is 3"),
         (ROWS, {"model": other_weights}, "the starting model's weights changed"),
@@ -85,6 +87,23 @@ def test_more_steps_other_paths_and_another_split_of_the_batch_resume(train, mat
     resumed = train(moved, **{**STEPS, **halves}, max_steps=4, optim="sgd", model=model)
     assert "resuming from checkpoint-2" in resumed.outputs[0]
     assert_same_weights(resumed, unbroken, 1e-7)
+
+
+@pytest.mark.parametrize("schedule", ["linear", "reduce_lr_on_plateau"])
+def test_a_resumed_job_has_its_own_rate_decay_and_intervals(train, tmp_path, schedule):
+    options = {**STEPS, "lr_scheduler_type": schedule, "eval_strategy": "steps"}
+    train(job(tmp_path), **options, max_steps=1, learning_rate=1e-2, eval_steps=1)
+    changed = {"learning_rate": 1e-3, "weight_decay": 0.5, "adam_beta1": 0.7, "eval_steps": 3, "save_steps": 2}
+    train(job(tmp_path), **{**options, **changed}, max_steps=4)
+    saved = tmp_path / "checkpoints"
+    assert sorted(path.name for path in saved.iterdir()) == ["checkpoint-1", "checkpoint-2", "checkpoint-4"]
+    group = torch.load(saved / "checkpoint-2" / "optimizer.pt", weights_only=True)["param_groups"][0]
+    rate = 5e-4 if schedule == "linear" else 1e-3
+    assert (group["lr"], group["weight_decay"], group["betas"][0]) == (pytest.approx(rate), 0.5, 0.7)
+    log = json.loads((saved / "checkpoint-4" / "trainer_state.json").read_text())["log_history"]
+    assert [entry["step"] for entry in log if "eval_loss" in entry][:2] == [1, 3]
+    # The first schedule had ended at a rate of 0.
+    assert len({(saved / f"checkpoint-{step}" / "model.safetensors").read_bytes() for step in (1, 2)}) == 2
 
 
 def test_another_chat_template_is_refused_and_another_day_is_not(train, materials, tmp_path, monkeypatch):
