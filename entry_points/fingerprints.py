@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
+import re
 from pathlib import Path
-from typing import Dict, Iterator, Mapping, NamedTuple
+from typing import Collection, Dict, Iterator, Mapping, NamedTuple
 
 # Of one channel. A data set of terabytes must not hold up a submission, or a job's GPUs.
 MOST_BYTES = 1 << 30
@@ -16,6 +17,11 @@ JOBS_OWN = ""
 _BLOCK_BYTES = 1 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 _CLUTTER = ("__pycache__", "__macosx", "thumbs.db", "desktop.ini")
+_LOG = re.compile(r"(.*/)?(.*\.log|nohup\.out|slurm-[\d_]+\.(out|err))")
+# A file that shows its folder to be a run's model, a checkpoint, or a job's place in S3.
+_RESULT = re.compile(
+    r"(.+?/)(code/smtc_launcher\.py|sm-launch-begun|upload-[0-9a-f]{12}/.+|output/(model|output)\.tar\.gz)"
+)
 
 # Each file's size and digest, by its name.
 Fingerprints = Dict[str, str]
@@ -37,11 +43,25 @@ def files_in(place: Path) -> dict[str, Path]:
     return {path.relative_to(place).as_posix(): path for path in itertools.islice(_walk(place, ()), MOST_FILES)}
 
 
-def take(files: Mapping[str, Path]) -> Fingerprints:
-    """Every byte counts while the files fit MOST_BYTES. Past that, the largest are known by size and samples."""
-    names = [name for name in files if not any(map(_is_clutter, name.split("/")))] or list(files)
+def counted(names: Collection[str]) -> list[str]:
+    """Without clutter and the results of runs, which are often kept beside the data, unless there is nothing else."""
+    results = tuple({match[1] for match in map(_RESULT.fullmatch, names) if match})
+    data = [name for name in names if not (name.startswith(results) or any(map(_is_clutter, name.split("/"))))]
+    return data or list(names)
+
+
+def is_log(name: str) -> bool:
+    return bool(_LOG.fullmatch(name))
+
+
+def take(files: Mapping[str, Path], own: Collection[str] = ()) -> Fingerprints:
+    """Every byte counts while the files fit MOST_BYTES. Past that, the largest are known by size and samples.
+
+    ``own`` names those that the job, or the command that starts it, has written.
+    """
+    names = set(counted(files)).difference(own)
     sizes = {name: files[name].stat().st_size for name in sorted(names, key=lambda n: n.split("/"))[:MOST_FILES]}
-    found, room = {}, MOST_BYTES
+    found, room = dict.fromkeys(own, JOBS_OWN), MOST_BYTES
     for done, name in enumerate(sorted(sizes, key=sizes.__getitem__)):
         share = room // (len(sizes) - done)
         found[name] = f"{sizes[name]}:{_digest(files[name], sizes[name], share)}"
@@ -61,7 +81,8 @@ def changes(before: Fingerprints, now: Fingerprints) -> list[Change]:
         before = dict(zip(now, before.values()))
     own = {name for found in (before, now) for name in found if found[name] == JOBS_OWN}
     gone = [Change(name, GONE) for name in sorted(before.keys() - now.keys() - own)]
-    new = [Change(name, NEW) for name in sorted(now.keys() - before.keys() - own)]
+    logs_are_data = any(map(is_log, before.keys() - own))
+    new = [Change(name, NEW) for name in sorted(now.keys() - before.keys() - own) if logs_are_data or not is_log(name)]
     edited = [name for name in (before.keys() & now.keys()) - own if before[name] != now[name]]
     # Another size shifts the shares of the files that are sampled, so the files that are sure to differ come first.
     edited.sort(key=lambda name: (before[name].partition(":")[0] == now[name].partition(":")[0], name))

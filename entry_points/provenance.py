@@ -90,8 +90,10 @@ def other_data(checkpoint: Path, channels: dict[str, Fingerprints]) -> str | Non
 def _as_given(files: dict[str, Path]) -> Fingerprints:
     """Scripts unpack archives and keep caches beside their data, and those differ from one attempt to the next."""
     started = float(os.environ.get(STARTED_VARIABLE) or math.inf)
-    given = {name: path for name, path in files.items() if _is_older(path, started)}
-    return {**dict.fromkeys(files, fingerprints.JOBS_OWN), **fingerprints.take(given)}
+    # A copy does not show whether a log was being written. Logs are data where there is nothing else.
+    logs = {name for name in files if fingerprints.is_log(name)}
+    own = {name for name, path in files.items() if not _is_older(path, started)}
+    return fingerprints.take(files, own if len(logs) == len(files) else own | logs)
 
 
 def _is_older(path: Path, moment: float) -> bool:

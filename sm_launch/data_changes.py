@@ -10,6 +10,7 @@ import itertools
 import json
 import posixpath
 import re
+import time
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ from sm_launch.runs import Record
 Channels = dict[str, Fingerprints]
 
 _STORED = ".fingerprints.json"
+# A log that has been written since is this command's own, as with `| tee train.log`.
+_COMMAND_BEGAN = time.time()
 
 
 def take(plan: Plan, ask_aws: bool = True) -> Channels:
@@ -197,7 +200,9 @@ def _on_disk(plan: Plan, place: str) -> Fingerprints | None:
     if not Path(place).exists():
         return None
     try:
-        return _without_companions(plan, fingerprints.take(sources.data_files(Path(place))))
+        files = sources.data_files(Path(place))
+        logs = [name for name in files if fingerprints.is_log(name) and files[name].stat().st_mtime > _COMMAND_BEGAN]
+        return _without_companions(plan, fingerprints.take(files, own=logs if len(logs) < len(files) else ()))
     except OSError as error:
         raise refusal(f"{error.filename or place} cannot be read: {error.strerror}.", "Allow it.") from None
 
@@ -207,7 +212,8 @@ def _in_s3(plan: Plan, place: str) -> Fingerprints | None:
     objects = _list(plan, place)
     if objects is None:
         return None
-    return _without_companions(plan, {name: f"{each['Size']}:{each['ETag']}" for name, each in objects.items()})
+    prints = {name: f"{objects[name]['Size']}:{objects[name]['ETag']}" for name in fingerprints.counted(objects)}
+    return _without_companions(plan, prints)
 
 
 def _list(plan: Plan, uri: str) -> dict[str, Any] | None:

@@ -34,7 +34,7 @@ def sweep(given: Given, grids: Sequence[str], parallel: int | None, dry_run: boo
             stored = record.load(name) if record.exists(name) else Sweep(name=name, rows=[])
             stored.budget = base.budget or stored.budget
             entries, warnings = lay_out(
-                stored, points, lambda row: given.with_row(row).spec(), "dry-run" if dry_run else "start"
+                stored, points, lambda row: given.with_row(row).spec(), "dry-run" if dry_run else "start", given.file
             )
             runner = Runner(stored, entries, parallel, console)
             paid = [budget.is_paid(entry.plan) for entry in runner.accepted]

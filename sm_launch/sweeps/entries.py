@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from sm_launch import api, builtin, data_changes, life, names, runs
@@ -42,6 +42,8 @@ class Entry:
     findings: tuple[Finding, ...] = ()
     # Its data as this command found it.
     data: data_changes.Channels = field(default_factory=dict)
+    # It may lie among the code, and changes whenever a row is added.
+    job_file: Path | None = None
 
     @property
     def plan(self) -> Plan:
@@ -85,7 +87,11 @@ def sweep_name(base: JobSpec, points: list[Point]) -> str:
 
 
 def lay_out(
-    sweep: Sweep, points: list[Point], spec_of: Callable[[Mapping[str, Any]], JobSpec], purpose: Purpose
+    sweep: Sweep,
+    points: list[Point],
+    spec_of: Callable[[Mapping[str, Any]], JobSpec],
+    purpose: Purpose,
+    job_file: Path | None,
 ) -> tuple[list[Entry], list[Finding]]:
     """Check every row, and make them the sweep's. Gives the warnings too. Refuses if no row can run."""
     known = sweep.started
@@ -94,7 +100,8 @@ def lay_out(
     for point in points:
         identity = _digest(point.values)
         tried = [row for row in known if row.identity == identity]
-        entry = Entry(Row(run=_run_name(sweep.name, identity, known), settings=point.shown(), identity=identity))
+        row = Row(run=_run_name(sweep.name, identity, known), settings=point.shown(), identity=identity)
+        entry = Entry(row, job_file=job_file)
         entries.append(entry)
         try:
             spec = spec_of(point.values)
@@ -108,11 +115,11 @@ def lay_out(
             # Most rows share their data, which is then read once.
             if (places := _digest([job.plan.channels, job.plan.task, job.plan.backend])) not in data:
                 data[places] = data_changes.take(job.plan, ask_aws=purpose != "dry-run")
-            entry.data, entry.row.source = data[places], source.take(job.contents, job.plan)
+            entry.data, entry.row.source = data[places], source.take(job.contents, job.plan, job_file)
         except JobError as error:
             entry.refuse(error)
             continue
-        entry.row.job, entry.row.code = _job_digest(spec, job), _code_digest(job)
+        entry.row.job = _job_digest(spec, job)
         if tried:
             warnings += _take_up(entry, tried[-1], job.plan, sweep, purpose)
         entry.spec = _for_run(spec, entry.row.run, entry.cap)
@@ -134,20 +141,13 @@ def quiet() -> Console:
     return Console(io.StringIO())
 
 
-def _code_digest(job: Job) -> str:
-    files = source.own_files(job.contents, job.plan).items()
-    return _digest(
-        {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files if source.is_code(name)}
-    )
-
-
 def _take_up(entry: Entry, old: Row, plan: Plan, sweep: Sweep, purpose: Purpose) -> list[Finding]:
     """Keep the row's earlier run if nothing has changed. Otherwise one that failed is replaced."""
     record = runs.load(old.run) if purpose == "dry-run" else life.current(old.run)
     before, row = dataclasses.replace(entry, record=record), entry.row
     what, files = _what_changed(entry, old, plan, record, sweep)
     if not what:
-        row.run, row.code, row.source, entry.record = old.run, old.code, old.source, record
+        row.run, row.source, entry.record = old.run, old.source, record
         if entry.data and data_changes.remembered(record) is None:
             message = f"some runs of {sweep.name} did not record their data, so it is taken to be the same."
             return [Finding("warning", message, "If it has changed, give another --name.")]
@@ -165,9 +165,9 @@ def _what_changed(entry: Entry, old: Row, plan: Plan, record: Record, sweep: Swe
     row = entry.row
     if old.job != row.job:
         return "job", []
-    if old.source is None and old.code != row.code:
-        return "code", []
-    if old.source is not None and (files := source.differences(plan, old.source, row.source or {})):
+    now = row.source or {}
+    before = source.of_bundle(record, now) if old.source is None else old.source
+    if files := source.differences(plan, before, now, has_failed=record.run.status == "Failed"):
         return "code", files
     files = data_changes.since_start(record, entry.data, sweep.last_logged if plan.slurm else None)
     return "data" if files else None, files

@@ -23,11 +23,10 @@ class Row(BaseModel):
     settings: dict[str, str]
     # Why it was not started, if it was not.
     refusal: str | None = None
-    # Digests of the row's settings, and of the job keys and the code that its run was started with.
+    # Digests of the row's settings, and of the job keys that its run was started with.
     identity: str = ""
     job: str = ""
-    code: str = ""
-    # The source folder's files that its run depends on. A row without them is judged by `code`.
+    # The source folder's files that its run depends on. A row without them is judged by its run's bundle.
     source: dict[str, str] | None = None
 
     @property

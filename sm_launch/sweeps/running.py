@@ -109,7 +109,7 @@ class Runner:
         if limit:
             prepared = api.prepare(entry.spec.model_copy(update={"budget": limit}), quiet(), "start")
         plan = prepared.plan
-        changes = source.differences(plan, entry.row.source or {}, source.take(prepared.contents, plan))
+        changes = source.differences(plan, entry.row.source or {}, source.take(prepared.contents, plan, entry.job_file))
         data = data_changes.without_caches(plan, entry.data, data_changes.take(plan), 0, time.time())
         changes += data_changes.differences(plan, entry.data, data)
         if changes:

@@ -212,6 +212,7 @@ def test_only_new_rows_run_and_a_change_is_noticed(sweep, account, tmp_path):
 def test_runs_on_other_data_or_code_are_neither_skipped_nor_joined(sweep, account, tmp_path):
     source = tmp_path / "source"
     used = [write(path, "1") for path in (tmp_path / "rows.csv", source / "helper.py", source / "settings.yaml")]
+    write(source / "train.py", f"import helper\n{SCRIPT}")
     flags = *CLOUD, "--data", used[0], "--hp", "config=settings.yaml", "--grid"
     assert sweep(*flags, "x=1").status == 0
     for path in used:
@@ -228,8 +229,35 @@ def test_runs_on_other_data_or_code_are_neither_skipped_nor_joined(sweep, accoun
     stored.rows[0].source = None
     stored.save()
     (runs.run_folder(stored.rows[0].run) / ".fingerprints.json").unlink()
-    (source / "plot.py").unlink()
     assert all(text in sweep(*flags, "x=1", "--dry-run").log for text in ("(completed)", "did not record their data"))
+    used[1].write_text("2")
+    with pytest.raises(JobError, match=f"{used[1]} has changed"):
+        sweep(*flags, "x=1", "--dry-run")
+
+
+def test_what_is_kept_beside_a_sweeps_code_and_data_may_change(sweep, account, tmp_path, monkeypatch):
+    source, data = tmp_path / "source", write(tmp_path / "data" / "rows.csv", "1").parent
+    write(source / "train.py", f'{SCRIPT}\nFOLDERS = "train", "./logs", "./results"\n')
+    job_file = write(source / "train.yaml", "sweep: {grid: {x: [1, 2]}}")
+    beside = [write(path, "1") for path in (source / "plot.py", source / "logs" / "sweep.log", data / "nohup.out")]
+    monkeypatch.setattr(Runner, "_hand_over", lambda *_: [path.write_text(path.read_text() + "1") for path in beside])
+    flags = *CLOUD, "-f", job_file, "--data", data, "--parallel", 1
+    assert sweep(*flags).ends == ["Completed"] * 2
+    job_file.write_text("sweep: {grid: {x: [1, 2, 3]}}")
+    for path in (source / "results" / "report.csv", data / "again.log", data / "best" / "code" / "smtc_launcher.py"):
+        write(path, "1")
+    assert (sweep(*flags).ends, len(account.jobs)) == (["Completed"] * 3, 3)
+
+
+def test_a_failed_run_is_replaced_once_the_file_that_it_lacked_is_there(sweep, account, tmp_path):
+    source = tmp_path / "source"
+    write(source / "train.py", f'import nets.small\nopen("sizes.json")\n{SCRIPT}')
+    account.end = "Failed"
+    flags = *CLOUD, "--skip-check", "imports", "--grid", "x=1"
+    sweep(*flags)
+    for path in (source / "nets" / "any.py", source / "sizes.json"):
+        write(path, "1")
+        assert f"{path} is new" in sweep(*flags, "--dry-run").log
 
 
 def test_a_row_does_not_start_on_data_that_changed_while_the_sweep_ran(sweep, account, tmp_path, monkeypatch):
