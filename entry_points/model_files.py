@@ -50,12 +50,16 @@ def in_archive(tar: tarfile.TarFile, name: str, member: tarfile.TarInfo) -> File
     return _examine(name, member.size, content) if content else File(name, len(member.linkname))
 
 
+def promises_weights(files: Iterable[File]) -> bool:
+    return any(file.wants_weights or _SHARD.fullmatch(file.name) for file in files)
+
+
 def fault(files: Iterable[File], is_finished: bool) -> str | None:
     """Why these files are no model. What a job that finished has saved is one, unless its weights are broken."""
     saved = [file for file in files if not file.name.startswith("code/")]
     broken = flaws(saved, is_finished)
     weights = [file for file in saved if file.size and not _BESIDE.fullmatch(PurePosixPath(file.name).name.lower())]
-    if broken or any(file.wants_weights for file in saved):
+    if broken or promises_weights(saved):
         weights = [file for file in weights if not file.name.endswith(_TEXT)]
     if any(file.name not in broken for file in weights):
         return None

@@ -16,13 +16,14 @@ VERSION = 1
 RESULTS, METRICS = "trials.json", "metrics.json"
 _MOST_BYTES = 1 << 20
 _MOST_METRICS = _MOST_TEXT = 200
+_LOSSES = ("loss", "train_loss", "eval_loss", "val_loss", "validation_loss")
 _EVENT = b":::MLLOG "
 
 Result = Dict[str, Any]
 
 
 def read_metrics(output: Path) -> dict[str, Any]:
-    """The single values in a script's metrics.json. The file itself is kept whole."""
+    """The single values in a script's metrics.json, and `diverged` if a loss is not finite. The file is kept whole."""
     found: Any = None
     with contextlib.suppress(OSError), open(output / METRICS, "rb") as file:
         found = _parse(own_mask().data(file.read(_MOST_BYTES)))
@@ -32,7 +33,10 @@ def read_metrics(output: Path) -> dict[str, Any]:
         if not isinstance(value, (dict, list)) and max(len(key), len(str(value))) <= _MOST_TEXT
         if f"{key}{value}".isprintable()
     ]
-    return dict(single[:_MOST_METRICS])
+    metrics = dict(single[:_MOST_METRICS])
+    if any(name in metrics and metrics[name] is None and found[name] is not None for name in _LOSSES):
+        metrics.setdefault("diverged", True)
+    return metrics
 
 
 def has_diverged(metrics: dict[str, Any]) -> bool:

@@ -132,7 +132,8 @@ def fetch(record: Record, folder: Path, console: Console) -> None:
 def _refuse_without_weights(record: Record, saved: list[model_files.File]) -> None:
     """A save that failed or was cut off leaves the small files, and part of the weights at most."""
     run, is_finished = record.run, record.run.status == "Completed"
-    if fault := model_files.fault(saved, is_finished):
+    # A script can swallow the error of its save, and the run then completes.
+    if fault := model_files.fault(saved, is_finished and not model_files.promises_weights(saved)):
         fix = f"`{record.command('status')}` says why. Continue it with `{record.command('resume')}`."
         if is_finished:
             fix = "Check that the script lets its save finish or fail, and train again."

@@ -56,7 +56,7 @@ def obstacle(runs: Sequence[Scored]) -> str | None:
     other_data = "they were scored on different validation data"
     if recorded := [each for each in evaluations if each]:
         if len({each.examples for each in recorded}) > 1:
-            return f"{other_data}. Give all the same file with --data validation=FILE"
+            return f"{other_data}. Give all the same file with --data validation=FILE, or the same --hp data_seed=N"
         if by_token and len({each.tokens for each in recorded}) > 1:
             return "they were scored on different tokens, for their tokenizers, templates, lengths or masks differ"
         if metric == "loss" and len({frozenset(each.labels) for each in recorded}) > 1:

@@ -21,6 +21,8 @@ START = event("run_start", 500)
     [
         ("{", "plain\n:::MLLOG [1\n", ("completed", None, None)),
         ('{"diverged": false}', "", ("completed", None, None)),
+        ('{"eval_loss": NaN}', "", ("diverged", None, None)),
+        ('{"eval_loss": null, "loss": 1}', "", ("completed", None, None)),
         ('{"diverged": 0, "target_reached": false}', "", ("diverged", None, None)),
         ('{"target_reached": true, "time_to_target": NaN, "samples_to_target": "x"}', "", ("reached", None, None)),
         ('{"target_reached": false}', START + event("run_stop", 900, status="success"), ("missed", None, None)),

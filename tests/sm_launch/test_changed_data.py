@@ -89,6 +89,33 @@ def test_a_script_that_is_pointed_at_another_datas_checkpoints_is_refused(tmp_pa
     assert Checkpoints(tmp_path).latest() == folder
 
 
+def test_logs_and_results_in_a_jobs_copy_of_its_data_are_no_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    data = write(tmp_path / "data" / "rows.csv", "a,card").parent
+    write(data / "train.log", "started")
+    monkeypatch.setenv("SM_CHANNEL_TRAIN", str(data))
+    with Checkpoints(tmp_path).saving(1) as folder:
+        (folder / "state").write_text("1")
+    for name in ("train.log", "slurm-7.out", "out/job/upload-0123456789ab/train/rows.csv", "out/job/checkpoints/a.pt"):
+        write(data / name, "more")
+    assert Checkpoints(tmp_path).latest() == folder
+    write(data / "out" / "rows.csv", "more")
+    with pytest.raises(RuntimeError, match=r"other data: out/rows\.csv in the channel train is new\. "):
+        Checkpoints(tmp_path).latest()
+
+
+def test_logs_that_were_there_before_the_command_are_data(tmp_path):
+    log = write(tmp_path / "data" / "server.log", "a line")
+    write(log.with_name("labels.csv"), "1")
+    os.utime(log, (1, 1))
+    record = finished(None, channels={"train": str(log.parent)})
+    data_changes.remember(record)
+    for path in (log, log.with_name("second.log")):
+        os.utime(write(path, "another line"), (2, 2))
+    changes = data_changes.since_start(record, data_changes.take(record.plan))
+    assert changes == [f"{log.with_name('second.log')} is new", f"{log} has changed"]
+
+
 def test_on_slurm_what_the_job_left_beside_its_data_is_no_change(tmp_path):
     rows = write(tmp_path / "data" / "rows.csv", "a,card")
     record = finished(None, channels={"train": str(rows.parent)}, slurm=Slurm(options={}, python="python"))
@@ -169,3 +196,10 @@ def test_only_a_model_with_weights_is_fetched_or_served(tmp_path, capsys, status
         for words in (["predict", "r", "a text"], ["deploy", "r", "--dry-run"]):
             refused, said = command(capsys, *words)
             assert (refused, fault in said) == (2, True)
+
+
+@pytest.mark.parametrize("files", [{"config.json": CONFIG}, {"model-00001-of-00002.safetensors": "x"}])
+def test_a_save_whose_error_the_script_swallowed_is_not_fetched(tmp_path, capsys, files):
+    finished({**files, "tokenizer.json": "{}"})
+    status, said = command(capsys, "fetch", "r", tmp_path / "model")
+    assert (status, "Completed, with no model" in said, (tmp_path / "model").exists()) == (2, True, False)
