@@ -25,6 +25,11 @@ class RecipeTrainer(Trainer):
     lr_scheduler: Any
     _recipe = Options()
 
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self._retuning = Retuning(self)
+        self.add_callback(self._retuning)
+
     def follow(self, options: Options, report: Report) -> None:
         """Called once `self.schedule` exists, and before anything reads the number of steps."""
         self._recipe, args = options, self.args
@@ -37,8 +42,6 @@ class RecipeTrainer(Trainer):
         if recomputes and not model.get_input_embeddings().weight.requires_grad:
             model.enable_input_require_grads()  # or a reentrant checkpoint would pass no gradient to the adapters
         self.add_callback(SkippedSteps(self, report, needs_a_model=not options.throughput_run))
-        self._retuning = Retuning()
-        self.add_callback(self._retuning)
 
     def create_optimizer(self, *args: Any, **keywords: Any) -> Any:
         is_new = self.optimizer is None

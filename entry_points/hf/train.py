@@ -22,6 +22,9 @@ if __name__ == "__main__":
     gc.disable()  # the imports make no garbage, and searching for it would take a third of their time
     # The Trainer imports it, and pandas with it, wherever it finds it. We read our data ourselves.
     sys.modules.setdefault("datasets", None)  # type: ignore[arg-type]
+    if not any(word.startswith("--lora") for word in sys.argv):
+        # The Trainer imports this one too, which takes a tenth of the start.
+        sys.modules.setdefault("peft", None)  # type: ignore[arg-type]
     if not os.environ.get(zero.VARIABLE):
         # Accelerate and Transformers import it wherever they find it, which takes seconds and prints.
         sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
