@@ -13,7 +13,7 @@ from sm_launch.entry_points.data import DataError
 _KEYWORDS = {
     "train": "train|training",
     "validation": "validation|valid|dev|val|testa",
-    "test": "test|testing|eval|evaluation|testb",
+    "test": "test|testing|eval|evaluation|testb|holdout|heldout",
 }
 _PATTERNS = {split: re.compile(f"({keywords})(set|data)?") for split, keywords in _KEYWORDS.items()}
 _BETWEEN_WORDS = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")

@@ -33,6 +33,7 @@ def names_read(path, channel="train"):
         ("train_test_split/train.txt", "train_test_split/valid.txt", "train_test_split/test.txt"),
         ("contest.txt devices.txt", "valid.txt", "evaluation.txt"),
         ("train.txt", "", "test.txt"),
+        ("reviews.txt", "", "holdout.txt"),
         ("AGTrain.txt", "AGVal.txt", "AGTest.txt"),
         ("SemEval2017-train.txt", "SemEval2017-dev.txt", "SemEval2017-test.txt eval.py"),
         ("tweet_eval/train.txt", "tweet_eval/val.txt", "tweet_eval/test.txt"),
