@@ -162,9 +162,9 @@ def test_a_hang_dumps_every_ranks_stack(launch):
         while True: time.sleep(0.2)
     stuck_in_my_code() if rank == 1 else dist.all_reduce(torch.ones(1))
     """
-    hosts = launch(JOINED, body, SM_LAUNCH_STALL_TIMEOUT="8")
+    hosts = launch(JOINED, body, SM_LAUNCH_STALL_TIMEOUT="14")
     reason = failed(hosts)
-    assert "no rank made progress for 8 s" in reason
+    assert "no rank made progress for 14 s" in reason
     assert "rank 0 is at train.py, line 6" in reason
     assert "rank 1 is at train.py, line 5, in stuck_in_my_code" in reason
     assert "in all_reduce" in hosts[0].log
@@ -173,10 +173,10 @@ def test_a_hang_dumps_every_ranks_stack(launch):
 
 def test_a_job_that_is_quiet_but_working_is_spared(launch):
     body = """
-    for step in range(20): time.sleep(0.5); dist.all_reduce(torch.ones(1))
-    for step in range(20): time.sleep(0.5); open(os.environ["SM_MODEL_DIR"] + "/weights", "w").write("w")
+    for step in range(32): time.sleep(0.5); dist.all_reduce(torch.ones(1))
+    for step in range(32): time.sleep(0.5); open(os.environ["SM_MODEL_DIR"] + "/weights", "w").write("w")
     """
-    hosts = launch(JOINED, body, SM_LAUNCH_STALL_TIMEOUT="8")
+    hosts = launch(JOINED, body, SM_LAUNCH_STALL_TIMEOUT="14")
     assert [host.wait() for host in hosts] == [0, 0], hosts[0].log
 
 
