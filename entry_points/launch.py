@@ -5,21 +5,21 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from .channel import SLURM_FLAG, WORKER_FLAG
+from .shared.messages import SLURM_FLAG, WORKER_FLAG
 
 
 def main(kind: str, launcher: str, index: int | None = None) -> int:
     """Run the ``ddp`` or ``smtc`` launcher. ``index`` is the local rank, when an XLA spawner calls."""
     argv, xla = sys.argv[1:], kind == "smtc"
     if argv[:1] == [SLURM_FLAG]:
-        from .slurm_node import prepare_node
+        from .startup.slurm_node import prepare_node
 
         argv = prepare_node(Path(launcher), argv[1:])
     elif WORKER_FLAG in argv:
-        from .worker import run_supervised
+        from .worker.supervised_worker import run_supervised
 
         script, *arguments = argv[argv.index(WORKER_FLAG) + 1 :]
         return run_supervised(Path(launcher).parent, script, arguments, index, xla)
-    from .host import run_host
+    from .startup.supervised_host import run_host
 
     return run_host(launcher, argv, index, xla)

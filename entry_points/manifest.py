@@ -6,8 +6,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from .arguments import Declared, Value
-from .errors import LaunchError
+from .shared.arguments import Declared, Value
+from .shared.launch_error import LaunchError
 
 VERSION = 1
 LAUNCHERS = {"ddp": "ddp_launcher.py", "smtc": "smtc_launcher.py"}

@@ -12,18 +12,20 @@ import selectors
 import time
 from typing import Callable
 
-from . import archive, folders, model_files, provenance, reasons, writing
-from .archive import Saved
-from .channel import Message, number
-from .cluster import Cluster
-from .commands import Command
-from .errors import LaunchError
-from .interruptions import Interruptions
-from .peers import SILENCE_SECONDS, Peers, bind
-from .reasons import Failure
-from .report import MOST_REASON, FailureFile, say
-from .rounds import STOPPED, Round, Verdict
-from .workers import Workers
+from .checkpoints import provenance
+from .host import model_folder
+from .host.attempt import STOPPED, Round, Verdict
+from .host.commands import Command
+from .host.launcher_log import MOST_REASON, FailureFile, say
+from .host.model_folder import Saved
+from .host.peers import SILENCE_SECONDS, Peers, bind
+from .host.spawner import Workers
+from .host.stop_signals import Interruptions
+from .shared import failure_reasons, folders, model_files, write_errors
+from .shared.cluster import Cluster
+from .shared.failure_reasons import Failure
+from .shared.launch_error import LaunchError
+from .shared.messages import Message, number
 
 # How long the leader waits for an earlier failure than the one it has: briefly, unless that one is a consequence.
 _GATHER_SECONDS, _CONSEQUENCE_SECONDS = 0.5, 3.0
@@ -55,7 +57,7 @@ class Supervisor:
             except LaunchError as error:
                 self._decide(Verdict(1, str(error)))
             except OSError as error:
-                self._decide(Verdict(1, reasons.os_error(self._cluster.current, error)))
+                self._decide(Verdict(1, failure_reasons.os_error(self._cluster.current, error)))
             while not self._verdict:
                 self._turn()
                 self._judge()
@@ -172,7 +174,7 @@ class Supervisor:
     def _judge(self) -> None:
         host = self._cluster.current
         if self._workers.status == 0 and host not in self._saved:
-            self._saved[host] = archive.what_is_saved()
+            self._saved[host] = model_folder.what_is_saved()
             if reason := _bad_save(host):
                 self._report(Failure(reason), time.monotonic())
             if not self._leads:
@@ -183,7 +185,7 @@ class Supervisor:
             consequence, when, text = min(self._failures)
             if time.monotonic() - when > (_CONSEQUENCE_SECONDS if consequence else _GATHER_SECONDS):
                 # First, since SageMaker may not wait for this host once another has failed.
-                archive.finish_failed_model(self._job)
+                model_folder.finish_failed_model(self._job)
                 self._decide(Verdict(1, text, is_result=self._round.failure_is_result()))
         elif len(self._saved) == len(self._cluster.hosts):
             self._decide(Verdict(0, saved=max(self._saved.values()), is_result=self._round.failure_is_result()))
@@ -239,20 +241,22 @@ class Supervisor:
                 say(
                     f"warning: the job saved no model. Only what is saved in $SM_MODEL_DIR ({folders.model()}) is kept."
                 )
-            archive.finish_model(self._job, verdict.saved, self._leads)
+            model_folder.finish_model(self._job, verdict.saved, self._leads)
         elif verdict.status == STOPPED and self._leads:
             with contextlib.suppress(OSError):
-                archive.finish_model(self._job, archive.what_is_saved(), leads=True)
+                model_folder.finish_model(self._job, model_folder.what_is_saved(), leads=True)
 
 
 def _bad_save(host: str) -> str | None:
     """Why a job whose workers have all succeeded has failed nonetheless."""
-    full, model = reasons.full_disk(), folders.model()
+    full, model = failure_reasons.full_disk(), folders.model()
     if full:
-        return f"The disk of {full} on {host} is full, so what the job saved may be cut short. {writing.MAKE_ROOM}"
+        return f"The disk of {full} on {host} is full, so what the job saved may be cut short. {write_errors.MAKE_ROOM}"
     fault = model_files.fault(model_files.in_folder(model), is_finished=True) if model else None
     if model and fault:
-        advice = writing.ADVICE.get(writing.obstacle([model]), "Check that the script lets its save finish or fail.")
+        advice = write_errors.ADVICE.get(
+            write_errors.obstacle([model]), "Check that the script lets its save finish or fail."
+        )
         return f"The model that {host} saved cannot be loaded: {fault}. {advice}"
     return None
 

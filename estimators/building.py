@@ -9,7 +9,7 @@ from typing import Any
 from sm_launch import names
 from sm_launch.errors import refusal
 from sm_launch.estimators.classes import HuggingFace, PyTorch
-from sm_launch.estimators.images import versions
+from sm_launch.estimators.image_uris import versions
 from sm_launch.estimators.staging import Staging
 from sm_launch.plan import Plan
 

@@ -19,20 +19,22 @@ from sagemaker.workflow.functions import Join
 from sagemaker.workflow.pipeline_context import PipelineSession
 from sagemaker.workflow.steps import Step, TrainingStep
 
-from sm_launch import bundle, catalog, names
+from sm_launch import names
+from sm_launch.aws import s3
+from sm_launch.bundle import packing
+from sm_launch.bundle.selection import data_files
+from sm_launch.catalog import images
 from sm_launch.console import Console
-from sm_launch.entry_points.arguments import SCRIPT_KEY, mirror
-from sm_launch.entry_points.folders import TENSORBOARD_VARIABLE
+from sm_launch.entry_points.shared.arguments import SCRIPT_KEY, mirror
+from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
 from sm_launch.errors import refusal
-from sm_launch.estimators import storage
-from sm_launch.estimators.images import versions
-from sm_launch.estimators.inputs import EstimatorCheck
+from sm_launch.estimators.fit_checks import EstimatorCheck
+from sm_launch.estimators.image_uris import versions
 from sm_launch.estimators.leaks import refuse_leaks, refuse_leaks_of_model
 from sm_launch.estimators.staging import Staging
 from sm_launch.plan import MODEL_CHANNEL, TRAINER, Plan
-from sm_launch.sources import data_files
+from sm_launch.planning.survey import is_place
 from sm_launch.spec import local_path, make_spec
-from sm_launch.survey import is_place
 
 
 class _Launched(Framework):
@@ -58,7 +60,7 @@ class _Launched(Framework):
         The job is checked first, with these inputs. Raises ``JobError`` if it could not run.
         """
         job_name, plan = self._get_or_create_name(job_name), self._plan
-        folder = storage.new_upload_folder()
+        folder = s3.new_upload_folder()
         self._refuse_leaks()
         if not isinstance(inputs, list):
             channels, task = (dict(self._plan.channels), self._plan.task) if self._plan else ({}, None)
@@ -152,12 +154,12 @@ class _Launched(Framework):
     def _in_pipeline(self) -> bool:
         return isinstance(self.sagemaker_session, PipelineSession)
 
-    def _endpoint_choice(self) -> tuple[catalog.Image, str]:
+    def _endpoint_choice(self) -> tuple[images.Image, str]:
         version = None if self.image_uri else self.framework_version
         trained_on = self.instance_type if isinstance(self.instance_type, str) else None
-        had_gpus = bool(trained_on and catalog.instance_named(trained_on).gpus)
+        had_gpus = bool(trained_on and images.instance_named(trained_on).gpus)
         is_trainer = self._hyperparameters.get(SCRIPT_KEY) == TRAINER
-        return catalog.endpoint_choice(self._framework_name, version, had_gpus, is_trainer)
+        return images.endpoint_choice(self._framework_name, version, had_gpus, is_trainer)
 
     def _checked(self, plan: Plan, check: EstimatorCheck, inputs: dict[str, Any]) -> Plan:
         """The plan for one ``fit``."""
@@ -190,8 +192,8 @@ class _Launched(Framework):
             own = (self.environment or {}).get(TENSORBOARD_VARIABLE)
             if not self.tensorboard_output_config:
                 root = self.output_path or self._root()
-                self.tensorboard_output_config = TensorBoardOutputConfig(root, own or storage.TENSORBOARD_FOLDER)
-            folder = self.tensorboard_output_config.container_local_output_path or storage.TENSORBOARD_FOLDER
+                self.tensorboard_output_config = TensorBoardOutputConfig(root, own or s3.TENSORBOARD_FOLDER)
+            folder = self.tensorboard_output_config.container_local_output_path or s3.TENSORBOARD_FOLDER
             self._plan, self.environment = plan, {TENSORBOARD_VARIABLE: folder, **(self.environment or {})}
         try:
             yield
@@ -213,7 +215,7 @@ class _Launched(Framework):
             self._check.of_source(self._plan)
         self._stage()
         if self._plan and self._plan.task and MODEL_CHANNEL in self._plan.channels and not self.model_uri:
-            folder = self._upload_folder or storage.new_upload_folder()
+            folder = self._upload_folder or s3.new_upload_folder()
             self.model_uri: Any = self._in_s3(self._plan.channels[MODEL_CHANNEL], MODEL_CHANNEL, job_name, folder)
         is_chosen = self.checkpoint_s3_uri is None or self.checkpoint_s3_uri is self._chosen_checkpoints
         if self._plan and is_chosen:
@@ -221,7 +223,7 @@ class _Launched(Framework):
         super()._prepare_for_training(job_name)
 
     def _checkpoint_place(self, job_name: str) -> Any:
-        place, step = storage.job_place(self._root(), job_name, "checkpoints"), _step_being_defined()
+        place, step = s3.job_place(self._root(), job_name, "checkpoints"), _step_being_defined()
         is_cached = isinstance(step, TrainingStep) and step.cache_config and step.cache_config.enable_caching
         if is_cached and not self.use_spot_instances:
             # The place is part of the cache's key, so with one the step would be trained and billed every time.
@@ -240,24 +242,24 @@ class _Launched(Framework):
         prefix: str = super()._assign_s3_prefix(key_prefix)
         if not prefix.endswith("/source"):
             return prefix
-        return f"{prefix.removesuffix('/source')}/{self._upload_folder or storage.new_upload_folder()}/source"
+        return f"{prefix.removesuffix('/source')}/{self._upload_folder or s3.new_upload_folder()}/source"
 
     def _stage(self) -> None:
         """So that edits since the estimator was made are in the bundle."""
         if self._plan and self._staging and self.source_dir == self._staging.folder:
             environment = {k: v for k, v in (self.environment or {}).items() if isinstance(v, str)}
             plan = self._as_now(self._plan).model_copy(update={"environment": environment})
-            self._staging.update(bundle.collect(plan))
+            self._staging.update(packing.collect(plan))
 
     def _root(self) -> str:
-        return self.output_path if isinstance(self.output_path, str) else storage.default_root(self.sagemaker_session)
+        return self.output_path if isinstance(self.output_path, str) else s3.default_root(self.sagemaker_session)
 
     def _in_s3(self, place: Any, channel: str, job_name: str, folder: str) -> Any:
         if not isinstance(place, str | Path) or str(place).startswith("s3://"):
             return place
         files = data_files(local_path(str(place)))
-        uri = storage.channel_uri(self._root(), job_name, folder, channel)
-        storage.upload(self.sagemaker_session, files, uri, self.output_kms_key, f"uploading {channel}", Console())
+        uri = s3.channel_uri(self._root(), job_name, folder, channel)
+        s3.upload(self.sagemaker_session, files, uri, self.output_kms_key, f"uploading {channel}", Console())
         return uri
 
 
@@ -267,7 +269,7 @@ class HuggingFace(_Launched, sagemaker.huggingface.HuggingFace):
         """The SDK cannot read the versions back from the tags of its own current images, so they are looked up."""
         parameters = Framework._prepare_init_params_from_job_description(job_details, model_channel_name)
         tag = parameters["image_uri"].rpartition(":")[2]
-        for image in catalog.TRAINING_IMAGES:
+        for image in images.TRAINING_IMAGES:
             if tag.startswith(f"{image.torch}-transformers{image.transformers}-"):
                 parameters.update(versions(image))
         return {"py_version": "py3", **parameters}

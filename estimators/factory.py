@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from sm_launch import builtin, catalog
+from sm_launch.catalog import images
 from sm_launch.checks.review import draft
+from sm_launch.config.layers import combine
 from sm_launch.errors import refusal, suggestion
-from sm_launch.estimators.inputs import EstimatorCheck
+from sm_launch.estimators.fit_checks import EstimatorCheck
 from sm_launch.estimators.sdk import require_v2
-from sm_launch.settings import combine
+from sm_launch.planning import builtin_trainer
 from sm_launch.spec import JobSpec
 
 if TYPE_CHECKING:
@@ -66,10 +67,10 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework
     session = passed.pop("sagemaker_session", None)
     if session is not None:
         job["region"] = session.boto_region_name
-    spec = builtin.settle(combine(spec, {**job, "backend": "sagemaker"}))
+    spec = builtin_trainer.settle(combine(spec, {**job, "backend": "sagemaker"}))
     if not spec.script:
         # Data usually comes only with fit, and must not get the default job's few steps.
-        spec = combine(spec, {"task": spec.task or builtin.DEFAULT_TASK})
+        spec = combine(spec, {"task": spec.task or builtin_trainer.DEFAULT_TASK})
         if "task" in passed or "task" in passed.get("hyperparameters", {}):
             raise refusal("the task cannot be a pipeline's parameter.", "Make one estimator for each task.")
     if spec.budget and passed.keys() & {"instance_type", "instance_count", "max_run", "keep_alive_period_in_seconds"}:
@@ -77,7 +78,7 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework
         raise refusal(message, "Give plain values, or max_run in place of budget.")
     if _is_enabled(passed.get("distribution")) and spec.instance and not spec.procs:
         # AWS's runner starts the script once a GPU, whatever it does.
-        spec = combine(spec, {"procs": catalog.instance_named(spec.instance).gpus or 1})
+        spec = combine(spec, {"procs": images.instance_named(spec.instance).gpus or 1})
     check = EstimatorCheck(spec)
     plan = check.when_made(draft(spec, ask_price=spec.budget is not None))
     if plan.trials and passed.get("distribution"):

@@ -6,8 +6,8 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from sm_launch import sources
-from sm_launch.checks import secrets
+from sm_launch.bundle import selection as sources
+from sm_launch.checks.leaks import exposed_secrets
 from sm_launch.checks.review import refuse_errors, with_findings
 from sm_launch.errors import Finding, JobError
 from sm_launch.plan import Plan
@@ -23,7 +23,7 @@ def refuse_leaks(plan: Plan, environment: Mapping[str, Any] | None, tags: Any, p
     ]
     variables = {name: value for name, value in (environment or {}).items() if isinstance(value, str)}
     now = plan.model_copy(update={"environment": variables, "sagemaker": {**plan.sagemaker, "tags": plain_tags}})
-    found = [finding for finding in secrets.of_settings(now) if finding.severity == "error"]
+    found = [finding for finding in exposed_secrets.of_settings(now) if finding.severity == "error"]
     refuse_errors(with_findings(now, [*found, *_of_packed(packed)]))
 
 

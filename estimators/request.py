@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from sm_launch.aws import s3
 from sm_launch.errors import JobError, refusal
-from sm_launch.estimators import storage
-from sm_launch.estimators.images import training_uri
+from sm_launch.estimators.image_uris import training_uri
 from sm_launch.estimators.sdk import credentials_put_off, import_sdk, major_version, offline_defaults, quiet
 from sm_launch.plan import Plan
 
@@ -18,7 +18,7 @@ _NO_ACCOUNT, _NO_REGION, _NO_ROLE = "000000000000", "us-east-1", "YOUR-EXECUTION
 
 def render(plan: Plan, session: Any = None, upload_folder: str | None = None) -> dict[str, Any]:
     """With a real ``session``, its default bucket, role and defaults files take the place of what can be guessed."""
-    upload_folder = upload_folder or storage.new_upload_folder()
+    upload_folder = upload_folder or s3.new_upload_folder()
     import_sdk()
     from sm_launch.estimators.session import RecordingSession
 
@@ -30,17 +30,17 @@ def render(plan: Plan, session: Any = None, upload_folder: str | None = None) ->
     with quiet():
         with offline_defaults():
             recorder = RecordingSession(region, account, session and session.sagemaker_config)
-        root = plan.sagemaker.get("output_path") or storage.default_root(session or recorder)
+        root = plan.sagemaker.get("output_path") or s3.default_root(session or recorder)
         places = {
             "role": session.expand_role(role) if session else role,
             "output_path": root,
-            "source_dir": storage.bundle_uri(root, plan.name, upload_folder),
+            "source_dir": s3.bundle_uri(root, plan.name, upload_folder),
             # Every run has one, since any run may be resumed.
             "checkpoint_s3_uri": plan.sagemaker.get("checkpoint_s3_uri")
-            or storage.job_place(root, plan.name, "checkpoints"),
+            or s3.job_place(root, plan.name, "checkpoints"),
         }
         channels = {
-            name: place if place.startswith("s3://") else storage.channel_uri(root, plan.name, upload_folder, name)
+            name: place if place.startswith("s3://") else s3.channel_uri(root, plan.name, upload_folder, name)
             for name, place in plan.channels.items()
         }
         try:
@@ -54,7 +54,7 @@ def render(plan: Plan, session: Any = None, upload_folder: str | None = None) ->
 
 def _request(plan: Plan, recorder: Any, image_uri: str, places: dict[str, str]) -> dict[str, Any]:
     if major_version() == 3:
-        from sm_launch.estimators.trainer import trainer_request
+        from sm_launch.estimators.model_trainer import trainer_request
 
         return trainer_request(plan, recorder, image_uri, **places)
     from sm_launch.estimators.building import build

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sm_launch.aws_config import DEFAULTS_FILES
+from sm_launch.aws.configuration import DEFAULTS_FILES
 from sm_launch.errors import refusal
 
 # Where each major version keeps the modules that both have, and what makes its training jobs.

@@ -9,7 +9,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from sm_launch import bundle
+from sm_launch.bundle import packing
 
 
 class Staging:
@@ -22,11 +22,11 @@ class Staging:
         """Copies of an estimator share the folder, so they must share what is known of it."""
         return self
 
-    def update(self, contents: bundle.Bundle) -> None:
+    def update(self, contents: packing.Bundle) -> None:
         wanted = {name: _identity(content) for name, content in contents.items()}
         if wanted != self._holds or not all(os.path.exists(os.path.join(self.folder, name)) for name in wanted):
             self._holds = {}
-            bundle.stage(contents, Path(self.folder))
+            packing.stage(contents, Path(self.folder))
             self._holds = wanted
 
 

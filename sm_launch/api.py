@@ -6,22 +6,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sm_launch import bundle, data_changes, runs
 from sm_launch.backends import backend_of
-from sm_launch.checks import limits
+from sm_launch.bundle import packing
+from sm_launch.checks.account import api_limits
 from sm_launch.checks.review import Purpose, refuse_errors, review, with_findings
+from sm_launch.config.layers import combine
 from sm_launch.console import Console
-from sm_launch.describe import describe_plan, headline
+from sm_launch.describe_plans import describe_plan, headline
 from sm_launch.plan import Plan
-from sm_launch.runs import Record, Run
-from sm_launch.settings import combine
+from sm_launch.runs import data_changes, records
+from sm_launch.runs.records import Record, Run
 from sm_launch.spec import JobSpec
 
 
 @dataclass(frozen=True)
 class Prepared:
     plan: Plan
-    contents: bundle.Bundle
+    contents: packing.Bundle
     request: dict[str, Any] | None
     batch_script: str | None = None
 
@@ -42,16 +43,16 @@ def prepare(spec: JobSpec, console: Console | None = None, purpose: Purpose = "d
     if purpose == "start":
         backend_of(plan).check(plan)
     if plan.slurm:
-        from sm_launch.backends.slurm import script
+        from sm_launch.backends.slurm import batch_script
 
-        return Prepared(plan, job.contents, None, script.render(plan, job.contents))
+        return Prepared(plan, job.contents, None, batch_script.render(plan, job.contents))
     if not plan.instance or purpose == "check":
         return Prepared(plan, job.contents, None)
     from sm_launch.estimators.request import render
 
     request = render(plan)
     # The SDK adds to it, from its defaults file too.
-    refuse_errors(with_findings(plan, [*plan.warnings, *limits.of_request(request)]))
+    refuse_errors(with_findings(plan, [*plan.warnings, *api_limits.of_request(request)]))
     return Prepared(plan, job.contents, request)
 
 
@@ -74,7 +75,7 @@ def restart(
     secrets: dict[str, str] | None = None,
     allow_changed_data: bool = False,
 ) -> Record:
-    record = runs.load(name)
+    record = records.load(name)
     record.refuse_if_completed()
     try:
         # The hosts of a rehearsal whose sm-launch was killed take a few seconds to save and end.

@@ -7,11 +7,11 @@ import shlex
 from collections.abc import Sequence
 from datetime import datetime
 
-from sm_launch.describe import MOST_SHOWN, table
-from sm_launch.money import dollars
+from sm_launch.costs import dollars
+from sm_launch.describe_plans import MOST_SHOWN, table
 from sm_launch.redaction import scrub
-from sm_launch.runs import Record, Run
-from sm_launch.trials import Score, Trial, in_folders
+from sm_launch.runs.finished_trials import Score, Trial, in_folders
+from sm_launch.runs.records import Record, Run
 
 # The launchers and the trainer end a reason with such a sentence where they know the fix.
 _ADVICE = re.compile(r"[.\n] ?(Try|Lower|Raise|Choose|Give|Set|Add|Leave|End|Ask|Use|Check|Install|Did you mean)\b")

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from sm_launch.catalog import Image, instance_named
-from sm_launch.entry_points.arguments import SCRIPT_KEY, Declared, mirror, to_words
-from sm_launch.entry_points.cluster import Cluster
-from sm_launch.entry_points.commands import ddp_command, worker_words, xla_command
-from sm_launch.entry_points.instances import Instance
+from sm_launch.catalog.images import Image, instance_named
+from sm_launch.entry_points.host.commands import ddp_command, worker_words, xla_command
 from sm_launch.entry_points.manifest import LAUNCHERS, PACKAGE
+from sm_launch.entry_points.shared.arguments import SCRIPT_KEY, Declared, mirror, to_words
+from sm_launch.entry_points.shared.cluster import Cluster
+from sm_launch.entry_points.shared.instances import Instance
 from sm_launch.errors import Finding
 from sm_launch.redaction import hide_secrets
 from sm_launch.spec import BackendName, Launcher

@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from sm_launch.entry_points.arguments import Value
-from sm_launch.entry_points.secrecy import HIDDEN as HIDDEN
-from sm_launch.entry_points.secrecy import Mask, is_secret, may_be_secret, shaped_secrets
+from sm_launch.entry_points.shared.arguments import Value
+from sm_launch.entry_points.shared.secret_values import HIDDEN as HIDDEN
+from sm_launch.entry_points.shared.secret_values import Mask, is_secret, may_be_secret, shaped_secrets
 from sm_launch.errors import refusal
 
 # An option's value may hold settings of its own, as JSON or as key=value.

@@ -19,9 +19,9 @@ from pydantic import (
     field_validator,
 )
 
-from sm_launch.entry_points.arguments import SCRIPT_KEY, to_value
 from sm_launch.entry_points.manifest import JOIN_TIMEOUT, STALL_TIMEOUT, STOP_TIMEOUT
-from sm_launch.entry_points.secrecy import shaped_secrets
+from sm_launch.entry_points.shared.arguments import SCRIPT_KEY, to_value
+from sm_launch.entry_points.shared.secret_values import shaped_secrets
 from sm_launch.errors import CHECK_NAMES, Finding, JobError, suggestion
 from sm_launch.redaction import scrub
 

@@ -14,7 +14,9 @@ from botocore.exceptions import ClientError
 from botocore.stub import Stubber
 from moto.sagemaker.models import FakeTrainingJob, SageMakerModelBackend
 
-from sm_launch import aws, cli, runs
+from sm_launch import cli
+from sm_launch.aws import clients
+from sm_launch.runs import records
 from tests.support import write
 
 # As sm-launch wrote it before records had `jobs`, prices or budgets.
@@ -25,10 +27,10 @@ def submitted(name="job", create=True, **plan):
     """A run on SageMaker, made without the seconds that the SDK takes."""
     data = json.loads(OLD.read_text().replace('"old', f'"{name}').replace("/old/", f"/{name}/"))
     data["plan"].update(plan)
-    write(runs.run_folder(name) / "run.json", json.dumps({**data, "jobs": {"confirmed": create}}))
+    write(records.run_folder(name) / "run.json", json.dumps({**data, "jobs": {"confirmed": create}}))
     if create:
         boto3.client("sagemaker").create_training_job(**data["request"])
-    return runs.load(name)
+    return records.load(name)
 
 
 def command(capture, *words):
@@ -79,10 +81,12 @@ def faults(monkeypatch, event, *errors):
 
 
 def stub(monkeypatch, service):
-    real = aws.client
+    real = clients.client
     stubber = Stubber(real(service, "us-east-1"))
     stubber.activate()
-    monkeypatch.setattr(aws, "client", lambda name, *a, **k: stubber.client if name == service else real(name, *a, **k))
+    monkeypatch.setattr(
+        clients, "client", lambda name, *a, **k: stubber.client if name == service else real(name, *a, **k)
+    )
     return stubber
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Iterator, Sequence, Tuple
 
 from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.notes import Notes, listed, shown
+from sm_launch.entry_points.data.reader_notes import Notes, listed, shown
 
 # What each form's reader yields: a row's place, and its values in the columns that were picked.
 Rows = Iterator[Tuple[str, Sequence[Any]]]

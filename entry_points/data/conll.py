@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.columns import Picker, Rows, plain
 from sm_launch.entry_points.data.decoding import DataFile, lines
-from sm_launch.entry_points.data.notes import Notes, listed, shown
+from sm_launch.entry_points.data.reader_notes import Notes, listed, shown
 
 MAX_WORDS = 100_000
 _TAG = re.compile(r"[BIESLU]-\S+|[^a-z]+")

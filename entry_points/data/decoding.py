@@ -15,7 +15,7 @@ from typing import IO, Any, Generator, Iterator
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.charsets import Charset, charset_of
-from sm_launch.entry_points.data.packages import one_line
+from sm_launch.entry_points.data.reader_packages import one_line
 
 MAX_LINE = 16 << 20
 MAX_UNPACKED = 4 << 30

@@ -10,9 +10,9 @@ from typing import Any, Iterable, Iterator
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.columns import Picker, Rows
 from sm_launch.entry_points.data.decoding import MAX_LINE, DataFile, head, lines
-from sm_launch.entry_points.data.files import suffix_of
+from sm_launch.entry_points.data.discovery import suffix_of
 from sm_launch.entry_points.data.header import REPEATED, SEARCHED_ROWS, TITLE, filled, find_header
-from sm_launch.entry_points.data.notes import Notes
+from sm_launch.entry_points.data.reader_notes import Notes
 
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')

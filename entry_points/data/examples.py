@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from sm_launch.entry_points.data import TASKS, DataError, conll, delimited, excel, json_records, parquet
+from sm_launch.entry_points.data.cells import as_label, as_list, as_text
 from sm_launch.entry_points.data.charsets import check_name
-from sm_launch.entry_points.data.chat import as_chat, holds_messages
 from sm_launch.entry_points.data.columns import CHAT_ROLES, Columns, Picker, Rows, plain
+from sm_launch.entry_points.data.conversations import as_chat, holds_messages
 from sm_launch.entry_points.data.decoding import DataFile, head, lines
-from sm_launch.entry_points.data.files import data_files, form_of, suffix_of
+from sm_launch.entry_points.data.discovery import data_files, form_of, suffix_of
 from sm_launch.entry_points.data.labels import is_unlabelled
-from sm_launch.entry_points.data.notes import Notes, shown
-from sm_launch.entry_points.data.values import as_label, as_list, as_text
+from sm_launch.entry_points.data.reader_notes import Notes, shown
 
 __all__ = ["Columns", "Example", "Reader"]
 

@@ -12,8 +12,8 @@ from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.columns import Picker, Rows
 from sm_launch.entry_points.data.decoding import MAX_RATIO, MAX_UNPACKED, DataFile, seekable
 from sm_launch.entry_points.data.header import REPEATED, SEARCHED_ROWS, TITLE, Header, filled, find_header
-from sm_launch.entry_points.data.notes import Notes, shown
-from sm_launch.entry_points.data.packages import load, one_line
+from sm_launch.entry_points.data.reader_notes import Notes, shown
+from sm_launch.entry_points.data.reader_packages import load, one_line
 from sm_launch.entry_points.data.splits import splits_named
 
 # Sheets stream, but the rest of a workbook, above all its table of distinct texts, is held in memory.

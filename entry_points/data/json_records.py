@@ -10,7 +10,7 @@ from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.columns import OPTIONAL_ROLES, Picker, Rows, is_usual, plain
 from sm_launch.entry_points.data.decoding import DataFile, lines, pieces
 from sm_launch.entry_points.data.json_scanner import DECODER, Scanner, invalid
-from sm_launch.entry_points.data.notes import Notes, listed, shown
+from sm_launch.entry_points.data.reader_notes import Notes, listed, shown
 
 Records = Iterator[Tuple[str, Any]]
 _SAMPLED = 20

@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Sequence
 
 from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.notes import listed
+from sm_launch.entry_points.data.reader_notes import listed
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")

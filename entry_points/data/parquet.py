@@ -7,12 +7,12 @@ import zlib
 from typing import Any
 
 from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data.cells import without_nulls
 from sm_launch.entry_points.data.columns import Picker, Rows
 from sm_launch.entry_points.data.decoding import DataFile, seekable
 from sm_launch.entry_points.data.labels import NO_LABEL
-from sm_launch.entry_points.data.notes import Notes
-from sm_launch.entry_points.data.packages import load, one_line
-from sm_launch.entry_points.data.values import without_nulls
+from sm_launch.entry_points.data.reader_notes import Notes
+from sm_launch.entry_points.data.reader_packages import load, one_line
 
 _BATCH = 256
 

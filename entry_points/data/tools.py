@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.notes import shown
-from sm_launch.entry_points.data.values import as_structure, without_nulls
+from sm_launch.entry_points.data.cells import as_structure, without_nulls
+from sm_launch.entry_points.data.reader_notes import shown
 
 # In a JSON schema, only these keys give null a meaning.
 _NULLABLE = ("default", "const")

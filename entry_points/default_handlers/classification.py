@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from .request import BadRequest, refuse_unknown, texts_of, whole_number
+from .payloads import BadRequest, refuse_unknown, texts_of, whole_number
 from .tokens import QUIET, ending_of, shortened
-from .training import training_of
+from .trained_settings import training_of
 
 
 def fill(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import collections
 from typing import Any, Collection, NamedTuple
 
-from .chat import OF_CHATS, as_message, chat_text, continues
-from .request import BadRequest, texts_of, whole_number
+from .chat_prompt import OF_CHATS, as_message, chat_text, continues
+from .payloads import BadRequest, texts_of, whole_number
 from .tokens import QUIET, ending_of, padded, special_tokens
-from .training import training_of
+from .trained_settings import training_of
 
 _MOST_NEW_TOKENS = 256
 OF_GENERATED_TEXT = (

@@ -6,10 +6,10 @@ import importlib
 import itertools
 from typing import Any, Iterator, Sequence
 
-from .request import BadRequest, keywords_of, texts_of, whole_number
+from .payloads import BadRequest, keywords_of, texts_of, whole_number
 from .sentences import Splitter, entities, tag_parts, windows
 from .tokens import padded, special_tokens, tokenise
-from .training import training_of
+from .trained_settings import training_of
 
 # Every word of a text is tagged, and an endpoint has 60 s for an answer.
 _MOST_TAGGED_CHARACTERS = 500_000

@@ -16,18 +16,20 @@ import numpy as np
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.examples import Example
-from sm_launch.entry_points.hf import answers, architecture, corpus, encoding, options, pieces, prepare, pretrained, sft
-from sm_launch.entry_points.hf.batches import Examples
-from sm_launch.entry_points.hf.encoding import Encoded, Encoder
-from sm_launch.entry_points.hf.errors import UsageError
-from sm_launch.entry_points.hf.job import Job
-from sm_launch.entry_points.hf.locate import locate
-from sm_launch.entry_points.hf.marking import Shown
-from sm_launch.entry_points.hf.mlm import MaskedExamples
-from sm_launch.entry_points.hf.options import Options
-from sm_launch.entry_points.hf.pretrained import Source
-from sm_launch.entry_points.hf.report import silence_libraries
-from sm_launch.entry_points.hf.tasks import TASKS
+from sm_launch.entry_points.hf.dataset import answers, corpus, pieces, preparation, sft, tokenizing
+from sm_launch.entry_points.hf.dataset.batches import Examples
+from sm_launch.entry_points.hf.dataset.marking import Shown
+from sm_launch.entry_points.hf.dataset.masking import MaskedExamples
+from sm_launch.entry_points.hf.dataset.tokenizing import Encoded, Encoder
+from sm_launch.entry_points.hf.job_environment import JobEnvironment
+from sm_launch.entry_points.hf.model import architecture, pretrained
+from sm_launch.entry_points.hf.model.locate import locate
+from sm_launch.entry_points.hf.model.pretrained import Source
+from sm_launch.entry_points.hf.options import parsing
+from sm_launch.entry_points.hf.options.parsing import Options
+from sm_launch.entry_points.hf.task_table import TASKS
+from sm_launch.entry_points.hf.trainer_log import silence_libraries
+from sm_launch.entry_points.hf.usage_error import UsageError
 
 # That of TrainingArguments.
 _DEFAULT_SEED = 42
@@ -38,11 +40,13 @@ class _Row(NamedTuple):
     encoded: Encoded
 
 
-def first_examples(job: Job, source: Source, ours: Options, seed: int, count: int, scratch: Path) -> list[Shown]:
+def first_examples(
+    job: JobEnvironment, source: Source, ours: Options, seed: int, count: int, scratch: Path
+) -> list[Shown]:
     task = TASKS[ours.task]
     length = pretrained.sequence_length(ours.max_seq_length, source, task)
-    encoder = prepare.encoder_for(ours, task, source, length)
-    readers = prepare.readers_for(ours, task, job)
+    encoder = preparation.encoder_for(ours, task, source, length)
+    readers = preparation.readers_for(ours, task, job)
     if task.name == "sft":
         _refuse_inexpressible(itertools.chain(*readers.values()), encoder)
     rows: Iterator[_Row] = (
@@ -51,8 +55,8 @@ def first_examples(job: Job, source: Source, ours: Options, seed: int, count: in
         for encoded in task.encode(encoder, [example])
         if any(part.count for part in encoded.parts)
     )
-    if context := prepare.context_length(ours, task, length):
-        contexts = encoding.joined((row.encoded for row in rows), context)
+    if context := preparation.context_length(ours, task, length):
+        contexts = tokenizing.joined((row.encoded for row in rows), context)
         rows = (_Row(f"{job.train}, context {number}", each) for number, each in enumerate(contexts, 1))
     kept = list(itertools.islice(rows, count))
     if count and not kept:
@@ -86,8 +90,8 @@ def main(answer: Path, count: int, argv: Sequence[str]) -> None:
     result: dict[str, object] = {"has_tokenizer": False}
     with tempfile.TemporaryDirectory(prefix="sm-launch-preview-") as folder:
         try:
-            ours, given, _ = options.parse(argv)
-            job, scratch = Job.from_environment(), Path(folder)
+            ours, given, _ = parsing.parse(argv)
+            job, scratch = JobEnvironment.from_environment(), Path(folder)
             name = locate(ours.model, job.model, scratch / "model")
             source = pretrained.open_source(name, TASKS[ours.task], with_weights=False)
             architecture.reshape(source, ours)

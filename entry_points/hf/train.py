@@ -12,20 +12,20 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
-from sm_launch.entry_points import zero
-from sm_launch.entry_points.hf.errors import UsageError
-from sm_launch.entry_points.hf.fast import memory
-from sm_launch.entry_points.hf.requirements import OLDEST, release
+from sm_launch.entry_points.hf.fast import allocator
+from sm_launch.entry_points.hf.releases import OLDEST, release
+from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.worker import deepspeed_hooks
 
 if __name__ == "__main__":
-    memory.ask_for_huge_pages()
+    allocator.ask_for_huge_pages()
     gc.disable()  # the imports make no garbage, and searching for it would take a third of their time
     # The Trainer imports it, and pandas with it, wherever it finds it. We read our data ourselves.
     sys.modules.setdefault("datasets", None)  # type: ignore[arg-type]
     if not any(word.startswith("--lora") for word in sys.argv):
         # The Trainer imports this one too, which takes a tenth of the start.
         sys.modules.setdefault("peft", None)  # type: ignore[arg-type]
-    if not os.environ.get(zero.VARIABLE):
+    if not os.environ.get(deepspeed_hooks.VARIABLE):
         # Accelerate and Transformers import it wherever they find it, which takes seconds and prints.
         sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
 
@@ -38,49 +38,46 @@ if release(transformers.__version__) < OLDEST:
         "Choose a newer image, or train with your own script."
     )
 
-from sm_launch.entry_points.hf import (
-    arguments,
-    compiling,
-    hardware,
-    options,
-    pieces,
-    pretrained,
-    resuming,
-    saving,
-    starting,
-    throughput,
-)
-from sm_launch.entry_points.hf.best import Best
-from sm_launch.entry_points.hf.board import Board
-from sm_launch.entry_points.hf.divergence import Diverged, Watch
-from sm_launch.entry_points.hf.events import Events
-from sm_launch.entry_points.hf.fast import choice
-from sm_launch.entry_points.hf.goal import Goal
-from sm_launch.entry_points.hf.job import Job
-from sm_launch.entry_points.hf.loop import TokenTrainer, data_seed
-from sm_launch.entry_points.hf.passes import Passes
-from sm_launch.entry_points.hf.prepare import prepare
-from sm_launch.entry_points.hf.report import Report, silence_libraries
-from sm_launch.entry_points.hf.tasks import TASKS
+from sm_launch.entry_points.hf import devices
+from sm_launch.entry_points.hf.callbacks.best_model import Best
+from sm_launch.entry_points.hf.callbacks.divergence import Diverged, Watch
+from sm_launch.entry_points.hf.callbacks.mlperf_log import Events
+from sm_launch.entry_points.hf.callbacks.tensorboard_log import Board
+from sm_launch.entry_points.hf.callbacks.time_to_target import Goal
+from sm_launch.entry_points.hf.dataset import pieces
+from sm_launch.entry_points.hf.dataset.preparation import prepare
+from sm_launch.entry_points.hf.fast import eligibility
+from sm_launch.entry_points.hf.job_environment import JobEnvironment
+from sm_launch.entry_points.hf.loop import checkpointing, throughput, trained_on
+from sm_launch.entry_points.hf.loop.forward import Passes
+from sm_launch.entry_points.hf.loop.trainer import TokenTrainer, data_seed
+from sm_launch.entry_points.hf.model import pretrained, starting_model, torch_compile
+from sm_launch.entry_points.hf.options import parsing, trainer_arguments
+from sm_launch.entry_points.hf.task_table import TASKS
+from sm_launch.entry_points.hf.trainer_log import Report, silence_libraries
 
 _SHARDED = "it reads the weights directly, and ZeRO 3 keeps them in shards"
 
 
 def train(argv: Sequence[str], scratch: Path) -> None:
-    ours, given, translated = options.parse(argv)
-    job, task = Job.from_environment(), TASKS[ours.task]
-    args, overruled = arguments.build(given, job, bool(ours.early_stopping_patience), bool(ours.eval_iter_samples))
+    ours, given, translated = parsing.parse(argv)
+    job, task = JobEnvironment.from_environment(), TASKS[ours.task]
+    args, overruled = trainer_arguments.build(
+        given, job, bool(ours.early_stopping_patience), bool(ours.eval_iter_samples)
+    )
     best = Best(args, task, ours.early_stopping_patience, ours.early_stopping_threshold)
     report = Report(speaks=args.process_index == 0)
     report.say(*translated, *overruled)
     is_timed = ours.target_mlm_accuracy is not None
     events = Events(speaks=is_timed and args.process_index == 0)
     events.begin()
-    checkpoints = saving.TrainerCheckpoints(args, saving.timer_seconds(ours.save_seconds, given, job.spot))
+    checkpoints = checkpointing.TrainerCheckpoints(
+        args, checkpointing.timer_seconds(ours.save_seconds, given, job.spot)
+    )
     checkpoint = None if ours.throughput_run else checkpoints.resume_point()
-    first_split = resuming.has_first_split(checkpoint)
+    first_split = trained_on.has_first_split(checkpoint)
 
-    source = starting.source(ours, job, task, scratch)
+    source = starting_model.source(ours, job, task, scratch)
     length = pretrained.sequence_length(ours.max_seq_length, source, task)
     started = time.monotonic()
     # Trials differ in their seed, and all have to pass the same test.
@@ -89,38 +86,38 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     prepare_runtime = time.monotonic() - started
     report.say(pieces.first_example(data.train, task, source.tokenizer, data.label_names))
 
-    def starting_model() -> tuple[Any, list[str]]:
+    def load_model() -> tuple[Any, list[str]]:
         transformers.set_seed(args.seed)
-        return starting.model(source, ours, task, data.label_names)
+        return starting_model.model(source, ours, task, data.label_names)
 
-    stage, kind = arguments.zero_stage(job), TokenTrainer
+    stage, kind = trainer_arguments.zero_stage(job), TokenTrainer
     if stage is not None:
-        from sm_launch.entry_points.hf.zero import ZeroTrainer
-        from sm_launch.entry_points.hf.zero_memory import load_in_turns
+        from sm_launch.entry_points.hf.loop.deepspeed_memory import load_in_turns
+        from sm_launch.entry_points.hf.loop.deepspeed_trainer import ZeroTrainer
 
         kind = ZeroTrainer
-    model, remarks = load_in_turns(starting_model) if stage == 3 else starting_model()
+    model, remarks = load_in_turns(load_model) if stage == 3 else load_model()
     report.say(*remarks)
     checkpoints.claim(
-        lambda: resuming.describe(ours, args, data_seed(args), source, model, data, first_split), checkpoint
+        lambda: trained_on.describe(ours, args, data_seed(args), source, model, data, first_split), checkpoint
     )
     static_shapes = job.static_shapes or args.device.type == "xla"
     if stage == 3 and ours.fast_path == "on":
         raise UsageError(f"--fast_path on cannot be met: {_SHARDED}. Use --fast_path auto, or --zero 2.")
-    obstacle = _SHARDED if stage == 3 else choice.obstacle(model, task.head, ours.fast_path, args, static_shapes)
+    obstacle = _SHARDED if stage == 3 else eligibility.obstacle(model, task.head, ours.fast_path, args, static_shapes)
     report.say(f"Fast path off: {obstacle}." if obstacle else "Fast path on: it matches the stock code on a tiny twin.")
-    wrap = compiling.compiler(ours, args.device, static_shapes, report)
+    wrap = torch_compile.compiler(ours, args.device, static_shapes, report)
     passes = Passes(model, task.head, not obstacle, args.device, wrap, ours.max_predictions_per_seq)
     trainer = kind(
         model, args, data, task.head, passes, strategy=ours.train_sampling_strategy, static_shapes=static_shapes
     )
     trainer.follow(ours, report)
-    arguments.fit_to_run(args, given, job, trainer.last_step)
+    trainer_arguments.fit_to_run(args, given, job, trainer.last_step)
     report.last_step = trainer.last_step
     trainer.start(report)
     if checkpoint:
         trainer.check_resumable(checkpoint)
-        report.say(*resuming.warnings(checkpoint, data, job.train), f"resuming from {checkpoint.name}")
+        report.say(*trained_on.warnings(checkpoint, data, job.train), f"resuming from {checkpoint.name}")
     watch = Watch(best, scratch, copies_best=not is_timed)  # a copy would be written on the clock
     facts = {"prepare_runtime": prepare_runtime, "train_examples": len(data.train.lengths), "fast_path": not obstacle}
 
@@ -129,12 +126,12 @@ def train(argv: Sequence[str], scratch: Path) -> None:
         report.say(f"Timing {trainer.total_steps} steps, without the first. Nothing is evaluated or saved.")
         measured = throughput.measure(trainer, watch, report)
         report.finish({**measured, **facts, **trainer.state_metrics()}, job.output_dir, trainer)
-        hardware.leave_group(args)
+        devices.leave_group(args)
         return
 
     goal = Goal(ours, args, trainer.schedule, trainer.last_step, events)
     logs = Path(ours.logging_dir or job.tensorboard_dir)
-    board = Board(logs if args.process_index == 0 and arguments.wants_tensorboard(given) else None, report)
+    board = Board(logs if args.process_index == 0 and trainer_arguments.wants_tensorboard(given) else None, report)
     with contextlib.closing(board):
         for callback in (goal, report, board):
             trainer.add_callback(callback)
@@ -142,8 +139,8 @@ def train(argv: Sequence[str], scratch: Path) -> None:
         goal.start_clock()
         before = trainer.measure()
         board.write(before, 0)
-        saver = saving.Saver(args, checkpoints, trainer.schedule.steps_per_epoch, best, report)
-        outcome, failure = _fit(trainer, checkpoint, saver, best, goal, watch, lambda: starting_model()[0], report)
+        saver = checkpointing.Saver(args, checkpoints, trainer.schedule.steps_per_epoch, best, report)
+        outcome, failure = _fit(trainer, checkpoint, saver, best, goal, watch, lambda: load_model()[0], report)
         board.write({name: outcome[name] for name in before}, trainer.state.global_step)
 
     metrics = {
@@ -156,12 +153,12 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     report.say(*goal.verdict(metrics))
     report.finish(metrics, job.output_dir, trainer)
     if math.isfinite(metrics["eval_loss"]):
-        whole = trainer.whole_model(lambda: starting_model()[0])
+        whole = trainer.whole_model(lambda: load_model()[0])
         if args.process_index == 0:
-            with saving.whole_or_nothing(job.model_dir):
+            with checkpointing.whole_or_nothing(job.model_dir):
                 data.training.save(job.model_dir)
-                report.say(*starting.save(whole, source, job.model_dir))
-    hardware.leave_group(args)
+                report.say(*starting_model.save(whole, source, job.model_dir))
+    devices.leave_group(args)
     if failure:
         raise UsageError(failure)
 
@@ -169,11 +166,11 @@ def train(argv: Sequence[str], scratch: Path) -> None:
 def _fit(
     trainer: TokenTrainer,
     checkpoint: Path | None,
-    saver: saving.Saver,
+    saver: checkpointing.Saver,
     best: Best,
     goal: Goal,
     watch: Watch,
-    starting_model: Callable[[], Any],
+    load_model: Callable[[], Any],
     report: Report,
 ) -> tuple[dict[str, Any], str | None]:
     """Train, and leave the model to keep in the trainer. Returns its metrics, and why the job fails if it does."""
@@ -196,7 +193,7 @@ def _fit(
     except Diverged as diverged:
         runtime = time.monotonic() - started
         goal.stop_clock(trainer.state)
-        step = watch.rescue(trainer, saver.with_whole_weights(), starting_model)
+        step = watch.rescue(trainer, saver.with_whole_weights(), load_model)
         metrics = {**trainer.measure(), "diverged": diverged.step}
         kept = f"The best model so far, from step {step}, was kept" if step else "The starting model was kept"
         failure = f"{diverged}. {kept}. Lower --learning_rate, or add --warmup_steps."

@@ -13,7 +13,7 @@ from sm_launch.analysis.program import Program, parse
 from sm_launch.analysis.trace import trace
 from sm_launch.analysis.training_arguments import CLASS_NAME, Release
 from sm_launch.analysis.training_arguments_table import RELEASES
-from sm_launch.entry_points.arguments import Declared
+from sm_launch.entry_points.shared.arguments import Declared
 
 _HANDLERS = ("model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn")
 _COMPILE_OPTIONS = ("compile", "torch_compile", "torch-compile")

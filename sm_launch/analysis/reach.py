@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from sm_launch.analysis.flow import last_name, text_of
 from sm_launch.analysis.program import Program
-from sm_launch.entry_points.arguments import FALSE_WORDS, Value, typed
+from sm_launch.entry_points.shared.arguments import FALSE_WORDS, Value, typed
 
 RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"})
 # How torch, Transformers, Accelerate, TRL and Lightning tell a worker its place.

@@ -33,7 +33,7 @@ from sm_launch.analysis.trace_values import (
     name_of,
 )
 from sm_launch.analysis.training_arguments import Release
-from sm_launch.entry_points.script import has_mp_fn
+from sm_launch.entry_points.worker.run_script import has_mp_fn
 
 MOST_NESTED_CALLS = 12
 

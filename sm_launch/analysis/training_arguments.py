@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from sm_launch.analysis.parsers import Kind, Option
 from sm_launch.analysis.training_arguments_table import CHOICES, DASHES_SINCE, FIELDS, RELEASES
-from sm_launch.entry_points.hf.requirements import release as numbers
+from sm_launch.entry_points.hf.releases import release as numbers
 
 # TRL's trainers' configurations, each a TrainingArguments with more fields and other defaults.
 TRL_CLASSES = "(SFT|DPO|GRPO|KTO|ORPO|CPO|RLOO|Reward)Config"

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, cast
 
-from sm_launch.bundle import Bundle
+from sm_launch.bundle.packing import Bundle
 from sm_launch.console import Console
 from sm_launch.errors import JobError
 from sm_launch.plan import Plan
-from sm_launch.runs import Record, Run
+from sm_launch.runs.records import Record, Run
 
 
 class Unreachable(JobError):
@@ -52,4 +52,5 @@ class Backend(Protocol):
 
 
 def backend_of(plan: Plan) -> Backend:
-    return cast(Backend, importlib.import_module(f"sm_launch.backends.{plan.backend}"))
+    names = {"local": "local.rehearsal", "sagemaker": "sagemaker.sagemaker_backend", "slurm": "slurm"}
+    return cast(Backend, importlib.import_module(f"sm_launch.backends.{names[plan.backend]}"))

@@ -1,1 +1,1 @@
-"""The checks of a job. Each module's ``findings`` takes a ``Job``, and ``review`` runs them all."""
+"""The checks of a job. Each module's ``findings`` takes a ``Draft``, and ``review`` runs them all."""

@@ -14,7 +14,7 @@ import typer
 # Importing one of these adds its commands.
 from sm_launch.cli import commands, life, presets, previewing, reporting, serving, sweeping  # noqa: F401
 from sm_launch.cli.flags import app
-from sm_launch.entry_points.printable import printable
+from sm_launch.entry_points.shared.printable import printable
 from sm_launch.errors import JobError, refusal
 
 REFUSED = 2

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from sm_launch import api, life, runs
+from sm_launch import api, control
 from sm_launch.backends import Interrupted
 from sm_launch.cli import consent
 from sm_launch.cli.output import output
@@ -17,10 +17,11 @@ from sm_launch.console import Console
 from sm_launch.describe_runs import describe_run
 from sm_launch.errors import refusal
 from sm_launch.redaction import HIDDEN, secrets_in
-from sm_launch.runs import Record
+from sm_launch.runs import records
+from sm_launch.runs.records import Record
 from sm_launch.spec import JobSpec
-from sm_launch.sweeps import record as sweep_records
 from sm_launch.sweeps import resuming
+from sm_launch.sweeps import sweep_record as sweep_records
 
 
 def train(spec: JobSpec, wait: bool, as_json: bool, yes: bool = False) -> int:
@@ -38,9 +39,9 @@ def resume(
     skipped: Collection[str] = (),
 ) -> int:
     if "secrets" not in skipped:
-        _refuse_to_send_tokens(runs.load(name))
+        _refuse_to_send_tokens(records.load(name))
     if not (yes or budget):
-        _ask_to_resume(runs.load(name))
+        _ask_to_resume(records.load(name))
     return _run(lambda console: resuming.restart(name, console, budget, allow_changed_data), wait, as_json)
 
 
@@ -63,7 +64,7 @@ def _ask_to_resume(record: Record) -> None:
         return
     sweep = sweep_records.of_run(record.run.name)
     # A run that is going or done is refused anyway, with its own reason.
-    if not (sweep and sweep.budget) and life.current(record.run.name).run.status in ("Failed", "Stopped"):
+    if not (sweep and sweep.budget) and control.current(record.run.name).run.status in ("Failed", "Stopped"):
         consent.ask([record.plan])
 
 

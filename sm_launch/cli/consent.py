@@ -7,9 +7,9 @@ import os
 import sys
 from collections.abc import Iterable
 
-from sm_launch import money
+from sm_launch import costs
 from sm_launch.console import Console
-from sm_launch.describe import describe_cost
+from sm_launch.describe_plans import describe_cost
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan
 
@@ -39,8 +39,8 @@ def _stakes(plans: list[Plan]) -> str:
     prices = dict.fromkeys(f"{plan.nodes} x {plan.instance}: {describe_cost(plan)}" for plan in plans)
     if len(plans) == 1:
         return f"This job has no budget. {next(iter(prices))}."
-    ceilings = [money.ceiling(plan) for plan in plans]
+    ceilings = [costs.ceiling(plan) for plan in plans]
     total = "The ceiling is not known, since a price is not."
     if None not in ceilings:
-        total = f"At most {money.dollars(sum(filter(None, ceilings)))} in all."
+        total = f"At most {costs.dollars(sum(filter(None, ceilings)))} in all."
     return "\n".join([f"These {len(plans)} jobs have no budget. Each costs:", *(f"  {p}" for p in prices), total])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sm_launch.settings import combine, split_pair
+from sm_launch.config.layers import combine, split_pair
 from sm_launch.spec import JobSpec
 
 

@@ -6,17 +6,18 @@ import dataclasses
 import json
 from typing import Any
 
-from sm_launch import api, aws_config, money
+from sm_launch import api, costs
+from sm_launch.aws import configuration
 from sm_launch.cli.output import output
-from sm_launch.describe import describe_plan, headline
-from sm_launch.origins import describe_origins, origins_of
+from sm_launch.config.origins import describe_origins, origins_of
+from sm_launch.describe_plans import describe_plan, headline
 from sm_launch.plan import Plan, without_secrets
 from sm_launch.spec import JobSpec
 
 
 def rehearsed_by_default(spec: JobSpec) -> JobSpec:
     """The job, kept on this machine if only the role of the shell or of a defaults file would have submitted it."""
-    if spec.instance and not (spec.backend or spec.role) and aws_config.configured_role():
+    if spec.instance and not (spec.backend or spec.role) and configuration.configured_role():
         return spec.model_copy(update={"backend": "local"})
     return spec
 
@@ -60,5 +61,5 @@ def check(spec: JobSpec, online: bool, as_json: bool) -> int:
 
 
 def _as_json(plan: Plan, spec: JobSpec) -> dict[str, Any]:
-    more = {"workers": plan.workers, "commands": plan.commands(), "max_cost": money.ceiling(plan)}
+    more = {"workers": plan.workers, "commands": plan.commands(), "max_cost": costs.ceiling(plan)}
     return {**plan.model_dump(mode="json"), **more, "origins": origins_of(spec, plan)}

@@ -14,7 +14,7 @@ def presets(
 ) -> int:
     """List the presets: ours, and yours in ./presets and $SM_LAUNCH_HOME/presets."""
     from sm_launch.cli.output import output
-    from sm_launch.layers import listing
+    from sm_launch.config.preset_files import listing
 
     found = listing(file)
     with output(as_json) as (console, out):

@@ -11,7 +11,7 @@ from sm_launch.errors import refusal
 
 if TYPE_CHECKING:
     from sm_launch.console import Console
-    from sm_launch.entry_points.hf.marking import Piece
+    from sm_launch.entry_points.hf.dataset.marking import Piece
     from sm_launch.plan import Plan
     from sm_launch.spec import JobSpec
 
@@ -27,14 +27,14 @@ def preview(
     as_json: AsJson = False,
 ) -> int:
     """Show the first examples as the built-in trainer will see them. Takes the flags of train."""
-    from sm_launch import preview
+    from sm_launch.checks.data import example_preview
     from sm_launch.cli.output import output
-    from sm_launch.describe import describe_data
-    from sm_launch.entry_points.hf.marking import marked
+    from sm_launch.describe_plans import describe_data
+    from sm_launch.entry_points.hf.dataset.marking import marked
 
     with output(as_json) as (console, out):
         plan = _checked_plan(given.spec(), console)
-        examples = preview.examples(plan, rows)
+        examples = example_preview.examples(plan, rows)
         console.say("\n".join([describe_data(plan), *map(str, plan.warnings)]))
         if as_json:
             listed = [[_as_json(piece) for piece in example.pieces] for example in examples]
@@ -50,16 +50,16 @@ def preview(
 
 def _checked_plan(spec: "JobSpec", console: "Console") -> "Plan":
     """Only what decides the examples is checked, so a job may be previewed before it has its role or its instance."""
-    from sm_launch import builtin
     from sm_launch.checks import options, review
-    from sm_launch.data_check import DataCheck
+    from sm_launch.checks.data.data_check import DataCheck
+    from sm_launch.planning import builtin_trainer
 
     if spec.script:
         raise refusal("preview shows the built-in trainer's examples, not a script's.", "Give --task and --data.")
-    job = review.draft(builtin.settle(spec))
+    job = review.draft(builtin_trainer.settle(spec))
     found = [finding for finding in job.plan.warnings if finding.check in (None, "data")]
     plan = review.refuse_errors(review.with_findings(job.plan, [*found, *options.findings(job)]))
-    builtin.refuse_without_data(plan)
+    builtin_trainer.refuse_without_data(plan)
     plan = review.downloaded(plan, job, console)
     return DataCheck(console).read(plan, plan.channels)
 

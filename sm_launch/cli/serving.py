@@ -52,7 +52,7 @@ def deploy(
     """Check a run's model archive, and put it on a SageMaker endpoint."""
     from sm_launch.cli.output import output
     from sm_launch.serving import deploying
-    from sm_launch.serving.proposal import Wishes
+    from sm_launch.serving.endpoint_requests import Wishes
 
     wishes = Wishes(instance, role, region, name)
     with interruptible(), output(as_json) as (console, out):

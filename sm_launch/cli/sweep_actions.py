@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from sm_launch import money, runs
+from sm_launch import costs as money
 from sm_launch.cli import consent
 from sm_launch.cli.given import Given
 from sm_launch.cli.interrupts import interruptible
@@ -18,11 +18,12 @@ from sm_launch.cli.output import output
 from sm_launch.console import Console
 from sm_launch.errors import JobError
 from sm_launch.reports import remarks, rows
-from sm_launch.runs import Record, Run
-from sm_launch.sweeps import budget, grid, record
+from sm_launch.runs import records
+from sm_launch.runs.records import Record, Run
+from sm_launch.sweeps import budget, grid, sweep_record
 from sm_launch.sweeps.entries import Entry, lay_out, sweep_name
-from sm_launch.sweeps.record import Sweep
 from sm_launch.sweeps.running import Runner, outcome
+from sm_launch.sweeps.sweep_record import Sweep
 
 
 def sweep(given: Given, grids: Sequence[str], parallel: int | None, dry_run: bool, as_json: bool, yes: bool) -> int:
@@ -30,8 +31,8 @@ def sweep(given: Given, grids: Sequence[str], parallel: int | None, dry_run: boo
         points, parallel = grid.read(given.file, grids, parallel)
         base = given.spec()
         name = sweep_name(base, points)
-        with contextlib.nullcontext() if dry_run else record.held(name):
-            stored = record.load(name) if record.exists(name) else Sweep(name=name, rows=[])
+        with contextlib.nullcontext() if dry_run else sweep_record.held(name):
+            stored = sweep_record.load(name) if sweep_record.exists(name) else Sweep(name=name, rows=[])
             stored.budget = base.budget or stored.budget
             entries, warnings = lay_out(
                 stored, points, lambda row: given.with_row(row).spec(), "dry-run" if dry_run else "start", given.file
@@ -87,7 +88,7 @@ def _run(runner: Runner, console: Console) -> dict[str, Any]:
 
 
 def _records(runner: Runner) -> list[Record]:
-    return [runs.load(row.run) for row in runner.sweep.earlier] + [e.record for e in runner.entries if e.record]
+    return [records.load(row.run) for row in runner.sweep.earlier] + [e.record for e in runner.entries if e.record]
 
 
 def _refuse_budget(runner: Runner) -> None:

@@ -9,20 +9,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from sm_launch import life, runs
+from sm_launch import control
 from sm_launch.backends import backend_of
 from sm_launch.console import Console, readable_log
-from sm_launch.describe import table
+from sm_launch.describe_plans import table
 from sm_launch.describe_runs import describe_all, describe_run
-from sm_launch.entry_points.printable import printable
-from sm_launch.runs import Record
-from sm_launch.serving import deployment, endpoints
+from sm_launch.entry_points.shared.printable import printable
+from sm_launch.runs import records
+from sm_launch.runs.records import Record
+from sm_launch.serving import endpoint_record, endpoints
 from sm_launch.serving.endpoints import Endpoint
 
 
 def list_runs(as_json: bool) -> int:
     console = Console()
-    records, live = life.everything(console), endpoints.live(console)
+    records, live = control.everything(console), endpoints.live(console)
     data, text = {"runs": [_as_data(record, live) for record in records]}, describe_all(records)
     if live:
         data["endpoints"] = [dataclasses.asdict(each) for each in live]
@@ -31,29 +32,29 @@ def list_runs(as_json: bool) -> int:
 
 
 def status(name: str, as_json: bool) -> int:
-    deployed = [each.run for each in deployment.everything() if each.answers_to(name)]
-    if len(deployed) == 1 and name not in runs.all_names():
+    deployed = [each.run for each in endpoint_record.everything() if each.answers_to(name)]
+    if len(deployed) == 1 and name not in records.all_names():
         name = deployed[0]
-    return _print_run(life.current(name), as_json)
+    return _print_run(control.current(name), as_json)
 
 
 def stop(name: str, wait: bool, as_json: bool) -> int:
-    record = life.current(name)
-    life.stop(record, Console(), wait)
+    record = control.current(name)
+    control.stop(record, Console(), wait)
     return _print_run(record, as_json)
 
 
 def fetch(name: str, folder: str | None, as_json: bool) -> int:
-    record, console = life.current(name), Console()
+    record, console = control.current(name), Console()
     target = Path(os.path.abspath(os.path.expanduser(folder) if folder else name))
-    life.fetch(record, target, console)
+    control.fetch(record, target, console)
     if record.run.status != "Completed":
         console.say(f"warning: the run ended as {record.run.status}, so this is the model as far as it had come.")
     return _print(as_json, {**dataclasses.asdict(record.run), "folder": str(target)}, f"The model is in {target}")
 
 
 def logs(name: str, follow: bool) -> int:
-    record, console, written = life.current(name), Console(), False
+    record, console, written = control.current(name), Console(), False
 
     def write(lines: bytes) -> None:
         nonlocal written

@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from sm_launch import trials
 from sm_launch.backends import backend_of
 from sm_launch.console import Console
-from sm_launch.runs import Record
+from sm_launch.runs import finished_trials as trials
+from sm_launch.runs.records import Record
 
 MOST_FILE_BYTES = 16 << 20
 _FILES = "metrics.json", "curves.json", "evaluation.json"
@@ -103,9 +103,9 @@ def finished_trials(record: Record) -> list[trials.Trial]:
     if not plan.trials or len(run.trials) == len(plan.trials.seeds):
         return run.trials
     if plan.backend == "sagemaker":
-        from sm_launch.backends import cloud_files
+        from sm_launch.backends.sagemaker import s3_results
 
-        found = cloud_files.finished_trials(record, has_ended=run.status != "InProgress")
+        found = s3_results.finished_trials(record, has_ended=run.status != "InProgress")
     else:
         found = trials.in_folders(plan, run.checkpoint_dir, *record.folder.glob("hosts/*/checkpoints"))
     return max(found, run.trials, key=len)
@@ -113,9 +113,9 @@ def finished_trials(record: Record) -> list[trials.Trial]:
 
 def _output(record: Record) -> dict[str, bytes]:
     if record.plan.backend == "sagemaker":
-        from sm_launch.backends import cloud_files
+        from sm_launch.backends.sagemaker import s3_results
 
-        return cloud_files.output_files(record, _FILES, MOST_FILE_BYTES)
+        return s3_results.output_files(record, _FILES, MOST_FILE_BYTES)
     files = {}
     for name in _FILES:
         with contextlib.suppress(OSError), Path(record.run.output_dir, name).open("rb") as file:

@@ -11,7 +11,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from sm_launch.entry_points.printable import printable
+from sm_launch.entry_points.shared.printable import printable
 from sm_launch.reports.comparison import NAMES
 from sm_launch.reports.measures import Curve, Metric
 from sm_launch.reports.rows import Row

@@ -6,7 +6,6 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
-from sm_launch import runs
 from sm_launch.backends import Unreachable, backend_of
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal, suggestion
@@ -15,9 +14,10 @@ from sm_launch.plan import Plan
 from sm_launch.redaction import scrub
 from sm_launch.reports import comparison
 from sm_launch.reports.measures import Measures, Metric, finished_trials, from_metrics, measure
-from sm_launch.runs import Record
-from sm_launch.sweeps import record as sweeps
-from sm_launch.trials import Score
+from sm_launch.runs import records
+from sm_launch.runs.finished_trials import Score
+from sm_launch.runs.records import Record
+from sm_launch.sweeps import sweep_record as sweeps
 
 # The launchers' words, those of torch, XLA, Python and C++, and SageMaker's and Slurm's own.
 _OUT_OF_MEMORY = re.compile(
@@ -59,13 +59,13 @@ def gather(names: list[str], console: Console) -> list[Row]:
     for name in names:
         if sweeps.exists(name):
             wanted.update({row.run: row for row in sweeps.load(name).rows})
-        elif name in runs.all_names():
+        elif name in records.all_names():
             wanted.setdefault(name, sweeps.Row(run=name, settings={}))
         else:
-            known = [*(path.name for path in home().glob("sweeps/*")), *runs.all_names()]
+            known = [*(path.name for path in home().glob("sweeps/*")), *records.all_names()]
             fix = suggestion(name, known, "`sm-launch runs` lists the runs.")
             raise refusal(f"there is no sweep or run named {name} in {home()}.", fix)
-    started, unreachable = set(runs.all_names()), set[str | None]()
+    started, unreachable = set(records.all_names()), set[str | None]()
     rows = [_row(each, each.run in started, unreachable, console) for each in wanted.values()]
     swept = dict.fromkeys(key for row in rows for key in row.settings)
     keys = dict(swept)
@@ -96,7 +96,7 @@ def _row(wanted: sweeps.Row, started: bool, unreachable: set[str | None], consol
     if not started:
         return Row(name, settings, "Refused" if wanted.refusal else "Not started", wanted.refusal)
     try:
-        record = runs.load(name)
+        record = records.load(name)
     except JobError as error:
         return Row(name, settings, "Unreadable", str(error))
     measures, finished, remote = None, None, record.plan.backend == "sagemaker"

@@ -8,9 +8,9 @@ import io
 import re
 from typing import Any
 
+from sm_launch.costs import dollars
 from sm_launch.describe_runs import duration
-from sm_launch.entry_points.printable import printable
-from sm_launch.money import dollars
+from sm_launch.entry_points.shared.printable import printable
 from sm_launch.reports import remarks, trial_tables
 from sm_launch.reports.measures import Metric
 from sm_launch.reports.rows import Row

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sm_launch.trials import MEASURES, Score, Trial
+from sm_launch.runs.finished_trials import MEASURES, Score, Trial
 
 UNOFFICIAL = "This is no official MLPerf submission, and MLCommons has not verified it."
 COLUMNS = "trial", "seed", "status", *MEASURES, "counted", "resumed", "caches_cleared", "log"

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from sm_launch.errors import JobError
-from sm_launch.serving.model import Model
+from sm_launch.serving.model_process import Model
 
 _QUESTION = "If the key is not in the dictionary, Python raises an [MASK]."
 

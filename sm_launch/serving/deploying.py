@@ -7,28 +7,31 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from sm_launch import aws, catalog, life, names, prices, runs
+from sm_launch import control, names
+from sm_launch.aws import clients
+from sm_launch.catalog import images, prices
 from sm_launch.console import Console
+from sm_launch.costs import dollars
 from sm_launch.errors import refusal
-from sm_launch.money import dollars
-from sm_launch.serving import contents, deployment, endpoints, hosting
-from sm_launch.serving.deployment import Deployment
+from sm_launch.runs import records
+from sm_launch.serving import archive_check, endpoint_record, endpoints, hosting
+from sm_launch.serving.endpoint_record import Deployment
+from sm_launch.serving.endpoint_requests import Proposal, Wishes, hosting_type, propose
 from sm_launch.serving.hosting import AWS_ERRORS, Hosting
-from sm_launch.serving.model import Answer, failure
-from sm_launch.serving.proposal import Proposal, Wishes, hosting_type, propose
+from sm_launch.serving.model_process import Answer, failure
 
 _NOT_DEPLOYED = "nothing was deployed"
 
 
 def dry_run(name: str, wishes: Wishes, console: Console) -> dict[str, Any]:
-    record = runs.load(name)
+    record = records.load(name)
     if record.request and not record.archive.exists():
         console.say("The archive is in S3, so it is not checked.")
         framework = record.plan.image.framework if record.plan.image else "pytorch"
-        found = contents.Contents(record.plan.entry_point, framework, None)
+        found = archive_check.Contents(record.plan.entry_point, framework, None)
     else:
-        archive = record.archive if record.request else life.archive(life.current(name), console)
-        found = contents.check(archive, record.plan)
+        archive = record.archive if record.request else control.archive(control.current(name), console)
+        found = archive_check.check(archive, record.plan)
     proposal = propose(record, found, wishes)
     parts = proposal.role.split(":")
     account = parts[4] if len(parts) > 5 else "ACCOUNT"
@@ -38,17 +41,17 @@ def dry_run(name: str, wishes: Wishes, console: Console) -> dict[str, Any]:
 
 
 def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str, Any]:
-    record = life.current(name)
+    record = control.current(name)
     if record.run.status == "InProgress":
-        life.archive(record, console)  # It refuses, and says how to wait.
-    with deployment.locked(name):
+        control.archive(record, console)  # It refuses, and says how to wait.
+    with endpoint_record.locked(name):
         if earlier := _earlier(record.run, wishes, console):
             return _finish(earlier, wait, console, is_new=False)
-        archive = life.archive(record, console)
-        proposal = propose(record, contents.check(archive, record.plan), wishes)
+        archive = control.archive(record, console)
+        proposal = propose(record, archive_check.check(archive, record.plan), wishes)
         if record.run.status != "Completed":
             console.say(f"warning: the run ended as {record.run.status}, so its model may be unfinished.")
-        with aws.refusing(_NOT_DEPLOYED):
+        with clients.refusing(_NOT_DEPLOYED):
             host = Hosting(_announce(proposal, hosting.account(proposal.region), console, online=True), console)
             requests = proposal.requests(host.deployment, _role_arn(proposal))
             if host.named():
@@ -64,7 +67,7 @@ def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str,
             if not isinstance(error, AWS_ERRORS):
                 host.remove()
                 raise
-            refused = aws.as_refusal("the deploy failed", error)
+            refused = clients.as_refusal("the deploy failed", error)
             if host.remove():
                 raise refused from None
             console.say(str(refused))
@@ -76,13 +79,13 @@ def undeploy(name: str, console: Console) -> dict[str, Any]:
     """``name`` is an endpoint's or a run's."""
     meant = endpoints.named(name, "undeploy")
     run = meant.run if meant else name
-    with deployment.locked(run):
-        found = deployment.load(run)
+    with endpoint_record.locked(run):
+        found = endpoint_record.load(run)
         if not found:
             _refuse_unrecorded(run)
             console.say(f"The run {run} has no endpoint, so there is nothing to remove. {endpoints.on_record()}")
             return {"name": run, "endpoint": None, "left": []}
-        with aws.refusing(f"the endpoint {found.endpoint} was not removed"):
+        with clients.refusing(f"the endpoint {found.endpoint} was not removed"):
             host = Hosting(found, console)
             host.refuse_another_account()
         host.remove()
@@ -94,13 +97,13 @@ def invoke(name: str, body: bytes, headers: dict[str, str]) -> Answer:
     if not (found and "endpoint" in found.parts):
         run = found.run if found else name
         raise refusal(f"the run {run} has no endpoint.", f"Make one: sm-launch deploy {shlex.quote(run)}")
-    with aws.refusing(f"the endpoint {found.endpoint} did not answer"):
+    with clients.refusing(f"the endpoint {found.endpoint} did not answer"):
         try:
-            answer = aws.client("sagemaker-runtime", found.region).invoke_endpoint(
+            answer = clients.client("sagemaker-runtime", found.region).invoke_endpoint(
                 EndpointName=found.endpoint, Body=body, ContentType=headers["content-type"], Accept=headers["accept"]
             )
         except ClientError as error:
-            if aws.code(error) != "ModelError":
+            if clients.code(error) != "ModelError":
                 raise
             details = error.response
             return failure(details.get("OriginalStatusCode") or 500, details.get("OriginalMessage") or str(error))
@@ -109,22 +112,22 @@ def invoke(name: str, body: bytes, headers: dict[str, str]) -> Answer:
 
 def _refuse_unrecorded(run: str) -> None:
     """A job on SageMaker may have been deployed under its name by the SDK, or from another machine."""
-    record, endpoint = runs.load(run), names.tidy(run)
+    record, endpoint = records.load(run), names.tidy(run)
     if not record.request:
         return
-    with aws.refusing(f"it is not known whether there is an endpoint named {endpoint}"):
-        found = hosting.look_up(aws.client("sagemaker", record.plan.region), endpoint)
+    with clients.refusing(f"it is not known whether there is an endpoint named {endpoint}"):
+        found = hosting.look_up(clients.client("sagemaker", record.plan.region), endpoint)
     if found and found["EndpointStatus"] != "Deleting":
         message = f"there is an endpoint named {endpoint}, which is billed, but this run's deploy did not make it."
         raise refusal(message, f"To remove it: {hosting.deletion(endpoint, record.plan.region)}")
 
 
-def _earlier(run: runs.Run, wishes: Wishes, console: Console) -> Hosting | None:
+def _earlier(run: records.Run, wishes: Wishes, console: Console) -> Hosting | None:
     """The run's live endpoint. What is left of one that failed, or was never finished, is removed."""
-    name, found = run.name, deployment.load(run.name)
+    name, found = run.name, endpoint_record.load(run.name)
     if not found:
         return None
-    with aws.refusing(_NOT_DEPLOYED):
+    with clients.refusing(_NOT_DEPLOYED):
         host = Hosting(found, console)
         host.refuse_another_account()
         endpoint = host.named() if "endpoint" in found.parts else None
@@ -135,7 +138,7 @@ def _earlier(run: runs.Run, wishes: Wishes, console: Console) -> Hosting | None:
     wanted = wishes.instance and hosting_type(wishes.instance), wishes.region, wishes.name
     has = found.instance, found.region, found.endpoint
     is_changed = endpoint["EndpointConfigName"] != found.name
-    is_stale = found.trained not in (None, deployment.training_of(run))
+    is_stale = found.trained not in (None, endpoint_record.training_of(run))
     if is_changed or is_stale or any(wish not in (None, now) for wish, now in zip(wanted, has, strict=True)):
         how = "with a configuration from elsewhere" if is_changed else f"on {found.instance} in {found.region}"
         how += ", with the model from before the run was resumed" * is_stale
@@ -154,8 +157,8 @@ def _announce(proposal: Proposal, account: str, console: Console, online: bool) 
     console.say(f"Endpoint {planned.endpoint}: one {planned.instance} in {planned.region}")
     console.say(f"  image   {proposal.image}\n  model   {planned.model_data}")
     console.say(f"  cost    {cost}; it is billed, used or not, until `{planned.undeploy}`")
-    hardware = catalog.instance_named(proposal.instance)
-    if hardware.gpu and not catalog.has_kernels(proposal.image, hardware):
+    hardware = images.instance_named(proposal.instance)
+    if hardware.gpu and not images.has_kernels(proposal.image, hardware):
         console.say(f"warning: this image is not known to have kernels for the {hardware.gpu.name}.")
     return planned
 
@@ -163,7 +166,7 @@ def _announce(proposal: Proposal, account: str, console: Console, online: bool) 
 def _role_arn(proposal: Proposal) -> str:
     if proposal.role.startswith("arn:"):
         return proposal.role
-    return str(aws.client("iam", proposal.region).get_role(RoleName=proposal.role)["Role"]["Arn"])
+    return str(clients.client("iam", proposal.region).get_role(RoleName=proposal.role)["Role"]["Arn"])
 
 
 def _finish(host: Hosting, wait: bool, console: Console, is_new: bool) -> dict[str, Any]:
@@ -178,7 +181,7 @@ def _finish(host: Hosting, wait: bool, console: Console, is_new: bool) -> dict[s
     except (KeyboardInterrupt, *AWS_ERRORS) as error:
         interrupted, reason = isinstance(error, KeyboardInterrupt), "the deploy was interrupted"
         if isinstance(error, Exception):
-            reason = f"the endpoint could not be watched: {aws.explain(error)[0]}"
+            reason = f"the endpoint could not be watched: {clients.explain(error)[0]}"
         if is_new:
             return _give_up(host, "Stopped" if interrupted else "Failed", reason, console)
         console.say(f"error: {reason}. The endpoint stays, and is billed. To remove it: {made.undeploy}")

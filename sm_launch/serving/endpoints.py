@@ -5,14 +5,15 @@ from __future__ import annotations
 import shlex
 from dataclasses import dataclass
 
-from sm_launch import names, runs
+from sm_launch import names
 from sm_launch.backends import Unreachable
 from sm_launch.console import Console
+from sm_launch.costs import dollars
 from sm_launch.errors import JobError, refusal
 from sm_launch.home import home
-from sm_launch.money import dollars
-from sm_launch.serving import deployment
-from sm_launch.serving.deployment import Deployment
+from sm_launch.runs import records
+from sm_launch.serving import endpoint_record
+from sm_launch.serving.endpoint_record import Deployment
 
 # The status of an endpoint about which AWS could not be asked.
 _UNKNOWN = "Unknown"
@@ -42,15 +43,15 @@ class Endpoint:
 def named(name: str, verb: str) -> Deployment | None:
     """The deployment of this endpoint or run. None for a run that has none; any other name is refused."""
     if names.is_run_name(name):
-        deployment.load(name)  # It refuses a record that cannot be read, which the search below passes over.
-    recorded = deployment.everything()
+        endpoint_record.load(name)  # It refuses a record that cannot be read, which the search below passes over.
+    recorded = endpoint_record.everything()
     meant = [each for each in recorded if each.answers_to(name)]
     if len(meant) > 1:
         choices = "; ".join(f"{_own_name(each, recorded)} for {_described(each)}" for each in meant)
         raise refusal(f"{name} could mean {len(meant)} endpoints.", f"Give {verb} one of these names: {choices}.")
     if meant:
         return meant[0]
-    if name not in runs.all_names():
+    if name not in records.all_names():
         elsewhere = "`aws sagemaker list-endpoints` also lists those that were made elsewhere."
         message = f"there is no run named {name} in {home()}, and no endpoint of that name."
         raise refusal(message, f"{on_record()} {elsewhere}")
@@ -59,7 +60,7 @@ def named(name: str, verb: str) -> Deployment | None:
 
 def on_record() -> str:
     """A sentence that names every endpoint that may be billed."""
-    billed = [_described(each) for each in deployment.everything() if "endpoint" in each.parts]
+    billed = [_described(each) for each in endpoint_record.everything() if "endpoint" in each.parts]
     return f"On record here: {'; '.join(billed)}." if billed else "No endpoint is on record here."
 
 
@@ -69,7 +70,7 @@ def live(console: Console, run: str | None = None) -> list[Endpoint]:
     def warn(error: JobError) -> None:
         console.say(f"warning: {str(error).removeprefix('error: ')}")
 
-    recorded, found = deployment.everything(warn), []
+    recorded, found = endpoint_record.everything(warn), []
     unreachable: set[str] = set()
     for each in recorded:
         if "endpoint" not in each.parts or run not in (None, each.run):
@@ -92,10 +93,10 @@ def live(console: Console, run: str | None = None) -> list[Endpoint]:
 
 def _status(made: Deployment, console: Console) -> str | None:
     # Only now, since boto3 is slow to import and most runs have no endpoint.
-    from sm_launch import aws
+    from sm_launch.aws import clients
     from sm_launch.serving.hosting import Hosting
 
-    with aws.refusing(f"the endpoint {made.endpoint} could not be looked up", Unreachable):
+    with clients.refusing(f"the endpoint {made.endpoint} could not be looked up", Unreachable):
         host = Hosting(made, console)
         host.refuse_another_account()
         endpoint = host.named()

@@ -11,10 +11,10 @@ from typing import Any
 from boto3.exceptions import Boto3Error
 from botocore.exceptions import BotoCoreError, ClientError
 
-from sm_launch import aws
+from sm_launch.aws import clients
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal
-from sm_launch.serving.deployment import Deployment, Part, everything
+from sm_launch.serving.endpoint_record import Deployment, Part, everything
 
 POLL_SECONDS = 5.0
 # botocore raises a bare RuntimeError for credentials that are past their date.
@@ -25,7 +25,7 @@ _MOST_FAILED_POLLS = 12
 
 
 def account(region: str) -> str:
-    return str(aws.client("sts", region).get_caller_identity()["Account"])
+    return str(clients.client("sts", region).get_caller_identity()["Account"])
 
 
 def look_up(sagemaker: Any, endpoint: str) -> dict[str, Any] | None:
@@ -45,11 +45,11 @@ def deletion(endpoint: str, region: str | None) -> str:
 class Hosting:
     def __init__(self, deployment: Deployment, console: Console) -> None:
         self.deployment, self._console = deployment, console
-        self._sagemaker = aws.client("sagemaker", deployment.region)
+        self._sagemaker = clients.client("sagemaker", deployment.region)
 
     @functools.cached_property
     def _s3(self) -> Any:
-        return aws.client("s3", self.deployment.region)
+        return clients.client("s3", self.deployment.region)
 
     def refuse_another_account(self) -> None:
         """There nothing would be found, and the endpoint would be forgotten while it is still billed."""
@@ -98,7 +98,7 @@ class Hosting:
                 self._s3.upload_file(str(archive), deployment.bucket, deployment.key, extra, advance)
         except Boto3Error as error:
             cause = error.__context__ if isinstance(error.__context__, ClientError) else error
-            if not aws.is_passing(cause):
+            if not clients.is_passing(cause):
                 # S3 refused it, and may well refuse to delete it too.
                 deployment.drop("archive")
             raise cause from None
@@ -121,7 +121,9 @@ class Hosting:
                     break
                 except AWS_ERRORS as error:
                     if not _is_absent(error):
-                        cause = cause or f"{aws.as_refusal(f'{deployment.describe(part)} was not removed', error)}\n"
+                        cause = (
+                            cause or f"{clients.as_refusal(f'{deployment.describe(part)} was not removed', error)}\n"
+                        )
                         # An endpoint that stays needs the rest.
                         if part == "endpoint":
                             break
@@ -154,7 +156,7 @@ class Hosting:
         try:
             self._s3.head_bucket(Bucket=deployment.bucket, ExpectedBucketOwner=deployment.account)
         except ClientError as error:
-            if aws.code(error) != "404":
+            if clients.code(error) != "404":
                 # Not to be allowed to list it says nothing about uploading to it.
                 return
             place = {"CreateBucketConfiguration": {"LocationConstraint": deployment.region}}
@@ -178,9 +180,9 @@ class Hosting:
                 self._s3.delete_bucket(Bucket=deployment.bucket)
             except ClientError as error:
                 # Other jobs have come to use it, or it is for an administrator to remove. It costs nothing.
-                if aws.code(error) not in ("BucketNotEmpty", "AccessDenied"):
+                if clients.code(error) not in ("BucketNotEmpty", "AccessDenied"):
                     raise
-                self._console.say(f"The bucket {deployment.bucket} stays ({aws.code(error)}).")
+                self._console.say(f"The bucket {deployment.bucket} stays ({clients.code(error)}).")
                 return False
         return True
 
@@ -214,6 +216,6 @@ class Hosting:
 
 
 def _is_absent(error: Exception) -> bool:
-    if aws.code(error).startswith("Validation"):
+    if clients.code(error).startswith("Validation"):
         return "Could not find" in str(error)
-    return aws.code(error) in ("ResourceNotFound", "NoSuchBucket", "NoSuchKey")
+    return clients.code(error) in ("ResourceNotFound", "NoSuchBucket", "NoSuchKey")

@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal
-from sm_launch.serving.model import MOST_BYTES, Answer, Model, failure, too_large
+from sm_launch.serving.model_process import MOST_BYTES, Answer, Model, failure, too_large
 
 HOST = "127.0.0.1"
 # How long an endpoint has for an answer.

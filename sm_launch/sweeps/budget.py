@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Sequence
 
-from sm_launch import life, money, runs
-from sm_launch.backends.bills import seconds_spent
+from sm_launch import control, costs
+from sm_launch.backends.sagemaker.bills import seconds_spent
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
-from sm_launch.runs import Record
-from sm_launch.sweeps.record import Sweep
+from sm_launch.runs import records
+from sm_launch.runs.records import Record
+from sm_launch.sweeps.sweep_record import Sweep
 
 
 def spent(record: Record) -> float:
@@ -24,7 +25,7 @@ def committed(records: Iterable[Record]) -> float:
         total += spent(record)
         if record.request and (record.run.status == "InProgress" or not record.jobs.confirmed):
             limit = record.request["StoppingCondition"]["MaxRuntimeInSeconds"]
-            total += _cost(record, limit + money.GRACE_SECONDS + _keep_alive(record.plan))
+            total += _cost(record, limit + costs.GRACE_SECONDS + _keep_alive(record.plan))
     return total
 
 
@@ -34,16 +35,16 @@ def used_by_others(sweep: Sweep, run: str) -> float:
 
 def share(left: float, plan: Plan, waiting: Sequence[Plan]) -> float | None:
     """The part of what is left that gives all waiting runs the same time. None if that is no time at all."""
-    rates = sum(money.cost(each.price, each.nodes, 1) for each in waiting if each.price and is_paid(each))
+    rates = sum(costs.cost(each.price, each.nodes, 1) for each in waiting if each.price and is_paid(each))
     if not (plan.price and rates):
         return None
-    usd = left * money.cost(plan.price, plan.nodes, 1) / rates
-    return usd if money.seconds_within(usd, plan.price, plan.nodes, _keep_alive(plan)) >= 1 else None
+    usd = left * costs.cost(plan.price, plan.nodes, 1) / rates
+    return usd if costs.seconds_within(usd, plan.price, plan.nodes, _keep_alive(plan)) >= 1 else None
 
 
 def too_small(left: float, total: float, count: int) -> JobError:
-    amount = f"{money.dollars(max(left, 0))} that is left of the " * (left != total)
-    message = f"the {amount}budget of {money.dollars(total)} gives {count} run{'s' * (count != 1)} no time to train."
+    amount = f"{costs.dollars(max(left, 0))} that is left of the " * (left != total)
+    message = f"the {amount}budget of {costs.dollars(total)} gives {count} run{'s' * (count != 1)} no time to train."
     return refusal(message, "Run the sweep with a larger --budget, or with fewer rows.")
 
 
@@ -61,14 +62,14 @@ def _cost(record: Record, seconds: float) -> float:
     if not seconds:
         return 0.0
     refuse_unpriced(record)
-    return money.cost(record.plan.price, record.plan.nodes, seconds) if record.plan.price else 0.0
+    return costs.cost(record.plan.price, record.plan.nodes, seconds) if record.plan.price else 0.0
 
 
 def _latest(name: str) -> Record:
     # Where AWS cannot be asked, the record's last word is the larger sum.
     with contextlib.suppress(JobError):
-        return life.current(name)
-    return runs.load(name)
+        return control.current(name)
+    return records.load(name)
 
 
 def _keep_alive(plan: Plan) -> int:

@@ -12,19 +12,21 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from sm_launch import api, builtin, data_changes, life, names, runs
-from sm_launch.checks.job import Job
+from sm_launch import api, control, names
+from sm_launch.checks.draft import Draft
 from sm_launch.checks.review import Purpose, draft
 from sm_launch.console import Console
-from sm_launch.entry_points import fingerprints
+from sm_launch.entry_points.shared import fingerprints
 from sm_launch.errors import Finding, JobError, refusal
 from sm_launch.plan import Plan
+from sm_launch.planning import builtin_trainer
 from sm_launch.redaction import hide_secrets
-from sm_launch.runs import Record
+from sm_launch.runs import data_changes, records
+from sm_launch.runs.records import Record
 from sm_launch.spec import JobSpec, local_path
-from sm_launch.sweeps import budget, source
+from sm_launch.sweeps import budget, source_files
 from sm_launch.sweeps.grid import Point
-from sm_launch.sweeps.record import Row, Sweep
+from sm_launch.sweeps.sweep_record import Row, Sweep
 
 # Keys that do not change what a run computes.
 _INCIDENTAL = {"name", "budget", "skip_checks", "role", "extends"}
@@ -81,7 +83,7 @@ def sweep_name(base: JobSpec, points: list[Point]) -> str:
         raise refusal(f"{base.name[:80]!r} cannot name a sweep.", fix)
     if base.name:
         return base.name
-    job = draft(builtin.settle(base))
+    job = draft(builtin_trainer.settle(base))
     stem = names.tidy(job.plan.task or PurePosixPath(job.plan.script).stem)[:30].rstrip("-")
     return f"{stem}-sweep-{_digest([_job_digest(base, job), sorted({key for p in points for key in p.values})])[:6]}"
 
@@ -108,14 +110,14 @@ def lay_out(
         except JobError as error:
             entry.refuse(error)
             continue
-        job = draft(builtin.settle(spec))
+        job = draft(builtin_trainer.settle(spec))
         is_paid = budget.is_paid(job.plan)
         entry.cap = spec.budget if is_paid and "budget" in point.values else None
         try:
             # Most rows share their data, which is then read once.
             if (places := _digest([job.plan.channels, job.plan.task, job.plan.backend])) not in data:
                 data[places] = data_changes.take(job.plan, ask_aws=purpose != "dry-run")
-            entry.data, entry.row.source = data[places], source.take(job.contents, job.plan, job_file)
+            entry.data, entry.row.source = data[places], source_files.take(job.contents, job.plan, job_file)
         except JobError as error:
             entry.refuse(error)
             continue
@@ -143,7 +145,7 @@ def quiet() -> Console:
 
 def _take_up(entry: Entry, old: Row, plan: Plan, sweep: Sweep, purpose: Purpose) -> list[Finding]:
     """Keep the row's earlier run if nothing has changed. Otherwise one that failed is replaced."""
-    record = runs.load(old.run) if purpose == "dry-run" else life.current(old.run)
+    record = records.load(old.run) if purpose == "dry-run" else control.current(old.run)
     before, row = dataclasses.replace(entry, record=record), entry.row
     what, files = _what_changed(entry, old, plan, record, sweep)
     if not what:
@@ -166,8 +168,8 @@ def _what_changed(entry: Entry, old: Row, plan: Plan, record: Record, sweep: Swe
     if old.job != row.job:
         return "job", []
     now = row.source or {}
-    before = source.of_bundle(record, now) if old.source is None else old.source
-    if files := source.differences(plan, before, now, has_failed=record.run.status == "Failed"):
+    before = source_files.of_bundle(record, now) if old.source is None else old.source
+    if files := source_files.differences(plan, before, now, has_failed=record.run.status == "Failed"):
         return "code", files
     files = data_changes.since_start(record, entry.data, sweep.last_logged if plan.slurm else None)
     return "data" if files else None, files
@@ -189,7 +191,7 @@ def _run_name(sweep: str, identity: str, known: list[Row]) -> str:
     return next(name for name in candidates if name not in taken)
 
 
-def _job_digest(spec: JobSpec, job: Job) -> str:
+def _job_digest(spec: JobSpec, job: Draft) -> str:
     """The same from any working folder, and with a renewed token."""
 
     def place(text: str | None) -> str | None:

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sm_launch.config.jobfile import parse_value, read_job_file
+from sm_launch.config.layers import MAPPINGS, split_pair
 from sm_launch.errors import refusal, suggestion
-from sm_launch.jobfile import parse_value, read_job_file
 from sm_launch.redaction import HIDDEN, hide_secrets, scrub
-from sm_launch.settings import MAPPINGS, split_pair
 from sm_launch.spec import JobSpec
 
 MOST_RUNS = 200

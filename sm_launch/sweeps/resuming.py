@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from sm_launch import api, data_changes, life, money, runs
+from sm_launch import api, control, costs
 from sm_launch.console import Console
-from sm_launch.entry_points import fingerprints
+from sm_launch.entry_points.shared import fingerprints
 from sm_launch.errors import refusal
-from sm_launch.runs import Record
-from sm_launch.sweeps import budget, record
-from sm_launch.sweeps.record import Sweep
+from sm_launch.runs import data_changes, records
+from sm_launch.runs.records import Record
+from sm_launch.sweeps import budget, sweep_record
+from sm_launch.sweeps.sweep_record import Sweep
 
 
 def restart(name: str, console: Console, asked: float | None, allow_changed_data: bool = False) -> Record:
     """As ``api.restart``, and within the budget of the run's sweep unless another is ``asked`` for."""
-    stored, sweep = runs.load(name), record.of_run(name)
+    stored, sweep = records.load(name), sweep_record.of_run(name)
     if sweep and not allow_changed_data:
         _refuse_other_data(stored, sweep)
     if not (sweep and sweep.budget and budget.is_paid(stored.plan)):
         return api.restart(name, console, asked, allow_changed_data=allow_changed_data)
-    with record.held(sweep.name):
-        limit = _limit(life.current(name), record.load(sweep.name), asked, console)
+    with sweep_record.held(sweep.name):
+        limit = _limit(control.current(name), sweep_record.load(sweep.name), asked, console)
         return api.restart(name, console, limit, allow_changed_data=allow_changed_data)
 
 
@@ -39,7 +40,7 @@ def _limit(stopped: Record, sweep: Sweep, asked: float | None, console: Console)
     if (asked or stopped.jobs.budget or stopped.plan.budget or float("inf")) <= room:
         return asked
     left = room - budget.spent(stopped)
-    standing = f"the sweep {sweep.name} has {money.dollars(max(left, 0))} left of its {money.dollars(sweep.budget)}"
+    standing = f"the sweep {sweep.name} has {costs.dollars(max(left, 0))} left of its {costs.dollars(sweep.budget)}"
     if asked:
         console.say(f"warning: {standing}, and this --budget can take it past that.")
         return asked

@@ -6,15 +6,17 @@ import dataclasses
 import time
 from pathlib import Path
 
-from sm_launch import api, data_changes, life, money, runs
+from sm_launch import api, control, costs
 from sm_launch.backends import backend_of
 from sm_launch.console import Console
-from sm_launch.entry_points import fingerprints
+from sm_launch.entry_points.shared import fingerprints
 from sm_launch.errors import JobError, refusal
-from sm_launch.runs import Record
-from sm_launch.sweeps import budget, source
+from sm_launch.runs import data_changes
+from sm_launch.runs import records as runs
+from sm_launch.runs.records import Record
+from sm_launch.sweeps import budget, source_files
 from sm_launch.sweeps.entries import Entry, quiet
-from sm_launch.sweeps.record import Sweep
+from sm_launch.sweeps.sweep_record import Sweep
 
 QUEUED_AT_ONCE = 4
 # How long a backend may be out of reach before the jobs are left to themselves.
@@ -60,7 +62,7 @@ class Runner:
         for record in records:
             backend_of(record.plan).stop(record)
         for record in records:
-            life.stop(record, self.console, wait=True)
+            control.stop(record, self.console, wait=True)
 
     def _start(self, entry: Entry) -> None:
         verb, limit = "resumed" if entry.record else "started", entry.cap
@@ -91,7 +93,7 @@ class Runner:
         self.running.append(entry)
         assert entry.record
         most = limit and budget.committed([entry.record])
-        self._say(verb, entry, f"at most {money.dollars(most)}" if most else None)
+        self._say(verb, entry, f"at most {costs.dollars(most)}" if most else None)
 
     def _allowance(self, entry: Entry, total: float) -> float | None:
         """The budget of all of the run's jobs, or None if it has to wait for one."""
@@ -109,7 +111,9 @@ class Runner:
         if limit:
             prepared = api.prepare(entry.spec.model_copy(update={"budget": limit}), quiet(), "start")
         plan = prepared.plan
-        changes = source.differences(plan, entry.row.source or {}, source.take(prepared.contents, plan, entry.job_file))
+        changes = source_files.differences(
+            plan, entry.row.source or {}, source_files.take(prepared.contents, plan, entry.job_file)
+        )
         data = data_changes.without_caches(plan, entry.data, data_changes.take(plan), 0, time.time())
         changes += data_changes.differences(plan, entry.data, data)
         if changes:
@@ -153,7 +157,7 @@ class Runner:
         if _QUOTA in reason and not reason.startswith("AlgorithmError") and self._waits_for_quota(entry):
             self.waiting.append(entry)
             return
-        cost = None if run.cost_usd is None else money.dollars(run.cost_usd)
+        cost = None if run.cost_usd is None else costs.dollars(run.cost_usd)
         log = None if entry.is_done else f"see `{entry.record.command('logs')}`"
         self._say(outcome(entry), entry, "; ".join(filter(None, [cost, reason[:300].rstrip("."), log])))
         self._hand_over(entry)
@@ -170,7 +174,7 @@ class Runner:
         folder = entry.plan.output_dir
         if entry.record and entry.is_done and budget.is_paid(entry.plan) and folder and not Path(folder).exists():
             try:
-                life.fetch(entry.record, Path(folder), quiet())
+                control.fetch(entry.record, Path(folder), quiet())
             except (JobError, OSError) as error:
                 self.console.say(f"warning: no model was put in {folder}: {str(error).removeprefix('error: ')}")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from sm_launch.entry_points.hf.requirements import requirements
+from sm_launch.entry_points.hf.releases import requirements
 from tests.conftest import missing
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from sm_launch.entry_points.unpacking import unpack
-from sm_launch.serving.model import Model
+from sm_launch.entry_points.shared.unpacking import unpack
+from sm_launch.serving.model_process import Model
 from tests.engines.environments import python_for
 from tests.entry_points.hf.running import write_text
 from tests.support import EXAMPLE, run_json, write

@@ -11,8 +11,9 @@ import boto3
 import pytest
 from moto.sagemaker.models import sagemaker_backends
 
-from sm_launch import catalog, runs
-from sm_launch.entry_points.folders import TENSORBOARD_VARIABLE
+from sm_launch.catalog import images
+from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
+from sm_launch.runs import records
 from tests.cloud import without_upload_id
 from tests.engines.environments import python_for
 from tests.service_model import assert_within_limits
@@ -78,7 +79,7 @@ JOBS = {
     **{
         str(image): {**SCRIPT, "framework": image.framework, "smtc": bool(image.xla_spawner)}
         | {"transformers_version": image.transformers, "pytorch_version": image.torch}
-        for image in catalog.TRAINING_IMAGES
+        for image in images.TRAINING_IMAGES
     },
 }
 REFUSED = {
@@ -89,10 +90,11 @@ REFUSED = {
 RENDER = """
 import gc, json, os, sys
 gc.set_threshold(200_000)
-from sm_launch import JobError, catalog
+from sm_launch import JobError
+from sm_launch.catalog import images as catalog
 from sm_launch.checks.review import draft, refuse_errors
-from sm_launch.builtin import settle
-from sm_launch.estimators.images import inference_uri
+from sm_launch.planning.builtin_trainer import settle
+from sm_launch.estimators.image_uris import inference_uri
 from sm_launch.estimators.request import render
 from sm_launch.spec import make_spec
 
@@ -229,7 +231,7 @@ def test_a_job_is_shown_submitted_and_resumed(v3, aws, tmp_path):
     sent = run(v3, *train)
     assert sent.returncode == 0, sent.stderr
     assert json.loads(sent.stdout)["status"] == "Completed"
-    request = runs.load("job").request
+    request = records.load("job").request
     assert without_upload_id(request) == without_upload_id(json.loads(shown.stdout)["request"])
     client = boto3.client("sagemaker")
     assert client.describe_training_job(TrainingJobName="job")["HyperParameters"] == request["HyperParameters"]
@@ -238,7 +240,7 @@ def test_a_job_is_shown_submitted_and_resumed(v3, aws, tmp_path):
     assert keys == ["job/upload-ID/input/train/rows.txt", "job/upload-ID/source/sourcedir.tar.gz"]
 
     sagemaker_backends["123456789012"]["us-east-1"].training_jobs["job"].training_job_status = "Stopped"
-    runs.load("job").update(status="Stopped")
+    records.load("job").update(status="Stopped")
     resumed = run(v3, "-m", "sm_launch", "resume", "job", "--no-wait")
     assert resumed.returncode == 0, resumed.stderr
     assert len(client.list_training_jobs()["TrainingJobSummaries"]) == 2

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from sm_launch import life, runs
+from sm_launch import control
+from sm_launch.runs import records
 from tests.cloud import command, count_creations, descriptions, submitted
 from tests.support import ROLE, write
 
@@ -15,7 +16,7 @@ from tests.support import ROLE, write
 FORKER = """
 import functools, gc, json, os, signal, sys
 import boto3, botocore.handlers, botocore.session
-import sm_launch.backends.submission, sm_launch.cli.actions
+import sm_launch.backends.sagemaker.submission, sm_launch.cli.actions
 from sm_launch.estimators.sdk import import_sdk
 import_sdk()
 botocore.session.create_loader = functools.cache(botocore.session.create_loader)
@@ -77,7 +78,7 @@ def test_a_kill_at_any_step_of_a_submission_leaves_no_job_unrecorded_and_none_tw
         name = f"job-{step}"
         if together([step, [*job, name]]) == [0]:
             break
-        if name not in runs.all_names():
+        if name not in records.all_names():
             outcomes.add("the name is free")
             assert name not in created
             assert together([0, [*job, name]]) == [0]
@@ -88,7 +89,7 @@ def test_a_kill_at_any_step_of_a_submission_leaves_no_job_unrecorded_and_none_tw
         else:
             outcomes.add("started")
             assert command(capsys, "resume", name, "--no-wait")[0] == 2
-        assert (life.current(name).run.status, created.count(name), len(created)) == ("Completed", 1, step)
+        assert (control.current(name).run.status, created.count(name), len(created)) == ("Completed", 1, step)
     assert len(outcomes) == 3
 
 
@@ -102,9 +103,9 @@ def test_a_kill_at_any_step_of_a_resume_does_the_same(together, monkeypatch, cap
         if together([step, ["resume", name, "--no-wait"]]) == [0]:
             break
         started = len(created) == 2
-        outcomes.add(life.current(name).run.status)
+        outcomes.add(control.current(name).run.status)
         assert command(capsys, "resume", name, "--no-wait")[0] == (2 if started else 0)
-        record = life.current(name)
+        record = control.current(name)
         assert (record.run.status, [*record.jobs.earlier, record.job_name]) == ("Completed", created)
         assert len(created) == 2
     assert outcomes == {"Stopped", "Failed", "Completed"}
@@ -116,4 +117,4 @@ def test_commands_that_race_on_one_name_start_one_job(together, job, monkeypatch
     assert created == ["job"]
     jobs["job"] = {"TrainingJobStatus": "Stopped"}
     assert sorted(together(*[[0, ["resume", "job", "--no-wait"]]] * 3)) == [0, 2, 2]
-    assert created == ["job", runs.load("job").job_name]
+    assert created == ["job", records.load("job").job_name]

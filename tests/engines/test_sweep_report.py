@@ -6,9 +6,9 @@ import json
 
 import pytest
 
-from sm_launch import runs
+from sm_launch.runs import records
 from tests.entry_points.hf.running import write_text
-from tests.sm_launch.test_report import Page, markdown_rows
+from tests.sm_launch.reports.test_report import Page, markdown_rows
 from tests.support import run_json, sm_launch, write
 from tests.tiny_model import make_tiny_model
 
@@ -42,7 +42,7 @@ def test_a_good_a_diverging_and_a_failing_run(tmp_path, nothing_left):
     assert "--metric_for_best_model" in failed["reason"]
     assert (failed["epochs"], failed["lowest_validation_loss"]) == (None, None)
 
-    record = runs.load(good["run"])
+    record = records.load(good["run"])
     assert good["epochs"] == 8
     assert good["samples_per_second"] == pytest.approx(8 * 77 / record.run.metrics["train_runtime"])
     assert good["seconds"] > record.run.metrics["train_runtime"]
@@ -51,7 +51,7 @@ def test_a_good_a_diverging_and_a_failing_run(tmp_path, nothing_left):
         losses = [float(line.split("=")[1]) for line in log.splitlines() if "metric eval_loss=" in line]
         assert row["lowest_validation_loss"] == pytest.approx(min(losses), abs=1e-4)
         assert row["best_epoch"] == losses.index(min(losses)) + 1
-        curves = json.loads((runs.run_folder(row["run"]) / "output" / "curves.json").read_text())
+        curves = json.loads((records.run_folder(row["run"]) / "output" / "curves.json").read_text())
         assert curves["validation"][0][0] == 0 < curves["train"][0][0]
     assert diverged["best_epoch"] < diverged["epochs"] < 8
 

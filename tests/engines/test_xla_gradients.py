@@ -11,7 +11,7 @@ from tests.engines.environments import python_for
 STEPS = """
 import json, sys, types, torch, transformers
 from transformers import trainer as stock
-from sm_launch.entry_points.hf.recipe import RecipeTrainer
+from sm_launch.entry_points.hf.loop.optimization import RecipeTrainer
 
 class Model(torch.nn.Module):
     def __init__(self):

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sm_launch.plan import Plan, Rehearsal
-from sm_launch.steps import zero
+from sm_launch.planning.steps import deepspeed_config
 from tests.engines.environments import python_for
 from tests.entry_points.hf.running import SGD, Materials, assert_same_weights, run_cases
 
@@ -35,7 +35,7 @@ def case(tmp_path_factory):
             rehearsal = Rehearsal(hosts=2, workers=1, python=sys.executable)
             job = {"name": "z", "backend": "local", "launcher": "ddp", "script": "s", "rehearsal": rehearsal}
             file = folder / f"{stage}-{offload}.json"
-            configuration = zero.configuration(Plan(**job, zero=stage, offload=offload))
+            configuration = deepspeed_config.configuration(Plan(**job, zero=stage, offload=offload))
             if stage == 3:  # small weights stay whole, and here all are small
                 configuration["zero_optimization"]["stage3_param_persistence_threshold"] = 0
             file.write_text(json.dumps(configuration))

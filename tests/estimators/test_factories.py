@@ -13,7 +13,8 @@ from sagemaker.workflow.pipeline import Pipeline
 from sagemaker.workflow.pipeline_context import PipelineSession
 from sagemaker.workflow.steps import CacheConfig, TrainingStep
 
-from sm_launch import JobError, JobSpec, bundle, make_estimator
+from sm_launch import JobError, JobSpec, make_estimator
+from sm_launch.bundle import packing
 from tests.cloud import uploads_of
 from tests.service_model import assert_within_limits
 from tests.support import ROLE, write
@@ -230,8 +231,8 @@ def test_a_budget_holds_when_attributes_are_changed(aws, script):
 
 
 def test_an_unchanged_bundle_is_staged_once(aws, script, monkeypatch):
-    folders, stage = [], bundle.stage
-    monkeypatch.setattr(bundle, "stage", lambda contents, folder: (folders.append(folder), stage(contents, folder)))
+    folders, stage = [], packing.stage
+    monkeypatch.setattr(packing, "stage", lambda contents, folder: (folders.append(folder), stage(contents, folder)))
     make_estimator(script=script, instance="ml.g5.xlarge", role=ROLE).fit(wait=False)
     assert len(folders) == 1
     assert "train.py" in uploaded_bundle(aws["CreateTrainingJob"])

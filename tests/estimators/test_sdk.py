@@ -6,9 +6,10 @@ import boto3
 import pytest
 from botocore.exceptions import NoCredentialsError
 
-from sm_launch import JobError, catalog
+from sm_launch import JobError
+from sm_launch.catalog import images
 from sm_launch.estimators import sdk
-from sm_launch.estimators.images import inference_uri
+from sm_launch.estimators.image_uris import inference_uri
 
 
 def test_a_client_made_while_the_sdk_loads_finds_its_credentials_at_its_first_call(aws, monkeypatch):
@@ -38,7 +39,7 @@ def test_a_module_of_the_sdk_that_loads_late_does_not_turn_on_every_log():
 
 
 def test_an_inference_image_is_found_by_region_and_processor():
-    image = catalog.serving_image("pytorch", "2.6.0")
+    image = images.serving_image("pytorch", "2.6.0")
     assert inference_uri(image, "cn-north-1", "ml.m5.xlarge").endswith(".com.cn/pytorch-inference:2.6.0-cpu-py312")
     assert inference_uri(image, "eu-west-1", "ml.g5.xlarge").endswith(".com/pytorch-inference:2.6.0-gpu-py312")
     with pytest.raises(JobError, match="in the region eu-middle-9"):

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from sm_launch.entry_points.hf.batches import IGNORED
-from sm_launch.entry_points.hf.fast import attend, cpu_ops
+from sm_launch.entry_points.hf.dataset.batches import IGNORED
+from sm_launch.entry_points.hf.fast import attention, cpu_ops
 from sm_launch.entry_points.hf.fast.blocks import Blocks, Rows, through
 from sm_launch.entry_points.hf.fast.families import FAMILIES, find, find_all
-from sm_launch.entry_points.hf.fast.packing import Packing
+from sm_launch.entry_points.hf.fast.packed_rows import Packing
 from sm_launch.entry_points.hf.fast.vocabulary import vocabulary_loss
 
 
@@ -73,7 +73,7 @@ class Unpadded:
         if family.rotary:
             cosines, sines = find(model.base_model, family.rotary)(hidden, tokens.columns[None])
             rotation = cosines[0, :, None], sines[0, :, None]
-        method = attend.method_for(hidden.device)
+        method = attention.method_for(hidden.device)
         every = last = Rows(method(tokens, tokens, family.causal), model.config.num_attention_heads, rotation)
         if wanted.counts != tokens.counts:
             # Multiply-adds for each unit of width, with and without keys and values of their own.

@@ -9,16 +9,19 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from sm_launch import bundle, data_changes, locks, runs
-from sm_launch.backends import Interrupted, files, on_disk, overlay
-from sm_launch.backends.results import packed
-from sm_launch.backends.slurm import pyxis, script, tools
-from sm_launch.backends.slurm.notes import Notes
+from sm_launch.backends import Interrupted
+from sm_launch.backends.disk import disk_backend
+from sm_launch.backends.disk.host_results import packed
+from sm_launch.backends.local import overlay
+from sm_launch.backends.slurm import batch_script, pyxis, slurm_commands
+from sm_launch.backends.slurm.job_notes import Notes
+from sm_launch.bundle import archives, packing
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal
 from sm_launch.home import write_atomically
 from sm_launch.plan import Plan
-from sm_launch.runs import Record, Run
+from sm_launch.runs import data_changes, locks, records
+from sm_launch.runs.records import Record, Run
 
 POLL_SECONDS = 0.5
 # The record and the log are files, and cheap to look at. The controller serves a whole cluster.
@@ -32,19 +35,19 @@ _log_starts: dict[str, int] = {}
 
 def check(plan: Plan) -> None:
     assert plan.slurm
-    tools.refuse_absent()
-    on_disk.refuse_missing_data(plan)
+    slurm_commands.refuse_absent()
+    disk_backend.refuse_missing_data(plan)
     if not plan.slurm.image:
-        on_disk.refuse_missing_modules(plan, plan.slurm.python, "the job")
-    elif not tools.has_pyxis():
-        raise refusal(script.NO_PYXIS, script.PYXIS_FIX)
+        disk_backend.refuse_missing_modules(plan, plan.slurm.python, "the job")
+    elif not slurm_commands.has_pyxis():
+        raise refusal(batch_script.NO_PYXIS, batch_script.PYXIS_FIX)
     elif plan.slurm.image.startswith("/") and not os.path.isfile(plan.slurm.image):
         raise refusal(f"the image {plan.slurm.image} is not there.", "Check the path.")
 
 
-def submit(plan: Plan, contents: bundle.Bundle, console: Console) -> Record:
-    with runs.reserved(plan.name) as lock:
-        record = on_disk.new_record(plan, contents, lock)
+def submit(plan: Plan, contents: packing.Bundle, console: Console) -> Record:
+    with records.reserved(plan.name) as lock:
+        record = disk_backend.new_record(plan, contents, lock)
         record.update(stage="Submitting")
         try:
             _queue(record, console)
@@ -55,7 +58,7 @@ def submit(plan: Plan, contents: bundle.Bundle, console: Console) -> Record:
             for name in _FOLDERS:
                 shutil.rmtree(record.folder / name, ignore_errors=True)
             (record.folder / _SCRIPT).unlink(missing_ok=True)
-            runs.forget(record)
+            records.forget(record)
             raise
     record.release()
     return record
@@ -78,7 +81,7 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
     except JobError:
         record.update(status=before.status, failure_reason=before.failure_reason, stage=None)
         raise
-    on_disk.forget_metrics(record)
+    disk_backend.forget_metrics(record)
     record.release()
 
 
@@ -91,8 +94,8 @@ def _queue(record: Record, console: Console) -> None:
         for name in ("slurm", "checkpoints", "output"):
             (folder / name).mkdir(exist_ok=True)
         shutil.rmtree(folder / "code", ignore_errors=True)
-        files.unpack(record.bundle, folder / "code")
-        write_atomically(folder / _SCRIPT, script.render(plan, os.listdir(folder / "code")))
+        archives.unpack(record.bundle, folder / "code")
+        write_atomically(folder / _SCRIPT, batch_script.render(plan, os.listdir(folder / "code")))
         if plan.slurm.image:
             pyxis.make_links(plan)
         elif not plan.task:
@@ -102,7 +105,7 @@ def _queue(record: Record, console: Console) -> None:
     except (overlay.InstallError, OSError) as error:
         raise refusal(f"the job could not be set up: {error}", "Mend that, and run the command again.") from None
     try:
-        tools.submit(folder / _SCRIPT, plan.slurm.options, record.secrets, Notes(record).answer, record.lock)
+        slurm_commands.submit(folder / _SCRIPT, plan.slurm.options, record.secrets, Notes(record).answer, record.lock)
     except KeyboardInterrupt:
         record.release()
         raise Interrupted(record) from None
@@ -124,7 +127,7 @@ def follow(record: Record, console: Console) -> Run:
             console.say(said := record.run.stage)
 
     try:
-        on_disk.tail(record, _to(console), look, POLL_SECONDS, _log_starts.pop(record.run.name, 0))
+        disk_backend.tail(record, _to(console), look, POLL_SECONDS, _log_starts.pop(record.run.name, 0))
     except JobError as error:
         console.say(f"warning: {error.findings[0].message} {error.findings[0].fix}")
     finally:
@@ -140,7 +143,7 @@ def refresh(record: Record, at_once: bool = False) -> None:
     if not at_once and time.monotonic() < _asked.get(name, 0):
         return
     notes = Notes(record)
-    state = tools.state(notes.job, record.folder) if notes.job else None
+    state = slurm_commands.state(notes.job, record.folder) if notes.job else None
     _asked[name] = time.monotonic() + _ASK_SECONDS
     if state and not state.has_ended:
         detail = state.detail if state.detail.startswith("(") else f"on {state.detail}"
@@ -159,7 +162,7 @@ def refresh(record: Record, at_once: bool = False) -> None:
 
 
 def logs(record: Record, write: Callable[[bytes], None], console: Console, following: bool) -> None:
-    on_disk.tail(record, write, refresh if following else None, POLL_SECONDS)
+    disk_backend.tail(record, write, refresh if following else None, POLL_SECONDS)
 
 
 def stop(record: Record) -> None:
@@ -169,10 +172,10 @@ def stop(record: Record) -> None:
     notes = Notes(record)
     if not notes.job:
         return
-    state = tools.state(notes.job, record.folder)
+    state = slurm_commands.state(notes.job, record.folder)
     notes.add("stop")
     if state and not state.has_ended and not (state.name == "RUNNING" and notes.has("training")):
-        tools.cancel(notes.job)
+        slurm_commands.cancel(notes.job)
     _asked.pop(record.run.name, None)
 
 

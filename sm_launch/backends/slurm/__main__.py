@@ -3,10 +3,10 @@
 import os
 import sys
 
-from sm_launch import runs
-from sm_launch.backends.slurm.notes import Notes
+from sm_launch.backends.slurm.job_notes import Notes
+from sm_launch.runs import records
 
-record = runs.load(sys.argv[1])
+record = records.load(sys.argv[1])
 record.hold(patience=30)
 notes = Notes(record)
 if record.run.status == "InProgress" and notes.job == os.environ["SLURM_JOB_ID"]:

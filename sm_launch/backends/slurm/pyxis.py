@@ -8,14 +8,14 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from sm_launch import runs
-from sm_launch.backends.on_disk import needed_modules
-from sm_launch.entry_points.data.packages import packages_for
+from sm_launch.backends.disk.disk_backend import needed_modules
+from sm_launch.bundle.selection import data_files
+from sm_launch.entry_points.data.reader_packages import packages_for
 from sm_launch.entry_points.manifest import DATA_ROOT
 from sm_launch.errors import refusal
 from sm_launch.home import home
 from sm_launch.plan import Plan
-from sm_launch.sources import data_files
+from sm_launch.runs import records
 
 RUN, CHECKPOINTS = "/opt/ml/run", "/opt/ml/checkpoints"
 # pyxis splits mounts at commas and colons, and writes them into a shell script. Only newer releases take spaces.
@@ -61,7 +61,7 @@ def data_mounts(plan: Plan) -> dict[str, Mount]:
 
 
 def mounts(plan: Plan) -> list[Mount]:
-    folder = runs.run_folder(plan.name)
+    folder = records.run_folder(plan.name)
     return [Mount(str(folder), RUN), Mount(str(folder / "checkpoints"), CHECKPOINTS), *data_mounts(plan).values()]
 
 

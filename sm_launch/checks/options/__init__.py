@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sm_launch.checks.job import Job
-from sm_launch.checks.options import quotes, script, trainer
+from sm_launch.checks.draft import Draft
+from sm_launch.checks.options import quotes, script_options, trainer_options
 from sm_launch.errors import Finding
 
 
-def findings(job: Job) -> Iterator[Finding]:
+def findings(job: Draft) -> Iterator[Finding]:
     yield from quotes.findings(job)
     if job.plan.task:
-        yield from trainer.findings(job)
+        yield from trainer_options.findings(job)
     elif job.program:
-        yield from script.findings(job, job.program)
+        yield from script_options.findings(job, job.program)

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from sm_launch.analysis.flow import last_name
 from sm_launch.analysis.program import Program
-from sm_launch.checks.job import Job
+from sm_launch.checks.draft import Draft
 
 _MOST_CONFIGS = 200
 _MOST_CONFIG_CHARACTERS = 100_000
 
 
 class Mentions:
-    def __init__(self, job: Job, program: Program) -> None:
+    def __init__(self, job: Draft, program: Program) -> None:
         self._job, self._program = job, program
 
     def has(self, key: str, loosely: bool) -> bool:

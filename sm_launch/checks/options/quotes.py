@@ -5,14 +5,14 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
-from sm_launch.checks.job import Job
+from sm_launch.checks.draft import Draft
 from sm_launch.errors import Finding
 from sm_launch.redaction import secrets_in
 
 _MOST_SHOWN = 200
 
 
-def findings(job: Job) -> Iterator[Finding]:
+def findings(job: Draft) -> Iterator[Finding]:
     for key, value in job.plan.options.items():
         for word in [value] if isinstance(value, str) else value or ():
             bare = _unwrapped(word)

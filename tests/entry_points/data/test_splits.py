@@ -1,8 +1,8 @@
 import pytest
 
 from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data.discovery import holds_split
 from sm_launch.entry_points.data.examples import Reader
-from sm_launch.entry_points.data.files import holds_split
 
 
 @pytest.fixture

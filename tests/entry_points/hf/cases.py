@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from sm_launch.entry_points.hf.errors import UsageError
+from sm_launch.entry_points.hf.usage_error import UsageError
 
 
 def count_exchanges(exchanges):
@@ -41,14 +41,14 @@ def main():
     cases = json.loads(Path(sys.argv[1]).read_text())
     if not any("SM_LAUNCH_ZERO" in case["environments"][0] for case in cases):
         sys.modules["deepspeed"] = None  # as train.py does when it is the program
-    from sm_launch.entry_points.hf import hardware, report, train
+    from sm_launch.entry_points.hf import devices, train, trainer_log
 
     rank, exchanges = int(os.environ["RANK"]), []
     count_exchanges(exchanges)
-    report.silence_libraries()
-    hardware.leave_group = lambda args: hardware.add_up([0], args)  # the next case needs the group
-    in_16_bits, on_gpus = hardware.exchange_in_16_bits, mock.Mock(fp16=True)
-    hardware.exchange_in_16_bits = lambda model, args: in_16_bits(model, on_gpus if os.getenv("AS_IF_FP16") else args)
+    trainer_log.silence_libraries()
+    devices.leave_group = lambda args: devices.add_up([0], args)  # the next case needs the group
+    in_16_bits, on_gpus = devices.exchange_in_16_bits, mock.Mock(fp16=True)
+    devices.exchange_in_16_bits = lambda model, args: in_16_bits(model, on_gpus if os.getenv("AS_IF_FP16") else args)
     for case in cases:
         folder, environment = Path(case["folder"]), case["environments"][rank]
         scratch = folder / f"scratch-{rank}"

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from sm_launch.entry_points.hf.tasks import TASKS
+from sm_launch.entry_points.hf.task_table import TASKS
 from tests.support import free_port
 from tests.tiny_model import WORDS, make_family_model
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.hf.errors import UsageError
+from sm_launch.entry_points.hf.usage_error import UsageError
 from tests.support import run_json, write
 
 pytestmark = pytest.mark.usefixtures("nothing_left")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sm_launch.entry_points.hf import preview
-from sm_launch.entry_points.hf.marking import Piece, marked
+from sm_launch.entry_points.hf.dataset.marking import Piece, marked
 from tests.entry_points.hf.running import flags, write_records
 
 ROWS = {

@@ -9,9 +9,9 @@ import transformers
 from seqeval import metrics as seqeval
 from sklearn.metrics import f1_score
 
-from sm_launch.entry_points.hf.batches import IGNORED
-from sm_launch.entry_points.hf.mlm import MaskedExamples
-from sm_launch.entry_points.hf.tasks import TASKS
+from sm_launch.entry_points.hf.dataset.batches import IGNORED
+from sm_launch.entry_points.hf.dataset.masking import MaskedExamples
+from sm_launch.entry_points.hf.task_table import TASKS
 from tests.entry_points.hf.running import LABELS, SGD, assert_same_weights, records, write_records
 from tests.entry_points.hf.tokens import masked_corpus
 

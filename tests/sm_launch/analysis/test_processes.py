@@ -3,7 +3,7 @@
 import pytest
 
 from sm_launch.checks.review import draft, offline_findings
-from sm_launch.describe import describe_plan
+from sm_launch.describe_plans import describe_plan
 from sm_launch.spec import make_spec
 from tests.support import EXAMPLE, write
 
@@ -222,6 +222,6 @@ def test_the_rate_is_scaled_for_the_copies_that_share_gradients(job, script, rat
 
 
 def test_a_rehearsed_process_gets_all_the_gpus(job, monkeypatch):
-    monkeypatch.setattr("sm_launch.survey.visible_gpus", lambda: ["0", "1", "2", "3"])
+    monkeypatch.setattr("sm_launch.planning.survey.visible_gpus", lambda: ["0", "1", "2", "3"])
     assert job(AUTO + TRAINER, procs=1).plan.rehearsal.gpus == ("0", "1", "2", "3")
     assert job(TRAINER, procs=1).plan.rehearsal.gpus == ("0",)

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from sm_launch.entry_points.hf.batches import IGNORED
+from sm_launch.entry_points.hf.dataset.batches import IGNORED
 from sm_launch.entry_points.hf.fast.families import FAMILIES
 
 WORDS, CLASSES, PAD = 40, 5, 1

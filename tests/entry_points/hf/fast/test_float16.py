@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sm_launch.entry_points.hf.fast import attend, vocabulary
+from sm_launch.entry_points.hf.fast import attention, vocabulary
 from sm_launch.entry_points.hf.fast.unpadded import Unpadded
 from tests.entry_points.hf.fast.models import make_batch, make_model, stock_loss
 
@@ -72,7 +72,7 @@ def test_large_weights_do_not_overflow_and_no_labels_give_zeros():
 
 @pytest.mark.parametrize("family", ["bert", "gpt2", "opt", "llama"])
 def test_a_real_scaler_skips_no_more_steps_than_with_the_stock_code(family, monkeypatch):
-    monkeypatch.setattr(attend, "method_for", lambda device: attend.VariableLength)
+    monkeypatch.setattr(attention, "method_for", lambda device: attention.VariableLength)
     model = make_model(family, "vocabulary").float()
     with torch.no_grad():  # published models have such outlying dimensions
         last_norm = [each for each in model.modules() if "Norm" in type(each).__name__][-1]

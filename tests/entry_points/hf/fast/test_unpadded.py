@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sm_launch.entry_points.hf.fast import attend, blocks, vocabulary
+from sm_launch.entry_points.hf.fast import attention, blocks, vocabulary
 from sm_launch.entry_points.hf.fast.families import FAMILIES
 from sm_launch.entry_points.hf.fast.unpadded import Unpadded
 from tests.entry_points.hf.fast.models import CASES, WORDS, make_batch, make_model, stock_loss, with_gradients
@@ -23,9 +23,9 @@ def assert_matches_stock(model, head, layout, smoothing=0.0, **tolerance):
 
 
 @pytest.mark.parametrize(("variant", "head"), CASES)
-@pytest.mark.parametrize("method", [attend.InBlocks, attend.VariableLength], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("method", [attention.InBlocks, attention.VariableLength], ids=["cpu", "gpu"])
 def test_loss_and_gradients_are_the_stock_models(variant, head, method, monkeypatch):
-    monkeypatch.setattr(attend, "method_for", lambda device: method)
+    monkeypatch.setattr(attention, "method_for", lambda device: method)
     model = make_model(variant, head)
     for layout in (SPARSE, [[False, False], [False]], [[True, True], [True]]):
         assert_matches_stock(model, head, layout)
@@ -98,7 +98,7 @@ def test_single_precision_and_wide_layers_match_too(family):
 @pytest.mark.parametrize("family", ["bert", "gpt2", "opt", "llama"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_precision_stays_near_the_stock_gradients(family, dtype, monkeypatch):
-    monkeypatch.setattr(attend, "method_for", lambda device: attend.VariableLength)
+    monkeypatch.setattr(attention, "method_for", lambda device: attention.VariableLength)
     monkeypatch.setitem(vocabulary.CHUNK, "cpu", 4 * WORDS)
     model = make_model(family, "vocabulary").float()
     batch = make_batch(model, "vocabulary", [[True] * 9, [False, True, True]])

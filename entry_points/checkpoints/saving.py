@@ -1,0 +1,175 @@
+"""Checkpoints that survive any interruption, for users' scripts and for the built-in trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import socket
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+from ..shared import write_errors
+from ..shared.cluster import SLURM_VARIABLE
+from . import loader_workers, provenance, seals
+from .collectives import Ranks
+
+# The ranks compare notes about this often, since doing so at every step would hold up a GPU.
+_AGREE_SECONDS = 1.0
+_MOST_STEPS_APART = 50
+
+
+class Checkpoints:
+    """Saves and finds ``checkpoint-<step>`` folders. Every rank makes one, and makes the same calls on it.
+
+    Make it after ``init_process_group``. From then on SIGTERM does not end the process at once: it makes ``due`` true,
+    and the process exits after the next save.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str] | None = None, *, every_seconds: float | None = 300, keep: int | None = 2
+    ) -> None:
+        self._folder = Path(folder or os.environ.get("SM_LAUNCH_CHECKPOINT_DIR") or "checkpoints")
+        self._every = every_seconds
+        # S3 may hear of a deletion before it has all of the newest checkpoint, so one more is always kept.
+        self._keep = None if keep is None else max(2, keep)
+        self._ranks = Ranks()
+        # Slurm's nodes share the job's folder, so one rank does for all of them what one a host does elsewhere.
+        is_shared = SLURM_VARIABLE in os.environ and str(self._folder) == os.environ.get("SM_LAUNCH_CHECKPOINT_DIR")
+        self._keeps_folder = not (self._ranks.rank if is_shared else self._ranks.local_rank)
+        self._host = os.environ.get("SM_CURRENT_HOST") or socket.gethostname()
+        self._good: set[int] = set()
+        self._spared: int | None = None
+        self._signalled = self._stopping = False
+        self._saved = self._agreed = time.monotonic()
+        self._steps_apart = self._steps_left = 1
+        self._pid = os.getpid()
+        # Taken now, since the files may change while the job runs.
+        self._provenance = provenance.Provenance(provenance.own_channels()) if self._keeps_folder else None
+        self._defer_sigterm()
+
+    def latest(self) -> Path | None:
+        """The newest checkpoint that every host can load, or None for a fresh start. Raises if its data was other."""
+        checkpoint = self._newest()
+        if checkpoint:
+            channels = self._provenance.channels if self._provenance else {}
+            for _, problem in self._on_each_host(provenance.other_data, checkpoint, channels):
+                if problem:
+                    raise RuntimeError(problem)
+            self._say(f"resuming from {checkpoint.name}")
+        return checkpoint
+
+    def due(self) -> bool:
+        """Whether to save now, because the timer has run out or the job is being stopped. Call it once a step."""
+        self._steps_left -= 1
+        if self._steps_left > 0:
+            return False
+        now = time.monotonic()
+        late = self._every is not None and now - self._saved >= self._every
+        notes = self._ranks.gather([self._signalled, late, now - self._agreed])
+        self._stopping, late, seconds = (max(column) for column in zip(*notes))
+        if self._ranks.size > 1:
+            fitting = int(self._steps_apart * min(_AGREE_SECONDS, self._every or _AGREE_SECONDS) / max(seconds, 1e-6))
+            self._steps_apart = max(1, min(fitting, 2 * self._steps_apart, _MOST_STEPS_APART))
+        self._steps_left, self._agreed = self._steps_apart, now
+        return bool(self._stopping or late)
+
+    @contextlib.contextmanager
+    def saving(self, step: int) -> Iterator[Path]:
+        """Yields the folder to write into. The checkpoint counts once every rank has left the block without an error.
+
+        A step that is saved already stays as it is: what is written for it a second time is thrown away.
+        """
+        if step in self._good:
+            with tempfile.TemporaryDirectory() as scratch:
+                yield Path(scratch)
+        else:
+            folder = self._path(step)
+            with write_errors.plain_errors(folder):
+                self._on_each_host(shutil.rmtree, folder, True)
+                self._on_each_host(seals.begin, folder)
+                yield folder
+                self._ranks.wait()
+                self._seal(folder)
+            self._good.add(step)
+            self._prune()
+        self._saved = time.monotonic()
+        if self._stopping:
+            self._say(f"saved checkpoint-{step}, and stopping as asked")
+            self._ranks.wait()
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _newest(self) -> Path | None:
+        steps = sorted({step for found in self._ranks.gather(self._steps()) for step in found}, reverse=True)
+        uneven = None
+        for step in steps:
+            checked = self._on_each_host(seals.fault, self._path(step))
+            faults = {host: fault for host, fault in checked if fault}
+            if not faults:
+                self._good.add(step)
+                return self._path(step)
+            if len(faults) < len(checked) or len(set(faults.values())) > 1:
+                problem = "; ".join(f"on {host} {fault}" for host, fault in faults.items())
+            else:
+                problem = next(iter(faults.values()))
+            self._say(f"warning: checkpoint-{step} cannot be used: {problem}")
+            if len(faults) < len(checked):
+                uneven = uneven or f"checkpoint-{step} is whole on some hosts, but {problem}"
+        if uneven:
+            raise RuntimeError(
+                f"The hosts have no checkpoint in common: {uneven}. Copy it to every host, or remove it to start again."
+            )
+        if steps:
+            self._say("warning: there is no whole checkpoint, so training starts from the beginning")
+        return None
+
+    def _seal(self, folder: Path) -> None:
+        if self._provenance:
+            self._provenance.write(folder)
+        listings = [listing for _, listing in self._on_each_host(seals.list_files, folder)]
+        if not any(listing.keys() - {provenance.FILE} for listing in listings):
+            raise RuntimeError(f"No rank wrote anything into {folder}. Save the state inside the with block.")
+        self._on_each_host(seals.write_seal, folder, listings)
+
+    def _prune(self) -> None:
+        """Remove what is older than the newest few that are known to be good. All hosts come to the same list."""
+        if self._keep is None or len(self._good) < self._keep or not self._keeps_folder:
+            return
+        oldest_kept = sorted(self._good)[-self._keep]
+        for step in self._steps():
+            if step < oldest_kept and step != self._spared and (self._path(step) / seals.BEGUN).exists():
+                shutil.rmtree(self._path(step), ignore_errors=True)
+
+    def _on_each_host(self, action: Callable[..., Any], *arguments: Any) -> list[tuple[str, Any]]:
+        """Have one rank a host do something. Every rank waits for that, and gets each host's name and result."""
+        rows = self._ranks.gather([self._host, action(*arguments)] if self._keeps_folder else None)
+        return [(row[0], row[1]) for row in rows if row]
+
+    def _steps(self) -> list[int]:
+        matches = (re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", path.name) for path in self._folder.glob("checkpoint-*"))
+        return [int(match[1]) for match in matches if match]
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"checkpoint-{step}"
+
+    def _say(self, text: str) -> None:
+        if self._ranks.rank == 0:
+            print(text, flush=True)
+
+    def _defer_sigterm(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+            if SLURM_VARIABLE in os.environ:
+                loader_workers.outlast_sigterm()
+
+    def _on_sigterm(self, number: int, frame: object) -> None:
+        self._signalled = True
+        if os.getpid() != self._pid:
+            # A forked child, such as a pool's worker, has nothing to save and is expected to end.
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)

@@ -1,0 +1,1 @@
+"""From a channel's examples to the batches of each worker."""

@@ -1,0 +1,68 @@
+"""An example as the trainer sees it: its text in pieces, of which the loss reads some."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from typing import Any, Sequence
+
+import numpy as np
+
+from sm_launch.entry_points.hf.dataset.batches import IGNORED, Examples
+from sm_launch.entry_points.hf.dataset.marking import Piece, marked
+from sm_launch.entry_points.hf.task_table import Task
+
+_MOST_LOGGED = 2000
+
+
+def first_example(examples: Examples, task: Task, tokenizer: Any, label_names: Sequence[str]) -> str:
+    """A line for the job's log."""
+    ids, labels = examples.example(0, 0)
+    # On one line, so that no line of the user's data passes for one of the trainer's.
+    text = marked(split(ids, labels, task, tokenizer, label_names)).replace("\n", "\\n").replace("\r", "\\r")
+    if len(text) > _MOST_LOGGED:
+        text = f"{text[: _MOST_LOGGED // 2]} [...] {text[-_MOST_LOGGED // 2 :]}"
+    return f"An example, in which the loss reads what is within [[ ]]: {text}"
+
+
+def split(ids: np.ndarray, labels: np.ndarray, task: Task, tokenizer: Any, label_names: Sequence[str]) -> list[Piece]:
+    """`ids` and `labels` are as a batch has them: a label stands at the position whose output must predict it."""
+    is_trained = labels != IGNORED
+    if task.head == "example":
+        (text,) = _texts(tokenizer, ids.tolist(), [len(ids)])
+        return [Piece(text, False), *(Piece(name, True, label=name) for name in _names(labels, label_names))]
+    if task.generates:
+        tokens, flags = [*ids.tolist(), int(labels[-1])], [False, *is_trained.tolist()]
+    else:
+        # A masked token is shown as the one that the model has to find.
+        shown = np.where(is_trained, labels, ids) if task.head == "vocabulary" else ids
+        tokens, flags = shown.tolist(), is_trained.tolist()
+    ends = []
+    for trained, run in itertools.groupby(range(1, len(tokens) + 1), key=lambda end: flags[end - 1]):
+        places = list(run)
+        # An answer is one piece, but each masked or tagged token has something of its own to show.
+        ends += places if trained and not task.generates else places[-1:]
+    pieces = []
+    for text, end in zip(_texts(tokenizer, tokens, ends), ends):
+        if task.generates or not flags[end - 1]:
+            pieces.append(Piece(text, flags[end - 1]))
+        elif task.head == "token":
+            pieces.append(Piece(text, True, label=label_names[labels[end - 1]]))
+        else:
+            pieces.append(Piece(text, True, input=tokenizer.decode([int(ids[end - 1])]).strip()))
+    return pieces
+
+
+def _names(labels: np.ndarray, label_names: Sequence[str]) -> list[str]:
+    return [label_names[label] for label in labels[labels != IGNORED]]
+
+
+def _texts(tokenizer: Any, tokens: list[int], ends: Sequence[int]) -> list[str]:
+    """The text between one end and the next. A token's spaces depend on those before it, so none is decoded alone."""
+
+    def decoded(end: int) -> str:
+        return tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)
+
+    whole = decoded(len(tokens))
+    places = [0, *(len(os.path.commonprefix([decoded(end), whole])) for end in ends)]
+    return [whole[start:end] for start, end in zip(places, places[1:])]

@@ -1,0 +1,281 @@
+"""From the job's channels to training and validation examples."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+import sys
+import zlib
+from pathlib import Path
+from typing import Any, Iterable, Iterator
+
+import numpy as np
+import transformers
+
+from sm_launch.entry_points.data.discovery import holds_split
+from sm_launch.entry_points.data.examples import Columns, Example, Reader
+from sm_launch.entry_points.data.labels import label_names
+from sm_launch.entry_points.default_handlers.trained_settings import Training
+from sm_launch.entry_points.hf.dataset import cache, chat_template, corpus, holdout, tokenizing, words
+from sm_launch.entry_points.hf.dataset.batches import Examples
+from sm_launch.entry_points.hf.dataset.corpus import Corpus, LabelledExamples
+from sm_launch.entry_points.hf.dataset.masking import MaskedExamples
+from sm_launch.entry_points.hf.dataset.scores import Sentence
+from sm_launch.entry_points.hf.fast.families import FAMILIES
+from sm_launch.entry_points.hf.job_environment import JobEnvironment
+from sm_launch.entry_points.hf.model.pretrained import Source
+from sm_launch.entry_points.hf.options.parsing import Options
+from sm_launch.entry_points.hf.task_table import Task
+from sm_launch.entry_points.hf.trainer_log import Report
+from sm_launch.entry_points.hf.usage_error import UsageError
+
+_CHUNK_EXAMPLES, _CHUNK_CHARACTERS = 1000, 500_000
+_SUMMARY = "summary.json"
+# A change to any of these may change the tokens.
+_CODE = [
+    file
+    for folder in ("data", "default_handlers", "hf")
+    for file in sorted((Path(__file__).parents[2] / folder).rglob("*.py"))
+]
+
+
+@dataclasses.dataclass
+class Summary:
+    """What was found while a channel was tokenised."""
+
+    path: str
+    notes: list[str] = dataclasses.field(default_factory=list)
+    labels: dict[str, int] = dataclasses.field(default_factory=dict)
+    stored_order: list[str] = dataclasses.field(default_factory=list)
+    has_chats: bool = False
+    cut: int = 0
+    unlabelled: int = 0
+    telling_words: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    train: Examples
+    validation: Examples
+    label_names: list[str]
+    max_length: int
+    # The files that were read for "train" and, unless it is held out, for "validation".
+    files: dict[str, list[Path]]
+    # What an endpoint has to know, to read text as these examples were read.
+    training: Training
+    # The validation sentences that are scored from more than one row's tags.
+    pieced: list[Sentence]
+    # Runs that share it were scored on the same examples, whatever their tokenizers.
+    validation_digest: str
+
+
+def readers_for(options: Options, task: Task, job: JobEnvironment) -> dict[str, Reader]:
+    """For "train" and, if the job has such a channel or the train folder such a split, for "validation"."""
+    columns = Columns(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Columns)})
+    paths = {"train": job.train}
+    if job.validation is not None or holds_split(job.train, "validation"):
+        paths["validation"] = job.validation or job.train
+    return {channel: Reader(path.absolute(), task.name, columns, channel) for channel, path in paths.items()}
+
+
+def encoder_for(
+    options: Options, task: Task, source: Source, length: int, first_split: bool = False
+) -> tokenizing.Encoder:
+    family = FAMILIES.get(source.config.model_type)
+    longest = sys.maxsize if context_length(options, task, length) else length
+    return tokenizing.Encoder(source.tokenizer, longest, bool(family and family.causal), first_split)
+
+
+def context_length(options: Options, task: Task, length: int) -> int | None:
+    """The length of the contexts that lines are joined into, if they are."""
+    return length if options.from_scratch and task.name == "causal-lm" else None
+
+
+def prepare(
+    job: JobEnvironment,
+    task: Task,
+    source: Source,
+    options: Options,
+    length: int,
+    seed: int,
+    report: Report,
+    eval_seed: int | None = None,
+    first_split: bool = False,
+) -> Prepared:
+    """`eval_seed` chooses the validation examples and their masks, in place of `seed`.
+
+    `first_split` gives the hold-out and the training examples of the checkpoints that have no record of theirs.
+    """
+    context, readers = context_length(options, task, length), readers_for(options, task, job)
+
+    def read(channel: str) -> tuple[Corpus, Summary]:
+        reader, encoder = readers[channel], encoder_for(options, task, source, length, first_split)
+        how = (length, context, encoder.pools_last, first_split)
+        settings = (task.name, channel, reader.columns, *how, *_identity(source.tokenizer))
+        key = cache.fingerprint(settings, [*_CODE, *reader.files])
+        folder, fresh = cache.entry(
+            job.cache_dir, key, lambda folder: _tokenise(reader, task, encoder, folder, context)
+        )
+        tokens, summary = Corpus.open(folder), Summary(**json.loads((folder / _SUMMARY).read_text()))
+        cached, cut = "" if fresh else " (tokenised before)", f"{summary.cut:,} cut to {length} tokens"
+        if context:
+            cut = f"its lines are joined into contexts of {length} tokens"
+        elif task.head == "token":
+            cut = f"{np.count_nonzero(tokens.parts == 1):,} read in several windows of {length} tokens"
+        report.say(
+            f"Read {len(tokens.first_rows):,} examples from the {channel} channel{cached}; {cut}.",
+            *(note.replace(summary.path, str(reader.path)) for note in summary.notes),  # of another run's copy
+        )
+        return tokens, summary
+
+    eval_seed = seed if eval_seed is None else eval_seed
+    random, most = np.random.default_rng(eval_seed), options.max_eval_examples
+    train, of_train = read("train")
+    validation, of_validation = read("validation") if "validation" in readers else (None, of_train)
+    if of_train.has_chats or of_validation.has_chats:
+        report.say(*chat_template.adopt_template(source.tokenizer))
+    names = [] if task.head == "vocabulary" else _names(task, source.config, of_train, of_validation, report)
+
+    if validation is None:
+        train, validation = _hold_out(train, task, most, random, first_split, job.train, context, report)
+        held = len(validation.first_rows)
+        report.say(f"No validation channel: {held:,} examples are held out, chosen with seed {eval_seed}.")
+    elif most is not None and most < len(validation.first_rows):
+        report.say(f"Evaluating on a seeded sample of {most:,}.")
+        validation = validation.select_examples(random.permutation(len(validation.first_rows))[:most])
+    if first_split and task.head == "token":
+        train = train.select(train.parts == 0)
+
+    def labelled(tokens: Corpus, summary: Summary) -> LabelledExamples:
+        ids = {name: number for number, name in enumerate(names)}
+        return LabelledExamples(tokens, source.tokenizer.pad_token_id, [ids[name] for name in summary.stored_order])
+
+    def examples(tokens: Corpus, summary: Summary, seed: int) -> Examples:
+        if task.name == "mlm":
+            return MaskedExamples(
+                tokens, source.tokenizer, options.mlm_probability, seed, options.max_predictions_per_seq
+            )
+        return labelled(tokens, summary)
+
+    training, pieced = Training(task.name, length), []
+    if task.name == "sft":
+        training = training._replace(longest_answer=int(max(train.counts.max(), validation.counts.max())))
+    if task.head == "token":
+        splitter = words.splitter(of_train.telling_words, of_validation.telling_words)
+        training = training._replace(stride=0 if first_split else training.stride, splitter=splitter._asdict())
+        pieced = list(labelled(validation, of_validation).pieced_sentences())
+    sides = examples(train, of_train, seed), examples(validation, of_validation, eval_seed)
+    files = {channel: list(reader.files) for channel, reader in readers.items()}
+    return Prepared(*sides, names, length, files, training, pieced, validation.digest())
+
+
+def _hold_out(
+    tokens: Corpus,
+    task: Task,
+    most: int | None,
+    random: np.random.Generator,
+    first_split: bool,
+    path: Path,
+    context: int | None,
+    report: Report,
+) -> tuple[Corpus, Corpus]:
+    """The examples to train on, and those to evaluate on."""
+    total = len(tokens.first_rows)
+    if total < 2:
+        one = f"one context of {context} tokens at most" if context else "one example"
+        raise UsageError(f"{path} holds {one}, so none can be held out. Add more, or a validation channel.")
+    held = holdout.plain(tokens, most, random) if first_split else holdout.choose(tokens, task.head, most, random)
+    if not len(held.examples):
+        raise UsageError(
+            f"each example of {path} is the only one with some label, so none can be held out. "
+            "Add more, or a validation channel."
+        )
+    if held.is_repeated:
+        report.say(
+            "warning: the data has too few different examples to spare one, so those held out are copies of trained "
+            "ones, and the scores show only what was memorised. Add other examples, or a validation channel."
+        )
+    return tokens.select_examples(np.delete(np.arange(total), held.examples)), tokens.select_examples(held.examples)
+
+
+def _names(task: Task, config: Any, train: Summary, validation: Summary, report: Report) -> list[str]:
+    names, warnings = label_names(task.name, collections.Counter(train.labels), collections.Counter(validation.labels))
+    report.say(*(f"warning: {warning}" for warning in warnings))
+    known = [str(name) for _, name in sorted(config.id2label.items())]
+    if set(names) <= set(known) and len(set(known)) == len(known):
+        report.say(f"The model knows these labels, so its own {len(known)} keep their ids.")
+        return known
+    if len(known) == len(names) and known[0] != "LABEL_0":  # it fits, so it is loaded, as in the stock Trainer
+        pairs = ", ".join(f"{new} from {old}" for new, old in list(zip(names, known))[:3])
+        report.say(f"warning: the model's head was trained for other labels, and ours start from those: {pairs}.")
+    return names
+
+
+def _identity(tokenizer: Any) -> tuple[Any, ...]:
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    special = tokenizer.eos_token_id, tokenizer.pad_token_id, sorted(tokenizer.all_special_ids)
+    return transformers.__version__, type(tokenizer).__name__, rules, special, chat_template.own_template(tokenizer)
+
+
+def _tokenise(reader: Reader, task: Task, encoder: tokenizing.Encoder, folder: Path, context: int | None) -> None:
+    summary, first_unlabelled, learnt = Summary(str(reader.path)), "", 0
+
+    def kept() -> Iterator[tokenizing.Encoded]:
+        nonlocal first_unlabelled, learnt
+        for chunk in _chunks(reader):
+            summary.has_chats |= any(example.messages for example in chunk)
+            for example, encoded in zip(chunk, task.encode(encoder, chunk)):
+                # A sentence that gives no token teaches nothing, and its entities are still missed in evaluation.
+                is_missed = encoded.unread and reader.channel == "validation"
+                learns = any(part.count for part in encoded.parts) or (task.name == "mlm" and bool(encoded.ids))
+                learnt += learns
+                if learns or is_missed:
+                    summary.cut += encoded.cut
+                    yield encoded._replace(checksums=_checksums(example))
+                else:
+                    summary.unlabelled += 1
+                    first_unlabelled = first_unlabelled or example.where
+
+    corpus.write(folder, tokenizing.joined(kept(), context) if context else kept())
+    lack = f"nothing to learn within {context or encoder.max_length} tokens"
+    if not learnt:
+        where = first_unlabelled or reader.path
+        raise UsageError(f"every example has {lack}, as at {where}. Raise --max_seq_length.")
+    summary.notes = [f"warning: {note}" if note in reader.warnings else note for note in reader.notes]
+    summary.labels, summary.stored_order = dict(reader.labels), list(encoder.met)
+    # The parts of a word with spaces in it may have tags that the data lacks.
+    summary.labels.update({name: 1 for name in encoder.met if name not in summary.labels})
+    summary.telling_words = dict(encoder.telling_words)
+    if summary.unlabelled:
+        dropped = f"{summary.unlabelled:,} example{'s' * (summary.unlabelled > 1)}"
+        summary.notes.append(f"Dropped {dropped} with {lack}, the first at {first_unlabelled}.")
+    if encoder.unseen_words:
+        summary.notes.append(
+            f"{encoder.unseen_words:,} words give no token, so the model cannot learn or find their tags."
+        )
+    (folder / _SUMMARY).write_text(json.dumps(dataclasses.asdict(summary)))
+
+
+def _checksums(example: Example) -> tuple[int, int]:
+    text = example.text or " ".join(example.words)
+    if example.messages or example.completion:
+        text = json.dumps(example._replace(where=""), default=str, ensure_ascii=False)
+    labels = "\0".join((example.label, *example.tags))
+    return zlib.crc32(text.casefold().encode(errors="replace")), zlib.crc32(
+        f"{text}\0{labels}".encode(errors="replace")
+    )
+
+
+def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    """Enough for the tokenizer's threads, and never much memory."""
+    chunk, characters = [], 0
+    for example in examples:
+        chunk.append(example)
+        characters += len(example.text) + len(example.completion) + 6 * len(example.words)
+        characters += sum(len(str(message.get("content"))) for message in example.messages)
+        if len(chunk) == _CHUNK_EXAMPLES or characters >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk

@@ -1,0 +1,1 @@
+"""The Hugging Face Trainer with our batches, loss, optimizer and checkpoints."""

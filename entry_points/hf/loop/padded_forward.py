@@ -1,0 +1,59 @@
+"""The loss through the model's own forward pass, for where the fast path cannot run. Its shapes are fixed for XLA."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from sm_launch.entry_points.hf.dataset.batches import IGNORED
+
+
+def forward(
+    model: Any,
+    input_ids: torch.Tensor,
+    attention_mask: torch.Tensor,
+    labels: torch.Tensor,
+    scale: Any,
+    smoothing: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summed loss times `scale`, and the logits: one row for each position, or for each example."""
+    logits = model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True)["logits"]
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    # An example's class stands at one of its positions, and what marks the others is negative.
+    labels = labels.max(1).values if logits.dim() == 2 else labels
+    # A sum is zero for a batch with no label, where a mean is NaN.
+    loss = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum", label_smoothing=smoothing)
+    return loss * scale, logits
+
+
+class LabelledOnly:
+    """Shows a masked language model's head `most` positions of each example, the labelled ones among them."""
+
+    def __init__(self, model: Any, most: int) -> None:
+        if model.base_model is model or model.config.is_encoder_decoder or model.config.model_type == "perceiver":
+            most = sys.maxsize  # no head that reads the encoder's positions one by one
+        self._most = most
+        self._positions: torch.Tensor | None = None
+        model.base_model.register_forward_hook(self._narrow)
+
+    def choose(self, labels: torch.Tensor) -> torch.Tensor:
+        """The labels of the positions that the next pass keeps."""
+        if labels.shape[1] <= self._most:
+            self._positions = None
+            return labels
+        self._positions = (labels != IGNORED).float().topk(self._most).indices
+        return labels.gather(1, self._positions)
+
+    def spread(self, predictions: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Each prediction back at its position."""
+        if self._positions is None:
+            return predictions
+        return torch.zeros_like(labels).scatter(1, self._positions, predictions)
+
+    def _narrow(self, module: Any, inputs: Any, output: Any) -> None:
+        if self._positions is not None:
+            hidden = output.last_hidden_state
+            output["last_hidden_state"] = hidden.gather(1, self._positions[..., None].expand(-1, -1, hidden.shape[2]))

@@ -1,0 +1,1 @@
+"""Finding, loading and adapting the model that training starts from."""

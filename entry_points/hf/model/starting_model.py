@@ -1,0 +1,121 @@
+"""The model that training starts from, and the one that it saves."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Sequence
+
+import torch
+from transformers import AutoTokenizer
+
+from sm_launch.entry_points.hf.dataset import chat_template
+from sm_launch.entry_points.hf.dataset.template_traits import Dialect
+from sm_launch.entry_points.hf.job_environment import JobEnvironment
+from sm_launch.entry_points.hf.model import adapters, architecture, pretrained, weights
+from sm_launch.entry_points.hf.model.locate import locate
+from sm_launch.entry_points.hf.model.pretrained import Source
+from sm_launch.entry_points.hf.options.parsing import Options
+from sm_launch.entry_points.hf.task_table import Task
+from sm_launch.entry_points.hf.usage_error import UsageError
+
+_SAMPLED = 64
+
+
+def source(options: Options, job: JobEnvironment, task: Task, scratch: Path) -> Source:
+    name = locate(options.model, job.model, scratch / "model")
+    opened = pretrained.open_source(name, task, with_weights=not options.from_scratch)
+    architecture.reshape(opened, options)
+    return opened
+
+
+def model(source: Source, options: Options, task: Task, label_names: Sequence[str]) -> tuple[Any, list[str]]:
+    """A model of the stock class, with any adapters put into it and layers frozen, and lines to say about it."""
+    loaded, untrained = pretrained.load(source, task, label_names, from_scratch=options.from_scratch)
+    if task.generates:
+        _stop_where_answers_end(loaded, source.tokenizer, task)
+    lines = []
+    if options.checkpoint:
+        filled, unused = weights.load_into(loaded, Path(options.checkpoint))
+        untrained = [name for name in untrained if name not in filled]
+        kept = [name for name, _ in loaded.named_parameters() if name not in filled and name not in untrained]
+        lines.append(f"Starting from {len(filled)} weights of the checkpoint {options.checkpoint}.")
+        if kept:
+            lines.append(f"warning: the checkpoint lacks {len(kept)} weights, which stay --model's: {_some(kept)}.")
+        if unused:
+            lines.append(f"The model has no use for {len(unused)} of the checkpoint's tensors: {_some(unused)}.")
+    if options.from_scratch and not options.checkpoint:
+        config = loaded.config
+        lines.append(
+            f"Starting from scratch: {config.model_type} with {config.num_hidden_layers} layers of width "
+            f"{config.hidden_size}, {loaded.num_parameters():,} weights."
+        )
+    elif untrained:
+        lines.append(f"The model lacks {len(untrained)} weights, which start at random: {_some(untrained)}.")
+    return loaded, lines + adapters.restrict(loaded, options, task.head, untrained)
+
+
+def _stop_where_answers_end(model: Any, tokenizer: Any, task: Task) -> None:
+    """A base model's own end token is seldom the one with which its template closes a turn."""
+    trained = [tokenizer.eos_token_id]
+    if task.name == "sft" and chat_template.own_template(tokenizer):
+        dialect = Dialect(tokenizer)
+        trained = list(dialect.end_tokens)
+        if dialect.spelled_ending:
+            model.config.answer_ending = dialect.spelled_ending
+    # The oldest release has no settings for generation, and a newer one derives them from its configuration.
+    settings = getattr(model, "generation_config", None) or model.config
+    own = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+    added = [token for token in trained if token is not None and token not in own]
+    if added:
+        settings.eos_token_id = [*added, *(token for token in own if token is not None)]
+        if settings is not model.config:
+            # Otherwise some releases derive the settings anew when they generate.
+            settings._from_model_config = False
+
+
+def save(model: Any, source: Source, folder: Path) -> list[str]:
+    """On rank 0, given whole weights: merge any adapters, save, and verify by loading. Returns lines to say.
+
+    `model` is left without weights, so that memory never holds two copies.
+    """
+    merged = adapters.merge(model)
+    pretrained.save(model, source, folder)
+    samples = {name: _sample(weight) for name, weight in model.named_parameters()}
+    for weight in model.parameters():
+        weight.data, weight.grad = weight.new_empty(0), None
+    count = verify(type(model), folder, samples)
+    adapted = f", with {merged} adapters merged in" * bool(merged)
+    return [f"Verified the saved model: from_pretrained opens it and finds all {count:,} weights{adapted}."]
+
+
+def verify(model_class: Any, folder: Path, samples: dict[str, torch.Tensor]) -> int:
+    """Open the folder as a user would, and return the number of its weights."""
+
+    def failure(cause: str) -> UsageError:
+        return UsageError(
+            f"the model saved in {folder} cannot be used: {cause}. "
+            "Check that the disk has room (volume_size), and resume the run."
+        )
+
+    try:
+        loaded, found = model_class.from_pretrained(str(folder), output_loading_info=True)
+        AutoTokenizer.from_pretrained(str(folder))
+    except Exception as error:  # whatever stops it here would stop the endpoint
+        raise failure(f"loading it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}") from error
+    missing = sorted(set(found["missing_keys"]) & set(dict(loaded.named_parameters())))
+    if missing:
+        raise failure(f"it lacks {len(missing)} weights: {_some(missing)}")
+    state = loaded.state_dict()
+    for name, sample in samples.items():
+        there = _sample(state[name]) if name in state else None
+        if there is None or there.shape != sample.shape or not torch.allclose(there, sample, equal_nan=True):
+            raise failure(f"its {name} is not the trained one")
+    return loaded.num_parameters()
+
+
+def _sample(weight: torch.Tensor) -> torch.Tensor:
+    return weight.detach().flatten()[:: max(weight.numel() // _SAMPLED, 1)].to(torch.float32, copy=True)
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3])

@@ -1,0 +1,1 @@
+"""The built-in trainer's options. The user's machine checks them too, so importing this folder imports no torch."""

@@ -1,0 +1,229 @@
+"""Turn the command line into the trainer's own options and typed values for `TrainingArguments`.
+
+Transformers is imported only on use: `sm-launch check` calls `parse_for` with a table of the image's release.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import json
+import math
+import re
+from typing import Any, Callable, Iterator, Sequence
+
+from sm_launch.entry_points.data import TASKS, DataError
+from sm_launch.entry_points.data.charsets import check_name
+from sm_launch.entry_points.data.labels import MINUS_ONE
+from sm_launch.entry_points.hf.options import contradictions, renames
+from sm_launch.entry_points.hf.usage_error import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    task: str = "mlm"
+    model: str | None = None
+    max_seq_length: int | None = None
+    max_eval_examples: int | None = None
+    mlm_probability: float = 0.15
+    max_predictions_per_seq: int | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+    prompt_column: str | None = None
+    completion_column: str | None = None
+    encoding: str | None = None
+    minus_one: str | None = None
+    fast_path: str = "auto"
+    early_stopping_patience: int | None = None
+    early_stopping_threshold: float = 0.0
+    save_seconds: float | None = None
+    checkpoint: str | None = None
+    from_scratch: bool = False
+    num_layers: int | None = None
+    hidden_size: int | None = None
+    num_heads: int | None = None
+    inner_size: int | None = None
+    num_positions: int | None = None
+    dropout: float | None = None
+    freeze_below: int = 0
+    warmup_tokens: int | None = None
+    max_tokens: int | None = None
+    min_lr_ratio: float | None = None
+    start_warmup_step: int | None = None
+    target_mlm_accuracy: float | None = None
+    max_samples_termination: int | None = None
+    eval_iter_start_samples: int | None = None
+    eval_iter_samples: int | None = None
+    allreduce_16bit: bool = False
+    throughput_run: bool = False
+    lora_r: int = 0
+    lora_alpha: float | None = None
+    lora_dropout: float = 0.0
+    lora_target_modules: list[str] | None = None
+    # Transformers 5's name. The trainer orders its own batches, so it holds on every release.
+    train_sampling_strategy: str = "random"
+    # These are the Trainer's too, which would compile for one batch's shape at a time.
+    torch_compile: bool = False
+    torch_compile_backend: str | None = None
+    torch_compile_mode: str | None = None
+    logging_dir: str | None = None
+    # No options of their own: they follow from --optim and --num_train_epochs.
+    lamb: bool = False
+    epochs_given: bool = False
+
+
+_DERIVED = ("lamb", "epochs_given")
+_CHOICES = {
+    "task": TASKS,
+    "minus_one": MINUS_ONE,
+    "fast_path": ("auto", "on", "off"),
+    "train_sampling_strategy": ("random", "sequential", "group_by_length"),
+}
+_POSITIVE = (
+    "max_seq_length",
+    "max_eval_examples",
+    "save_seconds",
+    "early_stopping_patience",
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "num_train_epochs",
+    "max_tokens",
+    "max_predictions_per_seq",
+    "max_samples_termination",
+    "eval_iter_samples",
+    "lora_alpha",
+    *contradictions.SIZES,
+)
+_NOT_NEGATIVE = ("lora_r", "freeze_below", "warmup_tokens", "warmup_steps", "eval_iter_start_samples")
+# Each of these would be ignored, or would change the batches behind the trainer's back.
+_UNSUPPORTED = ("auto_find_batch_size", "deepspeed", "fsdp", "sharded_ddp", "push_to_hub", "ignore_data_skip")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def parse(argv: Sequence[str]) -> tuple[Options, dict[str, Any], list[str]]:
+    """Our options, the keywords for this release's `TrainingArguments`, and notes on what was translated away."""
+    from transformers import TrainingArguments
+
+    stock = {field.name: str(field.type) for field in dataclasses.fields(TrainingArguments) if field.init}
+    return parse_for(argv, stock, renames.has_optimizer)
+
+
+def parse_for(
+    argv: Sequence[str], stock: dict[str, str], has_optimizer: Callable[[str], bool], whole: bool = True
+) -> tuple[Options, dict[str, Any], list[str]]:
+    """`parse`, for the release whose `TrainingArguments` has the names and annotations in `stock`.
+
+    Unless `argv` is the `whole` command line, its options are not held against each other.
+    """
+    own = {field.name: str(field.type) for field in dataclasses.fields(Options) if field.name not in _DERIVED}
+    types = {**stock, **renames.TYPES, **own}
+    values = {}
+    for name, words in _split(argv):
+        if name not in types:
+            raise _unknown(name, types)
+        values[name] = _convert(name, words, types[name])
+    values = {name: value for name, value in values.items() if value is not None}
+    values, notes = renames.translate(values, set(stock) | set(own), has_optimizer)
+    _check(values)
+    if whole:
+        contradictions.refuse(values)
+    lamb = values.get("optim") == "lamb"
+    if lamb:  # TrainingArguments would refuse it
+        del values["optim"]
+        values.setdefault("adam_epsilon", 1e-6)  # the paper's
+    if "min_lr_ratio" in values:
+        values.setdefault("lr_scheduler_type", "cosine")
+    if values.get("throughput_run"):
+        values.update(max_steps=contradictions.THROUGHPUT_STEPS, save_strategy="no")
+    ours = {name: values.pop(name) for name in own if name in values}
+    options = Options(**ours, lamb=lamb, epochs_given="num_train_epochs" in values)
+    return options, values, notes
+
+
+def _split(argv: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    if argv and not argv[0].startswith("--"):
+        raise UsageError(f"{argv[0]!r} belongs to no option. Write options as --name value.")
+    starts = [index for index, word in enumerate(argv) if word.startswith("--")]
+    for start, end in zip(starts, [*starts[1:], len(argv)]):
+        name, equals, value = argv[start][2:].partition("=")
+        yield name.replace("-", "_"), [value] * bool(equals) + list(argv[start + 1 : end])
+
+
+def _unknown(name: str, known: dict[str, str]) -> UsageError:
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+    fix = f"Did you mean --{nearest[0]}?" if nearest else "It takes the names of Transformers' TrainingArguments."
+    return UsageError(f"the built-in trainer has no option --{name}. {fix}")
+
+
+def _convert(name: str, words: list[str], annotation: str) -> Any:
+    # Releases spell one type in several ways (Optional[int], int | None), and agree only on the words.
+    kinds = set(re.findall(r"\w+", annotation.lower()))
+    if not words:
+        if "bool" in kinds:
+            return True
+        raise UsageError(f"--{name} needs a value.")
+    if "list" in kinds and (
+        len(words) > 1 or "str" not in re.findall(r"\w+", re.sub(r"(?i)list\[.*?]", "", annotation))
+    ):
+        return words
+    if len(words) > 1:
+        raise UsageError(f"--{name} takes one value, not {len(words)}: {' '.join(words)}.")
+    text = words[0]
+    if text == "None" and not name.endswith("_column"):
+        return None
+    if "bool" in kinds and text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    if "dict" in kinds and text.lstrip().startswith("{"):
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise UsageError(f"--{name} is not valid JSON: {error}.") from None
+    if "str" in kinds:
+        return text
+    if kinds & {"int", "float"}:
+        return _number(name, text, whole="float" not in kinds)
+    if "bool" in kinds:
+        raise UsageError(f"--{name} takes true or false, not {text!r}.")
+    return text
+
+
+def _number(name: str, text: str, whole: bool) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number) or (whole and not number.is_integer()):
+        raise UsageError(f"--{name} takes a {'whole ' * whole}number, not {text!r}.")
+    return int(number) if whole or (name.endswith("_steps") and number.is_integer()) else number
+
+
+def _check(values: dict[str, Any]) -> None:
+    # YAML 1.1 and Python callers turn on and off into booleans.
+    fast_path = _BOOLEANS.get(values.get("fast_path", "").lower())
+    if fast_path is not None:
+        values["fast_path"] = "on" if fast_path else "off"
+    for name, choices in _CHOICES.items():
+        if values.get(name, choices[0]) not in choices:
+            raise UsageError(f"--{name} takes {', '.join(choices)}, not {values[name]!r}.")
+    try:
+        check_name(values.get("encoding", "utf-8"))
+    except DataError as error:
+        raise UsageError(str(error)) from None
+    for name in _POSITIVE:
+        if values.get(name, 1) <= 0:
+            raise UsageError(f"--{name} must be above 0, not {values[name]}.")
+    for name in _NOT_NEGATIVE:
+        if values.get(name, 0) < 0:
+            raise UsageError(f"--{name} must be 0 or more, not {values[name]}.")
+    for name in ("dropout", "lora_dropout"):
+        if not 0 <= values.get(name, 0) < 1:
+            raise UsageError(f"--{name} must be at least 0 and below 1, not {values[name]}.")
+    if not 0 <= values.get("min_lr_ratio", 0) <= 1:
+        raise UsageError(f"--min_lr_ratio must be between 0 and 1, not {values['min_lr_ratio']}.")
+    for name in ("mlm_probability", "target_mlm_accuracy"):
+        if not 0 < values.get(name, 1) <= 1:
+            raise UsageError(f"--{name} must be above 0 and at most 1, not {values[name]}.")
+    for name in _UNSUPPORTED:
+        if values.get(name):
+            raise UsageError(f"the built-in trainer does not support --{name}. Leave it out, or use your own script.")

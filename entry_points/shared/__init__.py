@@ -1,0 +1,1 @@
+"""What the user's machine, a host and a worker all read. Standard library only."""

@@ -1,0 +1,1 @@
+"""A job that is repeated with other seeds."""

@@ -1,0 +1,72 @@
+"""Training with Transformers or Accelerate on a host that has no GPU: what is done to their modules as they load.
+
+Both take a worker without a GPU to be alone, whatever its rank, unless the script tells them to use the CPU.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+from typing import Any, Callable
+
+from .deepspeed_hooks import PRECISIONS, VARIABLE, build_nothing, join_group
+
+
+def changes() -> dict[str, Callable[[Any], None]]:
+    """By the module's name."""
+    if os.environ.get("SM_NUM_GPUS", "0") != "0":
+        return {}
+    found = {
+        "transformers.training_args": _train_on_the_cpu,
+        "accelerate.state": _join_on_the_cpu,
+        "deepspeed.comm.torch": build_nothing,
+    }
+    return {name: functools.partial(_without_a_device, change) for name, change in found.items()}
+
+
+def _without_a_device(change: Callable[[Any], None], module: Any) -> None:
+    """SM_NUM_GPUS counts only NVIDIA's. Counting leaves CUDA untouched, so that the script can still fork."""
+    if not (importlib.util.find_spec("torch_xla") or importlib.import_module("torch").cuda.device_count()):
+        change(module)
+
+
+def _train_on_the_cpu(module: Any) -> None:
+    """For every TrainingArguments, however the script makes it. TRL's default is bf16, which few CPUs are built for."""
+    if "use_cpu" not in module.TrainingArguments.__dataclass_fields__:
+        return
+    finish = module.TrainingArguments.__post_init__
+
+    @functools.wraps(finish)
+    def on_the_cpu(args: Any) -> None:
+        # A script that chose the CPU itself has chosen its precision too.
+        chosen = args.use_cpu and not args.deepspeed
+        turned_off = [name for name in PRECISIONS if getattr(args, name, None) and not chosen]
+        for name in turned_off:
+            setattr(args, name, False)
+        if turned_off and os.environ.get("RANK", "0") == "0":
+            print(f"Training in fp32 on the CPU: {', '.join(turned_off)} turned off.", flush=True)
+        args.use_cpu = True
+        if args.deepspeed:
+            os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+        finish(args)
+
+    module.TrainingArguments.__post_init__ = on_the_cpu
+
+
+def _join_on_the_cpu(module: Any) -> None:
+    """ACCELERATE_USE_CPU would not do: a PartialState ignores it, and an Accelerator then leaves DeepSpeed out."""
+    os.environ.pop("ACCELERATE_USE_CPU", None)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Some releases say cpu:0, which no checkpoint loads onto.
+    start = module.PartialState.__init__
+
+    def start_on_the_cpu(state: Any, cpu: bool = False, **keywords: Any) -> None:
+        is_first = not state._shared_state
+        if keywords.get("backend") == "nccl":
+            del keywords["backend"]
+        start(state, True, **keywords)
+        if is_first and (os.environ.get(VARIABLE) or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"):
+            os.environ["DS_ACCELERATOR"] = "cpu"
+            join_group()
+
+    module.PartialState.__init__ = start_on_the_cpu

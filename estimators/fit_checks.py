@@ -1,0 +1,139 @@
+"""Checking an estimator's job: when it is made, and again at each ``fit``, which brings its inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sm_launch import costs
+from sm_launch.analysis.process_model import read_processes
+from sm_launch.analysis.program import Program, read_program
+from sm_launch.bundle import packing
+from sm_launch.checks.draft import Draft
+from sm_launch.checks.leaks import shipped_credentials
+from sm_launch.checks.review import downloaded, offline_findings, refuse_errors, with_findings
+from sm_launch.console import Console
+from sm_launch.describe_plans import describe_cost, describe_data, describe_processes
+from sm_launch.errors import Finding, collecting, refusal
+from sm_launch.plan import Plan
+from sm_launch.planning.steps import process_count
+from sm_launch.planning.survey import channel_place
+from sm_launch.spec import JobSpec
+
+# Stands for an input that has no path or prefix, or none before its pipeline runs.
+_ELSEWHERE = "s3://not-known/"
+# CreateTrainingJob itself refuses these, at once and at no cost, so `fit` leaves it the last word.
+_LEFT_TO_SAGEMAKER = ("role", "quota", "data", "bucket-region")
+
+
+class EstimatorCheck:
+    """Prints what it has not said before, and raises ``JobError`` for errors."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        # Holds no console, since an estimator may be copied, or outlive a notebook cell's streams.
+        self._spec = spec
+        self._read_before: dict[Any, Any] = {}
+        self._said: set[str] = set()
+
+    def when_made(self, job: Draft) -> Plan:
+        job = dataclasses.replace(job, is_complete=False)
+        plan = refuse_errors(with_findings(job.plan, [*job.plan.warnings, *offline_findings(job)]))
+        plan = downloaded(plan, job, Console())
+        self._finish(plan, {} if plan.uses_sample else plan.channels, None)
+        return plan
+
+    def with_processes(self, plan: Plan, deferred: frozenset[str]) -> Plan:
+        """The plan with its number of processes decided anew, for the script and the options as they are now."""
+        program = _program(plan)
+        if not program:
+            return plan
+        # A list of words stands for a value that is not known yet.
+        options = {**plan.options, **dict.fromkeys(deferred, ())}
+        return process_count.decide(plan, self._spec, read_processes(program, options))
+
+    def of_source(self, plan: Plan) -> None:
+        """For tuners and pipelines too, which ship the source as it is then, with no ``fit`` of ours."""
+        job = Draft(plan.model_copy(update={"channels": {}}), _program(plan), packing.collect(plan), self._spec._where)
+        self._say(*map(str, refuse_errors(with_findings(plan, shipped_credentials.findings(job))).warnings))
+
+    def at_fit(self, plan: Plan, inputs: Mapping[str, Any], deferred: frozenset[str], session: Any) -> Plan:
+        """The plan for these inputs. AWS is asked only with a ``session``."""
+        _refuse_past_budget(plan)
+        found: list[Finding] = []
+        places: dict[str, Any] = {}
+        for name, given in inputs.items():
+            places[name] = _ELSEWHERE
+            with collecting(found):
+                places[name] = _place(given, name)
+        known = {name: place for name, place in places.items() if isinstance(place, str) and place != _ELSEWHERE}
+        channels = {**(plan.channels if plan.task else {}), **dict.fromkeys(places, _ELSEWHERE), **known}
+        whole = plan.model_copy(update={"channels": channels})
+        job = Draft(whole, _program(plan), packing.collect(plan), self._spec._where, deferred=deferred)
+        found += offline_findings(job)
+        s3 = None
+        if session:
+            from sm_launch.checks.account import online_checks
+
+            # The plan's name is only the base of the job's.
+            skipped = (*plan.skip_checks, "name", *["volume"] * any(map(_is_not_copied, inputs.values())))
+            asked = plan.model_copy(update={"channels": known, "skip_checks": skipped})
+            answers = online_checks.ask(dataclasses.replace(job, plan=asked), session.boto_session)
+            found += map(_softened, answers.findings)
+            s3 = answers.s3
+            self._say(*answers.notes, f"cost: {describe_cost(plan)}")
+        return self._finish(with_findings(plan, found), places, s3)
+
+    def _finish(self, plan: Plan, places: Mapping[str, Any], s3: Any) -> Plan:
+        from sm_launch.checks.data.data_check import DataCheck
+
+        refuse_errors(plan)
+        readable = {name: None if place == _ELSEWHERE else place for name, place in places.items()}
+        plan = DataCheck(Console(), self._read_before).run(plan, readable, s3)
+        self._say(describe_data(plan), describe_processes(plan) if plan.gpus > 1 else "", *map(str, plan.warnings))
+        return plan
+
+    def _say(self, *texts: str) -> None:
+        for text in texts:
+            if text and text not in self._said:
+                self._said.add(text)
+                Console().say(text)
+
+
+def _program(plan: Plan) -> Program | None:
+    """The source is shipped as it is now."""
+    script = Path(plan.source_dir or "", plan.script)
+    return read_program(script, Path(plan.source_dir)) if plan.source_dir and script.is_file() else None
+
+
+def _refuse_past_budget(plan: Plan) -> None:
+    """The time limit was worked out for the instances that the estimator was made with."""
+    most = costs.ceiling(plan)
+    if plan.budget and (most is None or round(most - plan.budget, 6) > 0):
+        message = f"the instances or their time have been changed, so {costs.dollars(plan.budget)} is no ceiling."
+        raise refusal(message, "Give the new values and the budget to make_estimator.")
+
+
+def _softened(finding: Finding) -> Finding:
+    return dataclasses.replace(finding, severity="warning") if finding.check in _LEFT_TO_SAGEMAKER else finding
+
+
+def _place(given: Any, channel: str) -> Any:
+    """The path or URI of an input, or the input itself if it has neither, as a manifest or a file system has not."""
+    if isinstance(given, str | Path):
+        return channel_place(str(given), channel)
+    source = _s3_source(given)
+    return source["S3Uri"] if source.get("S3DataType") == "S3Prefix" else given
+
+
+def _is_not_copied(given: Any) -> bool:
+    """Whether an input is streamed or shared out, so that no host stores the whole of it."""
+    config = getattr(given, "config", None)
+    is_sharded = _s3_source(given).get("S3DataDistributionType") == "ShardedByS3Key"
+    return is_sharded or (isinstance(config, dict) and config.get("InputMode") in ("FastFile", "Pipe"))
+
+
+def _s3_source(given: Any) -> dict[str, Any]:
+    config = getattr(given, "config", None)
+    return config.get("DataSource", {}).get("S3DataSource", {}) if isinstance(config, dict) else {}

@@ -1,0 +1,1 @@
+"""Clients for AWS, its errors in plain words, and S3."""

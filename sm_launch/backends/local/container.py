@@ -1,0 +1,99 @@
+"""A rehearsed host: the ``/opt/ml`` tree, the variables and the command that SageMaker's container would have."""
+
+from __future__ import annotations
+
+import functools
+import shutil
+import subprocess
+from pathlib import Path
+
+from sm_launch.bundle.archives import unpack
+from sm_launch.bundle.selection import data_files
+from sm_launch.entry_points.host.toolkit_environment import Toolkit
+from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
+from sm_launch.home import token_cache
+from sm_launch.plan import Plan, Rehearsal, host_names
+from sm_launch.redaction import from_shell
+
+# SageMaker gives a job a copy of its data. Past this size, a rehearsal links to the originals.
+MOST_COPIED_BYTES = 256 << 20
+
+
+class Container:
+    def __init__(self, plan: Plan, rehearsal: Rehearsal, run_folder: Path, index: int) -> None:
+        self._plan, self._rehearsal, self._run_folder = plan, rehearsal, run_folder
+        hosts = host_names(rehearsal.hosts)
+        self.host = hosts[index]
+        self.root = run_folder / "hosts" / self.host
+        self.code, self.checkpoints = self.root / "code", self.root / "checkpoints"
+        share = len(rehearsal.gpus) // rehearsal.hosts
+        self._gpus = rehearsal.gpus[index * share :][:share]
+        self._toolkit = Toolkit(
+            job_name=plan.name,
+            entry_point=plan.entry_point,
+            hyperparameters=plan.hyperparameters(),
+            host=self.host,
+            hosts=hosts,
+            root=self.root,
+            code=self.code,
+            channels={name: self.root / "input" / "data" / name for name in plan.channels},
+            gpus=len(self._gpus),
+            interface="lo",
+        )
+
+    def build(self, bundle: Path) -> None:
+        self._toolkit.build()
+        unpack(bundle, self.code)
+        for name, folder in self._toolkit.channels.items():
+            _fill(folder, data_files(Path(self._plan.channels[name])))
+
+    def command(self, python: str) -> list[str]:
+        entry_point = self._plan.entry_point
+        start = ["-m", entry_point.removesuffix(".py")] if (self.code / "setup.py").exists() else [entry_point]
+        return [python, *start, *self._toolkit.arguments()]
+
+    def environment(self, python: str, ports: tuple[int, int]) -> dict[str, str]:
+        plan, rehearsal = self._plan, self._rehearsal
+        chosen = {**plan.environment, **from_shell(plan.secrets)}
+        environment = self._toolkit.environment(chosen, rehearsal.hosts * rehearsal.workers)
+        # The shell's settings for a network are not for loopback.
+        environment = {k: v for k, v in environment.items() if k in plan.environment or not k.startswith("GLOO_")}
+        if plan.task:
+            # Outside the host's folder, so that event files are live and outlast a lost host, as they do in S3.
+            environment.setdefault(TENSORBOARD_VARIABLE, str(self._run_folder / "output" / "tensorboard"))
+            environment.setdefault("SM_LAUNCH_CACHE_DIR", str(token_cache()))
+        if "GPU_NUM_DEVICES" in plan.environment:
+            environment["GPU_NUM_DEVICES"] = str(rehearsal.workers)
+        if plan.launcher == "smtc" and not self._gpus:
+            environment.setdefault("PJRT_DEVICE", "CPU")
+        if plan.is_ungrouped and plan.launcher == "ddp" and not self._gpus:
+            # For the workers that the script starts itself, which would otherwise each train alone.
+            environment.setdefault("ACCELERATE_USE_CPU", "true")
+        if plan.zero is not None and not self._gpus:
+            environment["DS_ACCELERATOR"] = "cpu"
+        return {
+            **environment,
+            "CUDA_VISIBLE_DEVICES": ",".join(self._gpus),
+            "MASTER_PORT": str(ports[0]),
+            "SM_LAUNCH_CONTROL_PORT": str(ports[1]),
+            "SM_LAUNCH_PROCS": str(rehearsal.workers),
+            "SM_DLC_TORCH_VERSION": _torch_version(python),
+            "SM_LAUNCH_REHEARSAL": "1",
+        }
+
+
+@functools.cache
+def _torch_version(python: str) -> str:
+    probe = [python, "-c", "import importlib.metadata as m; print(m.version('torch'))"]
+    return subprocess.run(probe, capture_output=True, text=True).stdout.strip()
+
+
+def _fill(folder: Path, files: dict[str, Path]) -> None:
+    copy = sum(path.stat().st_size for path in files.values()) <= MOST_COPIED_BYTES
+    folder.mkdir(parents=True)
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if copy:
+            shutil.copyfile(path, folder / name)
+        else:
+            (folder / name).symlink_to(path)

@@ -1,0 +1,186 @@
+"""Running a rehearsal's launchers, one a host, and standing in for SageMaker when one of them ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sm_launch.backends.disk.disk_backend import first_failure
+from sm_launch.backends.local.container import Container
+from sm_launch.entry_points.host import process_tree
+from sm_launch.entry_points.host.attempt import STOPPED
+from sm_launch.entry_points.host.launcher_log import REASON_MARK
+from sm_launch.entry_points.host.output_relay import Relay
+from sm_launch.entry_points.shared.failure_reasons import signal_name
+
+# After a host has failed, the others get this long to end by themselves.
+_LINGER_SECONDS = 6.0
+
+
+@dataclass
+class Ending:
+    failure: str | None = None
+    stopped: bool = False
+    reclaimed: bool = False
+
+
+@dataclass
+class Signals:
+    """The signals that this process has received. `sm-launch stop` counts as SIGTERM."""
+
+    received: list[int] = field(default_factory=list)
+    asked: bool = False
+
+    def ending(self) -> Ending | None:
+        if not self.received:
+            return None
+        return Ending(f"Stopped by {'sm-launch stop' if self.asked else signal_name(self.received[0])}.", stopped=True)
+
+    @contextlib.contextmanager
+    def asked_by(self, path: Path) -> Iterator[None]:
+        """Take the file's appearing as a request to stop."""
+        over = threading.Event()
+
+        def watch() -> None:
+            while not os.path.exists(path):
+                if over.wait(0.1):
+                    return
+            self.asked = not self.received
+            self.received.append(signal.SIGTERM)
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        # Only the main thread may handle signals. One that is ignored, as under nohup, stays so.
+        in_main = threading.current_thread() is threading.main_thread()
+        numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (
+            signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+        )
+        before = {n: signal.signal(n, lambda n, frame: self.received.append(n)) for n in numbers if in_main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def run_hosts(
+    containers: Sequence[Container],
+    python: str,
+    lock: int,
+    log: Callable[[bytes], None],
+    signals: Signals,
+    reclaim_after: float | None,
+) -> Ending:
+    mark = process_tree.new_mark()
+    # The launchers stop when this pipe closes, which it does however this process ends.
+    lifeline, held = os.pipe()
+    launchers: list[subprocess.Popen[bytes]] = []
+    relays: list[Relay] = []
+    with _free_ports() as ports:
+        try:
+            for container in containers:
+                output, output_end = os.pipe()
+                relays.append(Relay(output, "", log))
+                with open(output_end, "wb") as pipe:
+                    launcher = subprocess.Popen(
+                        container.command(python),
+                        cwd=container.code,
+                        env={**container.environment(python, ports), mark: "1", "SM_LAUNCH_LIFELINE": str(lifeline)},
+                        stdin=subprocess.DEVNULL,
+                        stdout=pipe,
+                        stderr=subprocess.STDOUT,
+                        pass_fds=(lifeline, lock),
+                        start_new_session=True,
+                    )
+                launchers.append(launcher)
+            reclaimed = _wait(launchers, signals, reclaim_after, log, lock)
+        finally:
+            statuses = [launcher.poll() for launcher in launchers]
+            process_tree.kill_marked(mark, [launcher.pid for launcher in launchers if launcher.returncode is None])
+            os.close(lifeline)
+            os.close(held)
+            for launcher in launchers:
+                launcher.wait()
+            for relay in relays:
+                relay.wait(10)
+    if all(status == 0 for status in statuses):
+        return Ending()
+    if reclaimed:
+        return Ending(reclaimed=True)
+    stopped = STOPPED in statuses and all(status in (0, STOPPED) for status in statuses)
+    return signals.ending() or Ending(_reason(containers, statuses, relays), stopped)
+
+
+def _wait(
+    launchers: list[subprocess.Popen[bytes]],
+    signals: Signals,
+    reclaim_after: float | None,
+    log: Callable[[bytes], None],
+    lock: int,
+) -> bool:
+    """Return when the launchers have ended, or are to be killed. True if that is for a rehearsed spot reclaim."""
+    began, failed, forwarded = time.monotonic(), None, False
+    touched = began
+    while None in (statuses := [launcher.poll() for launcher in launchers]):
+        now = time.monotonic()
+        if now - touched > 1:
+            # Should this process be killed, the lock's time tells how long the run had lasted.
+            with contextlib.suppress(OSError):
+                os.utime(lock)
+            touched = now
+        if failed is None and any(status not in (None, 0, STOPPED) for status in statuses):
+            failed = now
+        if signals.received.count(signal.SIGINT) > 1 or (failed and now - failed > _LINGER_SECONDS and not forwarded):
+            break
+        if signals.received and not forwarded:
+            forwarded = True
+            again = b" Press Ctrl-C again to end it at once." * (signal.SIGINT in signals.received)
+            log(b"sm-launch: stopping, with time for the job to save.%s\n" % again)
+            for launcher in launchers:
+                launcher.terminate()
+        if reclaim_after is not None and now - began > reclaim_after and not (forwarded or any(statuses)):
+            return True
+        time.sleep(0.02)
+    return False
+
+
+def _reason(containers: Sequence[Container], statuses: list[int | None], relays: list[Relay]) -> str:
+    if reason := first_failure(container.root for container in containers):
+        return reason
+    told = [line for relay in relays for line in relay.last_lines(50) if line.startswith(REASON_MARK)]
+    if told:
+        return told[0].removeprefix(REASON_MARK)
+    index, status = next((index, status) for index, status in enumerate(statuses) if status)
+    host = containers[index].host
+    if status < 0:
+        return f"{host} was lost: its launcher was killed by {signal_name(-status)}."
+    return f"The launcher on {host} exited with status {status}:\n" + "\n".join(relays[index].last_lines(5))[-900:]
+
+
+@contextlib.contextmanager
+def _free_ports() -> Iterator[tuple[int, int]]:
+    """Two ports on loopback. On Linux they stay bound, unlistened, so that no one else is given them meanwhile."""
+    with socket.socket() as first, socket.socket() as second:
+        for each in (first, second):
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind(("127.0.0.1", 0))
+        ports = first.getsockname()[1], second.getsockname()[1]
+        if sys.platform != "linux":
+            first.close()
+            second.close()
+        yield ports

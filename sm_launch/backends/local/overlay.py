@@ -1,0 +1,64 @@
+"""Installing a bundle's ``requirements.txt`` and ``setup.py`` for a rehearsal, leaving the user's environment alone."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from sm_launch.entry_points.host import process_tree
+
+_PRINT_SITE = """
+import site
+print(*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE), sep=chr(10))
+"""
+
+
+class InstallError(Exception):
+    pass
+
+
+def install(python: str, code: Path, folder: Path, log: Callable[[bytes], None], signals: Sequence[int]) -> str:
+    """The interpreter to rehearse with: ``python`` itself, or an environment in ``folder`` laid over it.
+
+    The install is given up as soon as there is anything in ``signals``.
+    """
+    wanted = ["-r", "requirements.txt"] * (code / "requirements.txt").exists() + ["."] * (code / "setup.py").exists()
+    if not wanted:
+        return python
+    shutil.rmtree(folder, ignore_errors=True)
+    overlay = str(folder / "bin" / "python")
+    has_pip = subprocess.run([python, "-c", "import pip"], capture_output=True).returncode == 0
+    _run([python, "-m", "venv", *["--without-pip"] * has_pip, str(folder)], code, log, signals)
+    # addsitedir, unlike a plain path, also follows the .pth files of editable installs.
+    lines = "".join(f"import site; site.addsitedir({path!a})\n" for path in _site_folders(python))
+    Path(_site_folders(overlay)[0], "underlying.pth").write_text(lines)
+    log(f"sm-launch: pip install {' '.join(wanted)}\n".encode())
+    _run([overlay, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *wanted], code, log, signals)
+    return overlay
+
+
+def _site_folders(python: str) -> list[str]:
+    return subprocess.run([python, "-c", _PRINT_SITE], capture_output=True, text=True, check=True).stdout.splitlines()
+
+
+def _run(command: list[str], folder: Path, log: Callable[[bytes], None], signals: Sequence[int]) -> None:
+    mark = process_tree.new_mark()
+    with tempfile.TemporaryFile() as file:
+        process = subprocess.Popen(
+            command, cwd=folder, env={**os.environ, mark: "1"}, stdin=subprocess.DEVNULL, stdout=file, stderr=file
+        )
+        while process.poll() is None and not signals:
+            time.sleep(0.05)
+        process_tree.kill_marked(mark)
+        file.seek(0)
+        output = file.read()
+    if process.wait():
+        log(output.rstrip() + b"\n")
+        lines = output.decode(errors="replace").strip().splitlines()
+        cause = "\n".join([line for line in lines if line.lower().startswith("error")][-3:] or lines[-3:])
+        raise InstallError(f"`{' '.join(command[2:])}` failed, as it would on SageMaker:\n{cause[-800:]}")

@@ -1,0 +1,56 @@
+"""Reading the small files that a job has left in S3."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import tarfile
+
+from botocore.exceptions import ClientError
+
+from sm_launch.aws import clients
+from sm_launch.backends import Unreachable
+from sm_launch.entry_points.trials.trial_results import RESULTS
+from sm_launch.runs import finished_trials as trials
+from sm_launch.runs.records import Record
+
+MOST_OUTPUT_BYTES = 64 << 20
+
+
+def output_files(record: Record, names: tuple[str, ...], most_bytes: int) -> dict[str, bytes]:
+    """The start of each of these files that the latest job left in its output folder."""
+    output = record.run.output_dir
+    if not output.endswith(".tar.gz"):
+        return {name: data for name in names if (data := _read(record, f"{output.rstrip('/')}/{name}", most_bytes))}
+    packed, found = _read(record, output, MOST_OUTPUT_BYTES), {}
+    # An archive that was cut off still gives the files before the cut.
+    with contextlib.suppress(tarfile.TarError, EOFError), tarfile.open(fileobj=io.BytesIO(packed), mode="r|gz") as tar:
+        for member in tar:
+            name = member.name.removeprefix("./")
+            if name in names and member.isfile() and (file := tar.extractfile(member)):
+                found[name] = file.read(most_bytes)
+    return found
+
+
+def finished_trials(record: Record, has_ended: bool) -> list[trials.Trial]:
+    """The copy among the checkpoints is there while the job runs, and may lag behind the output's when it has ended."""
+    if not record.plan.trials:
+        return []
+    kept = f"{record.run.checkpoint_dir.rstrip('/')}/{RESULTS}"
+    found = trials.parse(_read(record, kept, trials.MOST_BYTES), record.plan)
+    if has_ended and len(found) < len(record.plan.trials.seeds):
+        final = output_files(record, (RESULTS,), trials.MOST_BYTES).get(RESULTS, b"")
+        return max(found, trials.parse(final, record.plan), key=len)
+    return found
+
+
+def _read(record: Record, uri: str, most_bytes: int) -> bytes:
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    with clients.refusing(f"{uri} was not read", Unreachable):
+        try:
+            with clients.client("s3", record.plan.region).get_object(Bucket=bucket, Key=key)["Body"] as body:
+                return bytes(body.read(most_bytes))
+        except ClientError as error:
+            if clients.code(error) in ("NoSuchKey", "NoSuchBucket"):
+                return b""
+            raise

@@ -1,0 +1,184 @@
+"""Starting a job on SageMaker, so that no crash leaves one without a record or starts one twice.
+
+The record is written before the job is asked for, and a job that may exist is only ever asked for under the same name,
+which SageMaker gives out once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from botocore import exceptions
+from botocore.exceptions import BotoCoreError, ClientError
+
+from sm_launch import costs, names
+from sm_launch.aws import clients, s3
+from sm_launch.backends import Interrupted
+from sm_launch.backends.sagemaker import bills
+from sm_launch.backends.sagemaker.training_jobs import CloudJobs, is_job_of
+from sm_launch.bundle import packing
+from sm_launch.bundle.selection import data_files
+from sm_launch.console import Console
+from sm_launch.errors import JobError, refusal
+from sm_launch.estimators.request import render
+from sm_launch.estimators.sdk import import_sdk, quiet
+from sm_launch.plan import Plan
+from sm_launch.runs import data_changes, records
+from sm_launch.runs.records import Record, Run
+from sm_launch.runs.status import Jobs
+
+_MOST_ATTEMPTS = 5
+_BEFORE_SENDING = (
+    exceptions.EndpointConnectionError,
+    exceptions.ConnectTimeoutError,
+    exceptions.ParamValidationError,
+    exceptions.NoCredentialsError,
+    exceptions.SSOError,
+    exceptions.TokenRetrievalError,
+)
+
+
+def submit(plan: Plan, contents: packing.Bundle, console: Console) -> Record:
+    with records.reserved(plan.name) as lock:
+        try:
+            with clients.refusing("the job was not submitted"):
+                import_sdk()
+                from sm_launch.estimators.session import make_session
+
+                folder = s3.new_upload_folder()
+                with quiet():
+                    session = make_session(plan.region)
+                    request = render(plan, session, folder)
+                record = Record(_new_run(plan.name, request, records.timestamp()), plan, request, lock=lock)
+                packing.pack(contents, record.bundle)
+                cloud = CloudJobs(plan.region, console.say)
+                # Said now, rather than after a long upload.
+                if cloud.describe(plan.name):
+                    raise _taken(plan.name)
+                data_changes.refuse_others_checkpoints(record)
+                data_changes.remember(record)
+                _upload(session, record, folder, console)
+        except KeyboardInterrupt:
+            console.say("Interrupted. Nothing was submitted.")
+            raise
+        _create(record, cloud, console, undo=lambda: records.forget(record), sent=False)
+    record.release()
+    return record
+
+
+def restart(record: Record, console: Console, budget: float | None) -> None:
+    """Start a new job with the same bundle, data and checkpoint location, or the one that never started."""
+    assert record.request
+    with clients.refusing("the run was not resumed"):
+        cloud = CloudJobs(record.plan.region, console.say)
+        cloud.refresh(record)
+    if record.run.status == "InProgress":
+        raise record.still_going()
+    record.refuse_if_completed()
+    data_changes.check_resume(record, console)
+    before, name, earlier = dataclasses.replace(record), record.job_name, record.jobs.earlier
+    limits = record.request["StoppingCondition"]
+    if total := budget or record.jobs.budget or record.plan.budget:
+        limits = {**limits, **bills.next_limits(record, total)}
+        console.say(f"The budget of {costs.dollars(total)} allows this job {limits['MaxRuntimeInSeconds']:,} s.")
+    if before.jobs.confirmed:
+        name, earlier = names.stamped(names.unstamped(record.run.name), names.new_stamp()), [*earlier, name]
+    record.request = {
+        **record.request,
+        "TrainingJobName": name,
+        "HyperParameters": {**record.request["HyperParameters"], "sagemaker_job_name": json.dumps(name)},
+        "StoppingCondition": limits,
+    }
+    record.jobs = Jobs(earlier=earlier, bills=record.jobs.bills, budget=budget or record.jobs.budget)
+    fresh = _new_run(record.run.name, record.request, record.run.created)
+    record.run = dataclasses.replace(fresh, trials=record.run.trials)
+    _create(record, cloud, console, undo=before.update, sent=not before.jobs.confirmed)
+    record.release()
+
+
+def _new_run(name: str, request: dict[str, Any], created: str | None) -> Run:
+    output = s3.job_place(request["OutputDataConfig"]["S3OutputPath"], request["TrainingJobName"], "output")
+    places = f"{output}/model.tar.gz", f"{output}/output.tar.gz", request["CheckpointConfig"]["S3Uri"]
+    return Run(name, "sagemaker", "InProgress", None, *places, created=created, stage="Submitting")
+
+
+def _upload(session: Any, record: Record, folder: str, console: Console) -> None:
+    assert record.request
+    config, plan = record.request["OutputDataConfig"], record.plan
+    root = config["S3OutputPath"]
+    prefix, _, file_name = s3.bundle_uri(root, plan.name, folder).rpartition("/")
+    uploads = [("the bundle", f"{prefix}/", {file_name: record.bundle})]
+    for name, place in plan.channels.items():
+        if not place.startswith("s3://"):
+            uploads.append((name, s3.channel_uri(root, plan.name, folder, name), data_files(Path(place))))
+    for label, uri, files in uploads:
+        s3.upload(session, files, uri, config.get("KmsKeyId"), f"uploading {label}", console)
+
+
+def _taken(name: str) -> JobError:
+    return refusal(f"SageMaker already has a job named {name}.", "Choose another --name.")
+
+
+def _create(record: Record, cloud: CloudJobs, console: Console, undo: Callable[[], object], sent: bool) -> None:
+    """``sent`` says that an earlier request for this job may have arrived."""
+    try:
+        record.update()
+        _ask(record, cloud, undo, sent)
+        record.jobs.confirmed = True
+        record.note(stage="Starting")
+    except KeyboardInterrupt:
+        console.say(f"Interrupted while submitting, so the job may have started: `{record.command('status')}` tells.")
+        raise Interrupted(record) from None
+    console.say(f"Submitted {record.job_name} to SageMaker in {record.plan.region}.")
+
+
+def _ask(record: Record, cloud: CloudJobs, undo: Callable[[], object], sent: bool) -> None:
+    assert record.request
+    for attempt in range(1, _MOST_ATTEMPTS + 1):
+        try:
+            cloud.client.create_training_job(**record.request)
+            return
+        except (BotoCoreError, ClientError, RuntimeError) as error:
+            failure = error
+        is_taken = clients.code(failure) == "ResourceInUse"
+        sent = sent or _may_have_started(failure)
+        again = clients.is_passing(failure) and attempt < _MOST_ATTEMPTS
+        if again:
+            clients.pause(attempt)
+        try:
+            job = cloud.describe(record.job_name) if sent else None
+        except (BotoCoreError, ClientError, RuntimeError) as error:
+            if is_taken:
+                return
+            raise _unanswered(record, error) from None
+        if job and not is_job_of(record, job):
+            undo()
+            raise _taken(record.job_name)
+        if job or (sent and is_taken):
+            return
+        if not again:
+            break
+    refused = isinstance(failure, ClientError) and not clients.is_passing(failure)
+    if not sent:
+        undo()
+    elif not refused:
+        raise _unanswered(record, failure)
+    raise clients.as_refusal("SageMaker refused the job" if refused else "the job was not submitted", failure)
+
+
+def _may_have_started(failure: Exception) -> bool:
+    """Only a plain no from SageMaker, or a failure before the request left, says that it has not."""
+    if isinstance(failure, ClientError):
+        return clients.is_passing(failure) and not clients.is_throttled(failure)
+    return not isinstance(failure, _BEFORE_SENDING)
+
+
+def _unanswered(record: Record, error: Exception) -> JobError:
+    return refusal(
+        f"SageMaker did not answer the submission, so the job may have started: {clients.explain(error)[0]}.",
+        f"`{record.command('status')}` tells, and if it has not, `{record.command('resume')}` starts it.",
+    )

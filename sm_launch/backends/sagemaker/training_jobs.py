@@ -1,0 +1,157 @@
+"""Asking SageMaker about a run's jobs, and recording what it says."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from sm_launch.aws import clients
+from sm_launch.backends import Unreachable
+from sm_launch.backends.sagemaker import bills, s3_results
+from sm_launch.errors import refusal
+from sm_launch.plan import Plan
+from sm_launch.runs import metrics
+from sm_launch.runs.records import Record
+
+NEVER_STARTED = "The job never started: its submission was cut short, and this AWS account does not have it."
+# What a trial reports only if it happens.
+_OF_ONE_TRIAL = ("diverged", "stopped_early", "time_to_target", "samples_to_target")
+_ENDED = ("Completed", "Failed", "Stopped")
+_NO_CAPACITY = re.compile(r"CapacityError|Insufficient ?(Instance)?capacity|waiting for capacity", re.IGNORECASE)
+
+
+def is_job_of(record: Record, job: dict[str, Any]) -> bool:
+    """Another machine may have got the name first. Its job has another bundle, since each upload has its own place."""
+    assert record.request
+    key = "sagemaker_submit_directory"
+    ours = record.request["HyperParameters"].get(key)
+    return bool(job.get("HyperParameters", {}).get(key, ours) == ours)
+
+
+class CloudJobs:
+    def __init__(self, region: str | None, say: Callable[[str], None] | None = None, following: bool = False) -> None:
+        # botocore would send CreateTrainingJob again without knowing what became of it.
+        self.client = clients.client("sagemaker", region, retries=0)
+        self._say, self._following = say, following
+
+    def describe(self, name: str) -> dict[str, Any] | None:
+        try:
+            return dict(self.call(self.client.describe_training_job, name))
+        except ClientError as error:
+            if clients.code(error) in ("ValidationException", "ResourceNotFound"):
+                return None
+            raise
+
+    def call(self, operation: Callable[..., Any], name: str) -> Any:
+        return clients.patiently(lambda: operation(TrainingJobName=name), self._say, self._following)
+
+    def refresh(self, record: Record) -> None:
+        job = self.describe(record.job_name)
+        if job and (record.jobs.confirmed or is_job_of(record, job)):
+            record.jobs.confirmed = True
+            if _status(job) == "InProgress":
+                record.note(status="InProgress", failure_reason=None, stage=_stage(job, record))
+            else:
+                self._ended(record, job)
+        elif record.jobs.confirmed:
+            if record.run.status == "InProgress":
+                raise refusal(
+                    f"SageMaker has no job {record.job_name} in {record.plan.region} for these credentials.",
+                    "Use the AWS profile that submitted it.",
+                )
+        elif record.is_abandoned():
+            # Not final while it is unconfirmed: the request may have been on its way.
+            record.note(status="Failed", failure_reason=NEVER_STARTED, stage=None, **bills.totals(record))
+        else:
+            record.reload()
+
+    def _ended(self, record: Record, job: dict[str, Any]) -> None:
+        known = record.jobs.bills
+        known[record.job_name] = bills.bill_of(job)
+        for name in record.jobs.earlier:
+            if name not in known or known[name].still_warm:
+                earlier = self.describe(name)
+                known.update({name: bills.bill_of(earlier)} if earlier else {})
+        record.note(
+            status=_status(job),
+            stage=None,
+            failure_reason=_reason(job, record),
+            model_dir=job.get("ModelArtifacts", {}).get("S3ModelArtifacts") or record.run.model_dir,
+            **_results(job, record),
+            **bills.totals(record),
+        )
+
+
+def _status(job: dict[str, Any]) -> str:
+    status = job["TrainingJobStatus"]
+    if status == "Deleting":
+        return job["SecondaryStatus"] if job.get("SecondaryStatus") in _ENDED else "Stopped"
+    return status if status in _ENDED else "InProgress"
+
+
+def _said(job: dict[str, Any]) -> str:
+    message = (job.get("SecondaryStatusTransitions") or [{}])[-1].get("StatusMessage")
+    return ": ".join(filter(None, [job.get("SecondaryStatus"), message]))
+
+
+def _stage(job: dict[str, Any], record: Record) -> str:
+    if job["TrainingJobStatus"] == "Stopping":
+        return "Stopping"
+    if not _NO_CAPACITY.search(said := _said(job)):
+        return said
+    return (
+        f"{said.rstrip('.')}. {_lacking(record)}, and the job waits for some. "
+        f"Or `{record.command('stop')}`, and train with another --instance or --region."
+    )
+
+
+def _reason(job: dict[str, Any], record: Record) -> str | None:
+    """SageMaker's reason, with the fix where the cause is not the script."""
+    if _status(job) == "Completed":
+        return None
+    reason: str = job.get("FailureReason") or f"{_status(job)}: {_said(job).removeprefix('Stopped: ')}"
+    stage, resume = job.get("SecondaryStatus"), record.command("resume")
+    if reason.startswith("AlgorithmError"):
+        return reason
+    if _NO_CAPACITY.search(reason):
+        fix = f"{_lacking(record)}. Try `{resume}` later, or train with another --instance or --region."
+    elif "ResourceLimitExceeded" in reason:
+        fix = f"The account's quota of {record.plan.instance} is used up. Ask for more in Service Quotas."
+    elif stage == "MaxWaitTimeExceeded":
+        fix = f"Spot instances were not to be had for long enough. Try `{resume}` later, or train without --spot."
+    elif stage == "MaxRuntimeExceeded" and (record.jobs.budget or record.plan.budget):
+        fix = f"It reached its time limit. If that was the budget's, raise it with `{resume} --budget USD`."
+    elif stage == "MaxRuntimeExceeded":
+        fix = f"It reached its time limit, max_run. `{resume}` gives it as long again."
+    else:
+        return reason
+    return f"{reason}\n{fix}"
+
+
+def _lacking(record: Record) -> str:
+    spot = "spot " * bool(record.plan.sagemaker.get("use_spot_instances"))
+    return f"AWS has too few {spot}{record.plan.instance} instances free in {record.plan.region}"
+
+
+def _results(job: dict[str, Any], record: Record) -> dict[str, Any]:
+    found, planned, finished = _metrics(job, record.plan), record.plan.trials, record.run.trials
+    if not planned:
+        return {"metrics": found}
+    # The job's end is worth recording without them, and the report asks again.
+    with contextlib.suppress(Unreachable):
+        finished = max(s3_results.finished_trials(record, has_ended=True), finished, key=len)
+    # SageMaker keeps each metric's last value, from whichever trial that was.
+    found = {name: value for name, value in found.items() if name not in _OF_ONE_TRIAL}
+    last = finished[-1].metrics if len(finished) == len(planned.seeds) else {}
+    return {"metrics": {**found, **last}, "trials": finished}
+
+
+def _metrics(job: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    values = {row["MetricName"]: float(row["Value"]) for row in job.get("FinalMetricDataList", [])}
+    finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+    return metrics.typed(finite, job.get("FailureReason")) if plan.task else finite

@@ -1,0 +1,1 @@
+"""Choosing a job's files, packing and unpacking them."""

@@ -1,0 +1,151 @@
+"""The bundle that every backend ships: the user's source, our entry points and the manifest."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import shutil
+import tarfile
+import time
+from pathlib import Path
+
+from sm_launch import entry_points
+from sm_launch.bundle.selection import Selection, data_folder, source_folder
+from sm_launch.entry_points.host.commands import TOOLKIT_VARIABLES
+from sm_launch.entry_points.manifest import LAUNCHERS, MANIFEST, OURS, PACKAGE, Manifest, TrialSet
+from sm_launch.errors import refusal
+from sm_launch.home import home
+from sm_launch.plan import Plan
+
+# Each file's name in the bundle, and its place on disk or its content.
+Bundle = dict[str, Path | bytes]
+
+_ENTRY_POINTS = Path(entry_points.__file__).parent
+_HANDLERS = "inference.py"
+_FORWARDER = '''"""Written by sm-launch: an endpoint imports this file, and the handlers are in another."""
+
+import importlib.util
+import os
+import sys
+
+_path = os.path.join(os.path.dirname(os.path.abspath(__file__)), {path!r})
+sys.path.insert(0, os.path.dirname(_path))
+_spec = importlib.util.spec_from_file_location("sm_launch_handlers", _path)
+_handlers = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(_handlers)
+
+
+def __getattr__(name):
+    if name.endswith("_fn"):
+        return getattr(_handlers, name)
+    raise AttributeError(name)
+'''
+
+
+def select(plan: Plan) -> Selection:
+    """The user's files that are shipped, and the credentials that are not."""
+    return source_folder(Path(plan.source_dir), plan.script, skip=[home()]) if plan.source_dir else Selection()
+
+
+def collect(plan: Plan) -> Bundle:
+    selection = select(plan)
+    sources = selection.files
+    _refuse_clashes(sources)
+    launchers = {name: _ENTRY_POINTS / name for name in LAUNCHERS.values()}
+    package = {f"{PACKAGE}/{p.relative_to(_ENTRY_POINTS).as_posix()}": p for p in sorted(_ENTRY_POINTS.rglob("*.py"))}
+    package[f"{OURS}/sm_launch/__init__.py"] = Path(__file__).parents[1] / "__init__.py"
+    bundle: Bundle = {**sources, **launchers, **package}
+
+    # The user's handlers may be in the training script, which may import the checkpoint helper.
+    needed = [*sources, *package] if plan.handlers else _needed_by_requirements(sources)
+    serving = {name: name for name in [*needed, *launchers]}
+    if not plan.handlers:
+        ours = (name.removeprefix(f"{PACKAGE}/") for name in package)
+        serving.update(
+            (name, f"{PACKAGE}/{name}") for name in ours if name.startswith((_HANDLERS, "default_handlers/"))
+        )
+    elif plan.handlers != _HANDLERS:
+        serving[_HANDLERS] = f"{OURS}/forwarder.py"
+        bundle[serving[_HANDLERS]] = _FORWARDER.format(path=plan.handlers).encode()
+    bundle.update((name, text.encode()) for name, text in plan.generated.items())
+    if plan.requirements:
+        bundle["requirements.txt"] = "".join(f"{line}\n" for line in plan.requirements).encode()
+    bundle[MANIFEST] = _manifest(plan, serving, sorted(selection.wishes)).to_json().encode()
+    return bundle
+
+
+def size(bundle: Bundle) -> int:
+    return sum(len(content) if isinstance(content, bytes) else content.stat().st_size for content in bundle.values())
+
+
+def pack(bundle: Bundle, archive: Path) -> None:
+    with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
+        for name, content in bundle.items():
+            if isinstance(content, bytes):
+                member = tarfile.TarInfo(name)
+                member.size, member.mtime = len(content), int(time.time())
+                tar.addfile(member, io.BytesIO(content))
+            else:
+                tar.add(content, name)
+
+
+def stage(bundle: Bundle, folder: Path) -> None:
+    """Lay the bundle out in ``folder`` for the SDK to pack. Large files are linked: the SDK follows links."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for name, content in bundle.items():
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            target.write_bytes(content)
+        elif content.stat().st_size > 1 << 20 and os.name == "posix":
+            target.symlink_to(content)
+        else:
+            shutil.copy(content, target)
+
+
+def _needed_by_requirements(sources: dict[str, Path]) -> list[str]:
+    """An endpoint installs the user's requirements, and a line of them may name any other file."""
+    if "requirements.txt" not in sources:
+        return []
+    is_local = re.search(
+        rb"(?m)^\s*(-[rcef]|--(req|con|edit|find)|\.|[\w.-]+/)|file:|\.whl", sources["requirements.txt"].read_bytes()
+    )
+    return list(sources) if is_local else ["requirements.txt"]
+
+
+def _manifest(plan: Plan, serving_files: dict[str, str], brought_back: list[str]) -> Manifest:
+    return Manifest(
+        script=plan.script,
+        options=dict(plan.options),
+        declared=dict(plan.declared),
+        inputs=list(plan.inputs),
+        workers=plan.procs,
+        ungrouped=plan.is_ungrouped,
+        xla_spawner=plan.image.xla_spawner if plan.image else None,
+        environment={name: value for name, value in plan.environment.items() if name in TOOLKIT_VARIABLES},
+        serving_files=serving_files,
+        trials=TrialSet(**plan.trials.model_dump(mode="json")) if plan.trials else None,
+        secrets=dict(plan.secrets),
+        region=plan.region if plan.secrets else None,
+        brought_back=brought_back,
+        left_out=_left_out_of_data(plan) if plan.slurm and plan.task else {},
+        **plan.timeouts.model_dump(),
+    )
+
+
+def _left_out_of_data(plan: Plan) -> dict[str, list[str]]:
+    """Without hidden files, which the built-in trainer passes over by itself."""
+    return {
+        channel: [name for name in data_folder(Path(place)).left_out if "/." not in f"/{name}"]
+        for channel, place in plan.channels.items()
+        if os.path.isdir(place)
+    }
+
+
+def _refuse_clashes(files: dict[str, Path]) -> None:
+    for name, path in files.items():
+        # A copy of our launcher, left from a hand-written estimator, is simply brought up to date.
+        if name.split("/")[0] == OURS or (name in LAUNCHERS.values() and OURS.encode() not in path.read_bytes()):
+            fix = "Rename it, or list it in .smignore."
+            raise refusal(f"{path} has a name that sm-launch uses in the bundle.", fix)

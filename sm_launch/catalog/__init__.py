@@ -1,0 +1,1 @@
+"""Facts as data: images, prices and the shapes of models."""

@@ -1,0 +1,94 @@
+"""AWS's training and inference images, and the choice among them. Tests hold these tables against the SDK's own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sm_launch.entry_points.hf.releases import release
+from sm_launch.entry_points.shared.instances import INSTANCES, Instance
+
+Framework = Literal["huggingface", "pytorch"]
+COMPILER_FAMILIES = ("p3", "p3dn", "g4dn", "p4d", "g5")
+
+
+@dataclass(frozen=True)
+class Image:
+    transformers: str | None
+    torch: str
+    python: str
+    # Set for the Training Compiler's images: how they start their workers.
+    xla_spawner: Literal["sm_dist", "pytorchxla"] | None = None
+
+    @property
+    def framework(self) -> Framework:
+        return "huggingface" if self.transformers else "pytorch"
+
+    def __str__(self) -> str:
+        parts = [f"Transformers {self.transformers}"] * bool(self.transformers) + [f"torch {self.torch}"]
+        return ", ".join([*parts, f"Python 3.{self.python[3:]}"] + ["Training Compiler"] * bool(self.xla_spawner))
+
+
+def _images(rows: str) -> tuple[Image, ...]:
+    """Rows of ``transformers/torch/python[/spawner]``, with ``-`` for no Transformers, oldest first."""
+    fields = (row.split("/") for row in rows.split())
+    return tuple(Image(None if first == "-" else first, *rest) for first, *rest in fields)  # type: ignore[arg-type]
+
+
+TRAINING_IMAGES = _images("""
+    4.11.0/1.9.0/py38/sm_dist  4.17.0/1.10.2/py38/sm_dist  4.21.1/1.11.0/py38/pytorchxla
+    -/1.12.0/py38/pytorchxla  -/1.13.1/py39/pytorchxla
+    4.11.0/1.9.0/py38  4.17.0/1.10.2/py38  4.26.0/1.13.1/py39  4.28.1/2.0.0/py310  4.36.0/2.1.0/py310
+    4.46.1/2.3.0/py311  4.48.0/2.3.0/py311  4.49.0/2.5.1/py311  4.55.0/2.7.1/py312  4.56.2/2.8.0/py312
+    -/1.9.1/py38  -/1.10.2/py38  -/1.11.0/py38  -/1.12.1/py38  -/1.13.1/py39  -/2.0.0/py310  -/2.0.1/py310
+    -/2.1.0/py310  -/2.2.0/py310  -/2.3.0/py311  -/2.4.0/py311  -/2.5.1/py311  -/2.6.0/py312  -/2.7.1/py312
+    -/2.8.0/py312
+""")
+INFERENCE_IMAGES = _images("""
+    4.11.0/1.9.0/py38  4.17.0/1.10.2/py38  4.26.0/1.13.1/py39  4.28.1/2.0.0/py310  4.37.0/2.1.0/py310
+    4.48.0/2.3.0/py311  4.49.0/2.6.0/py312  4.51.3/2.6.0/py312
+    -/1.9.1/py38  -/1.10.2/py38  -/1.11.0/py38  -/1.12.0/py38  -/1.12.1/py38  -/1.13.1/py39  -/2.0.0/py310
+    -/2.0.1/py310  -/2.1.0/py310  -/2.2.0/py310  -/2.3.0/py311  -/2.4.0/py311  -/2.5.1/py311  -/2.6.0/py312
+""")
+
+
+def instance_named(name: str) -> Instance:
+    """For a type that the table lacks, only whether it has GPUs is inferred. The launcher counts them."""
+    full = "ml." + name.strip().lower().removeprefix("ml.")
+    return INSTANCES.get(full) or Instance(full, gpus=int(full.startswith(("ml.p", "ml.g"))))
+
+
+def has_kernels(image: Image, instance: Instance) -> bool:
+    """Whether the image's torch is known to be built for the instance's GPU."""
+    if instance.gpu is None:
+        return image.framework == "pytorch"
+    torch, capability = release(image.torch), instance.gpu.capability
+    if capability < (7, 0):
+        return torch < (2,)
+    if capability == (7, 0):
+        # 2.5.1 is the last image whose build names the V100.
+        return torch <= (2, 5, 1)
+    if capability >= (10, 0):
+        return torch >= (2, 7)
+    return capability < (9, 0) or torch >= (2,)
+
+
+def has_smddp(image: Image, instance: Instance) -> bool:
+    """The SDK refuses the library after torch 2.2.0, and its rewrite for torch 2.0.1 is made for the A100."""
+    newest = (2, 2, 0) if instance.gpu and instance.gpu.capability >= (8, 0) else (2, 0, 0)
+    return release(image.torch) <= newest
+
+
+def serving_image(framework: Framework, trained_with: str | None) -> Image:
+    """The oldest inference image that is as new as the training version (Transformers' or torch's), or the newest."""
+    images = [image for image in INFERENCE_IMAGES if image.framework == framework]
+    new_enough = [i for i in images if trained_with and release(i.transformers or i.torch) >= release(trained_with)]
+    return new_enough[0] if new_enough else images[-1]
+
+
+def endpoint_choice(
+    framework: Framework, trained_with: str | None, had_gpus: bool, is_trainer: bool
+) -> tuple[Image, str]:
+    """The image and the default instance type for a job's endpoint. ``trained_with`` is None for a custom image."""
+    image = serving_image("huggingface", None) if is_trainer else serving_image(framework, trained_with)
+    return image, "ml.g4dn.xlarge" if had_gpus else "ml.m5.xlarge"

@@ -1,0 +1,162 @@
+"""The checks that need AWS. One that is denied or gets no answer is skipped, with a note."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from botocore.exceptions import ClientError
+
+from sm_launch import names
+from sm_launch.aws import probes
+from sm_launch.catalog.prices import DEFAULT_REGION
+from sm_launch.checks.account import buckets, quotas, roles
+from sm_launch.checks.draft import Draft
+from sm_launch.checks.hardware import storage
+from sm_launch.checks.leaks import exposed_secrets
+from sm_launch.entry_points.host.secrets_manager import region_in
+from sm_launch.entry_points.shared.instances import INSTANCES
+from sm_launch.errors import Finding
+from sm_launch.plan import MODEL_CHANNEL
+
+# SageMaker takes no more, and each is a thread here.
+_MOST_CHANNELS = 20
+_REGIONAL = ("quota", "name", "secrets", "bucket-region")
+
+
+@dataclass(frozen=True)
+class Answers:
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+    # A client with short timeouts, if S3 answered.
+    s3: Any = None
+
+
+class _Question(NamedTuple):
+    checks: tuple[str, ...]
+    services: tuple[str, ...]
+    # Takes a client for each service, then the arguments. Gives findings, or a channel's contents.
+    ask: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+def ask(job: Draft, boto_session: Any = None) -> Answers:
+    """Never raises: without these checks a job still meets SageMaker's own."""
+    region = (boto_session.region_name if boto_session else None) or job.plan.region
+    region = region if names.is_region(region or "") else None
+    wanted = [question for question in _questions(job, region) if set(question.checks) - set(job.plan.skip_checks)]
+    questions = [question for question in wanted if region or question.checks[0] not in _REGIONAL]
+    skipped = [(question.checks, "no region is set") for question in wanted if question not in questions]
+    clients: dict[str, Any] = {}
+    try:
+        if questions:
+            session = probes.signed_in(boto_session)
+            services = {service for question in questions for service in question.services}
+            # IAM and S3 answer for all regions from any one.
+            asked_in = region or session.region_name or DEFAULT_REGION
+            clients = {service: probes.client(session, service, asked_in) for service in services}
+    except Exception as error:
+        return Answers(notes=_notes(job, [(question.checks, probes.cause(error)) for question in wanted]))
+    calls = (functools.partial(q.ask, *(clients[service] for service in q.services), *q.arguments) for q in questions)
+    found: list[Finding] = []
+    size, s3 = 0, None
+    for question, future in zip(questions, probes.side_by_side(calls), strict=True):
+        try:
+            answer = future.result(timeout=0)
+        except Exception as error:
+            skipped.append((question.checks, probes.cause(error)))
+            s3 = clients["s3"] if "data" in question.checks and isinstance(error, ClientError) else s3
+            continue
+        if isinstance(answer, buckets.Contents):
+            size, s3 = size + answer.size, clients["s3"]
+            if not answer.is_whole:
+                skipped.append((question.checks[1:], "there are too many files in S3 to list them all"))
+            answer = answer.findings
+        found += answer
+    found += _of_volume(job, size)
+    kept = tuple(finding for finding in found if finding.check not in job.plan.skip_checks)
+    return Answers(kept, _notes(job, skipped), s3)
+
+
+def _questions(job: Draft, region: str | None) -> Iterator[_Question]:
+    plan = job.plan
+    if role := names.ROLE.fullmatch(plan.role or ""):
+        yield _Question(("role",), ("iam", "sts"), roles.findings, (role, job.where("role")))
+    if plan.instance in INSTANCES:
+        for name in quotas.quota_names(plan):
+            yield _Question(("quota",), ("service-quotas",), quotas.findings, (name, plan.nodes))
+    # A generated name ends in the time and a random part.
+    if plan.instance and names.is_job_name(plan.name) and names.unstamped(plan.name) == plan.name:
+        yield _Question(("name",), ("sagemaker",), _of_name, (plan.name, job.where("name")))
+    if plan.instance:
+        for name, secret_id in plan.secrets.items():
+            arguments = name, secret_id, job.where(f"secrets.{name}")
+            yield _Question(("secrets",), ("secretsmanager",), _of_secret, arguments)
+    places, needs_size = _places(job), storage.holds_copy(plan)
+    for place in places:
+        if place.is_input:
+            yield _Question(("data", *["volume"] * needs_size), ("s3",), buckets.contents, (place, needs_size))
+    if plan.instance:
+        for place in {place.bucket: place for place in places}.values():
+            yield _Question(("bucket-region",), ("s3",), buckets.of_region, (place, region))
+
+
+def _places(job: Draft) -> list[buckets.Place]:
+    places: list[buckets.Place] = []
+    for name, uri in job.plan.channels.items():
+        is_model = name == MODEL_CHANNEL and job.plan.task
+        what = f"the model{job.where('model')}" if is_model else f"the data of the channel {name}"
+        if uri.startswith("s3://") and len(places) < _MOST_CHANNELS:
+            places.append(buckets.Place(uri, what + job.where(f"data.{name}"), is_input=True))
+    for key in ("checkpoint_s3_uri", "output_path"):
+        if key in job.plan.sagemaker:
+            places.append(buckets.Place(job.plan.sagemaker[key], key + job.where(key), is_input=False))
+    return places
+
+
+def _of_name(sagemaker: Any, name: str, where: str) -> list[Finding]:
+    try:
+        sagemaker.describe_training_job(TrainingJobName=name)
+    except ClientError as error:
+        if error.response["Error"].get("Code") in ("ValidationException", "ResourceNotFound"):
+            return []
+        raise
+    return [Finding("error", f"SageMaker already has a job named {name}{where}.", "Choose another --name.", "name")]
+
+
+def _of_secret(client: Any, name: str, secret_id: str, where: str) -> list[Finding]:
+    """Whether Secrets Manager has the secret. Its value is not asked for."""
+    region = client.meta.region_name
+    if region_in(secret_id) not in (None, region):
+        raise probes.Skipped("a secret is in another region")
+    try:
+        deleted = client.describe_secret(SecretId=secret_id).get("DeletedDate")
+    except ClientError as error:
+        if error.response["Error"].get("Code") != "ResourceNotFoundException":
+            raise
+        message = f"Secrets Manager in {region} has no secret {secret_id}, which is named for {name}{where}."
+        command = exposed_secrets.storing_command(name, secret_id.rpartition(":")[2], region)
+        fix = f"Check the name, or store it: `{command}`."
+        return [Finding("error", message, fix, "secrets")]
+    if deleted:
+        fix = f"Restore it: `aws secretsmanager restore-secret --region {region} --secret-id {secret_id}`."
+        return [Finding("error", f"the secret {secret_id}, for {name}{where}, is being deleted.", fix, "secrets")]
+    return []
+
+
+def _of_volume(job: Draft, in_s3: int) -> list[Finding]:
+    """What the data in S3 adds to the offline check's verdict."""
+    if not in_s3 or not storage.holds_copy(job.plan):
+        return []
+    local = storage.local_bytes(job.plan)
+    said = {finding.severity for finding in storage.of_size(job, local)}
+    return [finding for finding in storage.of_size(job, local + in_s3) if finding.severity not in said]
+
+
+def _notes(job: Draft, skipped: Iterable[tuple[tuple[str, ...], str]]) -> tuple[str, ...]:
+    by_cause: dict[str, dict[str, None]] = {}
+    for checks, cause in skipped:
+        by_cause.setdefault(cause, {}).update((check, None) for check in checks if check not in job.plan.skip_checks)
+    return tuple(f"Not checked ({', '.join(checks)}): {cause}." for cause, checks in by_cause.items() if checks)

@@ -1,0 +1,1 @@
+"""Checks of the built-in trainer's data, made with the trainer's own readers."""

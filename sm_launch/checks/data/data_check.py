@@ -1,0 +1,214 @@
+"""Reading the built-in trainer's data on the user's machine, with the trainer's own readers, before a job starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sm_launch.bundle import downloads, packing
+from sm_launch.bundle.selection import data_files
+from sm_launch.checks.data import example_preview, s3_sample
+from sm_launch.console import Console
+from sm_launch.entry_points.data import DataError, charsets
+from sm_launch.entry_points.data.discovery import holds_split
+from sm_launch.entry_points.data.examples import Columns, Reader
+from sm_launch.entry_points.data.labels import label_names
+from sm_launch.entry_points.data.splits import splits_named
+from sm_launch.errors import Finding, JobError
+from sm_launch.plan import ChannelData, Plan
+from sm_launch.planning import builtin_trainer
+
+CHANNELS = ("train", "validation")
+_LABELLED_TASKS = ("classification", "token-classification")
+_GUESSES = f"{packing.PACKAGE}/data/{charsets.CHECKED}"
+_BRIEF_BYTES = 8 << 20
+_NOT_READ = "Not checked: data in S3 is read only when the job is submitted or by check --online, if S3 answers."
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    # None where nothing could be read.
+    examples: int | None = None
+    dropped: int = 0
+    labels: Counter[str] = dataclasses.field(default_factory=Counter)
+    notes: tuple[str, ...] = ()
+    warnings: tuple[Finding, ...] = ()
+    # None where they are not known.
+    file_names: tuple[str, ...] | None = None
+    is_whole: bool = False
+    has_chats: bool = False
+    holds_validation: bool = False
+    # Where the files really are, if on this machine.
+    local_files: frozenset[Path] = frozenset()
+    guesses: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+class DataCheck:
+    """Checks a plan's data. Of checks that share ``read_before``, one reads local files while they do not change."""
+
+    def __init__(self, console: Console, read_before: dict[object, _Reading] | None = None) -> None:
+        self._console = console
+        self._read_before = {} if read_before is None else read_before
+
+    def run(self, plan: Plan, places: Mapping[str, Any], s3: Any = None, briefly: bool = False) -> Plan:
+        """``read``, and then hold any chats against the model's template. The hub is asked only if S3 may be."""
+        plan = self.read(plan, places, s3, briefly)
+        if briefly or not any(channel.has_chats for channel in plan.data.values()):
+            return plan
+        try:
+            paths = {name: place for name, place in places.items() if isinstance(place, str)}
+            example_preview.refuse_inexpressible_chats(plan.adding(channels=paths), may_download=bool(s3))
+        except example_preview.Unavailable as error:
+            return plan.adding(notes=[f"Only the job can hold the chats against the model's template: {error.cause}"])
+        return plan
+
+    def read(self, plan: Plan, places: Mapping[str, Any], s3: Any = None, briefly: bool = False) -> Plan:
+        """The plan with what its channels hold, and the packages that read them. Raises ``JobError`` for bad data.
+
+        ``places`` has each channel's absolute path or S3 URI. Without the client ``s3``, nothing in S3 is read.
+        A job that is refused already is checked ``briefly``: large data would keep the user from learning so.
+        """
+        if not plan.task or "data" in plan.skip_checks:
+            return plan
+        given = {key.replace("-", "_"): value for key, value in plan.options.items() if value != "None"}
+        chosen: dict[str, Any] = {each.name: given.get(each.name) for each in dataclasses.fields(Columns)}
+        for key, value in chosen.items():
+            if isinstance(value, tuple):
+                raise JobError(Finding("error", f"the option {key} is a list.", "Give it one value."))
+        columns, readings = Columns(**chosen), {}
+        if briefly and columns.encoding and not charsets.is_known(columns.encoding):
+            return plan  # The check of the options has said so.
+        try:
+            for channel in (name for name in CHANNELS if name in places and (not briefly or _is_small(places[name]))):
+                readings[channel] = self._channel(places[channel], plan.task, columns, channel, s3)
+            if "validation" not in places and readings.get("train", _Reading()).holds_validation:
+                readings["validation"] = self._channel(places["train"], plan.task, columns, "validation", s3)
+            _refuse_overlap(readings)
+            label_warnings = _label_warnings(plan.task, readings)
+        except DataError as error:
+            raise JobError(_finding("error", str(error))) from None
+        data = {
+            channel: ChannelData(
+                examples=r.examples, dropped=r.dropped, labels=len(r.labels), notes=r.notes, has_chats=r.has_chats
+            )
+            for channel, r in readings.items()
+        }
+        warnings = (*plan.warnings, *(each for r in readings.values() for each in r.warnings), *label_warnings)
+        are_known = readings and all(reading.file_names is not None for reading in readings.values())
+        names = [name for reading in readings.values() for name in reading.file_names or ()] if are_known else None
+        generated = {name: text for name, text in plan.generated.items() if name != _GUESSES}
+        if guesses := {key: name for reading in readings.values() for key, name in reading.guesses.items()}:
+            generated[_GUESSES] = json.dumps(guesses)
+        plan = plan.model_copy(update={"data": data, "warnings": warnings, "generated": generated})
+        return builtin_trainer.with_requirements(
+            plan, names, bool(readings) and all(r.is_whole for r in readings.values())
+        )
+
+    def _channel(self, place: Any, task: str, columns: Columns, channel: str, s3: Any) -> _Reading:
+        if not isinstance(place, str):
+            return _Reading(notes=("Not checked: only local files and S3 prefixes can be read from here.",))
+        if downloads.is_url(place):
+            return _Reading(notes=("Not checked: it is downloaded only when the job starts.",))
+        if place.startswith("s3://"):
+            return self._from_s3(place, task, columns, channel, s3) if s3 else _Reading(notes=(_NOT_READ,))
+        shipped = data_files(Path(place))
+        files = tuple((name, (s := path.stat()).st_size, s.st_mtime_ns) for name, path in shipped.items())
+        key = (place, task, channel, dataclasses.astuple(columns), files)
+        if key not in self._read_before:
+            reading = self._read(Path(place), set(shipped.values()), task, columns, channel)
+            if channel == "train" and os.path.isdir(place):
+                _refuse_lone_test_file(place, reading.file_names or ())
+            self._read_before[key] = reading
+        return self._read_before[key]
+
+    def _read(self, path: Path, only: set[Path] | None, task: str, columns: Columns, channel: str) -> _Reading:
+        reader = Reader(path, task, columns, channel, only)
+        doing, has_chats = f"Reading the {channel} data (nothing was submitted yet)", False
+        for example in self._console.counting(reader, doing, "examples"):
+            has_chats = has_chats or bool(example.messages)
+        return _Reading(
+            reader.count,
+            reader.dropped,
+            reader.labels,
+            notes=tuple(note for note in reader.notes if note not in reader.warnings),
+            warnings=tuple(_finding("warning", text) for text in reader.warnings),
+            file_names=tuple(file.name for file in reader.files),
+            is_whole=True,
+            has_chats=has_chats,
+            holds_validation=holds_split(path, "validation", only),
+            local_files=frozenset(file.resolve() for file in reader.files),
+            guesses=reader.guesses,
+        )
+
+    def _from_s3(self, uri: str, task: str, columns: Columns, channel: str, s3: Any) -> _Reading:
+        with tempfile.TemporaryDirectory(prefix="sm-launch-data-") as scratch:
+            try:
+                copy = s3_sample.download(s3, uri, channel, Path(scratch), self._console)
+            except s3_sample.Unreadable as error:
+                return _Reading(notes=(f"Not checked: {error}. The job reads it with its own role.",))
+            except s3_sample.Missing as error:  # the check of the account reports it
+                return _Reading(notes=(f"Not checked: {error}.",))
+
+            def in_s3(text: str) -> str:
+                return text.replace(f"{scratch}/", copy.base).replace(scratch, uri)
+
+            reading = _Reading()
+            try:
+                if copy.whole or copy.cut or not copy.left_out:
+                    reading = self._read(Path(scratch), None, task, columns, channel)
+            except DataError as error:
+                if not copy.left_out or any(name in str(error) for name in copy.whole):
+                    raise DataError(in_s3(str(error))) from None
+                # The fault may lie in where the download ended.
+                reading = _Reading(warnings=(_finding("warning", f"in the part that was read, {in_s3(str(error))}"),))
+        notes = (*map(in_s3, reading.notes), *filter(None, [copy.left_out]))
+        return dataclasses.replace(
+            reading,
+            notes=notes,
+            warnings=tuple(dataclasses.replace(each, message=in_s3(each.message)) for each in reading.warnings),
+            file_names=copy.names,
+            is_whole=not copy.left_out,
+            holds_validation=copy.holds_validation,
+            local_files=frozenset(),
+        )
+
+
+def _refuse_lone_test_file(folder: str, names: Sequence[str]) -> None:
+    """The job cannot tell this folder from a file that the user named, since each arrives as a folder."""
+    if len(names) == 1 and splits_named(names[0]) == ["test"]:
+        raise DataError(f"{folder} holds only {names[0]}, and a test file is not trained on. Add the training file.")
+
+
+def _refuse_overlap(readings: Mapping[str, _Reading]) -> None:
+    """The very same data for both is the user's choice. A validation file within the training folder is a slip."""
+    train, validation = (readings.get(channel, _Reading()).local_files for channel in CHANNELS)
+    if train != validation and train & validation:
+        raise DataError(
+            f"{min(train & validation)} is in both the train and the validation channel, so the scores would be of "
+            "trained rows. Move it out of the training folder, or put validation in its name."
+        )
+
+
+def _is_small(place: str) -> bool:
+    files = data_files(Path(place)).values() if os.path.exists(place) and os.access(place, os.R_OK) else ()
+    return 0 < sum(path.stat().st_size for path in files) <= _BRIEF_BYTES
+
+
+def _label_warnings(task: str, readings: Mapping[str, _Reading]) -> list[Finding]:
+    """Labels can be judged only against all of the training data."""
+    if task not in _LABELLED_TASKS or not readings.get("train", _Reading()).is_whole:
+        return []
+    _, warnings = label_names(task, readings["train"].labels, readings.get("validation", _Reading()).labels)
+    return [_finding("warning", text) for text in warnings]
+
+
+def _finding(severity: Any, text: str) -> Finding:
+    """The readers' messages end with their fix, as the last sentence."""
+    message, stop, fix = text.rpartition(". ")
+    return Finding(severity, f"{message}.", fix, "data") if stop else Finding(severity, text, "Check the data.", "data")

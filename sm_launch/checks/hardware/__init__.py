@@ -1,0 +1,1 @@
+"""Checks of a job against its instance's GPUs and storage."""

@@ -1,0 +1,61 @@
+"""Whether a job of the built-in trainer fits its GPU without ZeRO. It goes by a floor, so silence promises nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from sm_launch.catalog.model_shapes import find_shape
+from sm_launch.errors import Finding
+from sm_launch.plan import MODEL_CHANNEL, Plan
+from sm_launch.planning.steps.zero_stage import advice
+from sm_launch.planning.workload import GIB, Choice, Typed, workload_of
+
+_PLAIN: Choice = None, "none"
+# What an example is taken to have where the data cannot be read from here.
+_FEWEST_TOKENS = 8
+_SAMPLED_EXAMPLES = 200
+
+
+def findings(plan: Plan) -> Iterator[Finding]:
+    options = Typed(plan.options)
+    work = workload_of(plan, find_shape(options.text("model"), plan.channels.get(MODEL_CHANNEL), options))
+    if not (work and work.hardware.gpu) or plan.zero is not None:
+        return
+    memory, state = work.hardware.gpu_memory_gb * GIB, work.need(_PLAIN).state
+    if work.need(_PLAIN).least <= memory:
+        return
+    gpu = f"the {work.hardware.gpu.name} of {work.hardware.name} has {work.hardware.gpu_memory_gb}"
+    if state > memory:
+        message = f"{options.text('model')} needs at least {state / GIB:,.1f} GiB of each GPU's memory for its "
+        message += f"weights, gradients and optimizer state, and {gpu}."
+    else:
+        if not (plan.launcher == "smtc" and options.text("max_seq_length")):
+            work = work.but(length=_typical_length(plan, options.texts, work.length))
+        need = work.need(_PLAIN)
+        if need.least <= memory:
+            return
+        message = f"a batch of {work.batch} examples of {work.length} tokens needs at least {need.least / GIB:,.1f} "
+        message += f"GiB of GPU memory ({need.activations / GIB:,.1f} for activations), and {gpu}."
+    can_shard = plan.launcher == "ddp" and not plan.smddp and (options.text("optim") or "adamw").startswith("adamw")
+    yield Finding("warning", message, advice(work, (_PLAIN,), with_zero=can_shard), "gpu-memory")
+
+
+def _typical_length(plan: Plan, options: dict[str, str], most: int) -> int:
+    """Batches are only as long as their examples. Each word is a token or more."""
+    from sm_launch.entry_points.data import DataError
+    from sm_launch.entry_points.data.columns import Columns
+    from sm_launch.entry_points.data.examples import Reader
+
+    place, lengths = plan.channels.get("train", "://"), []
+    try:
+        if "://" not in place:
+            columns = Columns(**{each.name: options.get(each.name) for each in dataclasses.fields(Columns)})
+            for example in itertools.islice(Reader(Path(place), plan.task or "", columns), _SAMPLED_EXAMPLES):
+                texts = [example.text, example.completion, *(str(each.get("content")) for each in example.messages)]
+                lengths.append(min(most, len(example.words) or sum(len(text.split()) for text in texts)))
+    except (DataError, OSError):  # the check of the data reports it
+        lengths = []
+    return max(1, sum(lengths) // len(lengths)) if lengths else min(most, _FEWEST_TOKENS)

@@ -1,0 +1,82 @@
+"""What the instance's GPUs cannot do or hold."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from sm_launch.analysis import flow
+from sm_launch.analysis.program import Program
+from sm_launch.analysis.training_arguments import CLASS_NAME
+from sm_launch.checks.draft import Draft
+from sm_launch.checks.hardware import gpu_memory
+from sm_launch.entry_points.shared.arguments import TRUE_WORDS
+from sm_launch.errors import Finding
+
+_FIRST_WITH_BF16 = (8, 0)
+_SWITCH = re.compile(r"(\w+\.)*((use|enable|amp)_)?(bf16|bfloat16)(_full_eval|_mixed)?(\.enabled)?")
+_PRECISION = re.compile(
+    r"(\w+\.)*(amp|(mixed_|amp_|train_)?precision|((torch|amp|autocast|model|param|(\w+_)?compute)_)?dtype)"
+)
+_BF16 = re.compile(r"(torch\.|amp_)?(bf16|bfloat16)([-_](mixed|true))?")
+# TrainingArguments raises for these on a GPU without the format. Elsewhere, torch passes over a wish for tf32.
+_KEYWORDS = ("bf16", "bf16_full_eval", "tf32")
+
+
+def findings(job: Draft) -> Iterator[Finding]:
+    hardware = job.plan.hardware
+    if not (hardware and hardware.gpu):
+        return
+    if hardware.gpu.capability < _FIRST_WITH_BF16:
+        for severity, asker, kind in [*_asked_by_job(job), *(_asked_by_script(job.program) if job.program else ())]:
+            message = f"{asker} asks for {kind}, which the {hardware.gpu.name} of {hardware.name} does not have."
+            fix = f"{'Use fp16' if kind == 'bf16' else 'Drop it'}, or choose a newer GPU such as ml.g5.xlarge."
+            yield Finding(severity, message, fix, "bf16")
+    if job.plan.task and not job.deferred and "gpu-memory" not in job.plan.skip_checks:
+        yield from gpu_memory.findings(job.plan)
+
+
+_Wish = tuple[Literal["error", "warning"], str, str]
+
+
+def _asked_by_job(job: Draft) -> Iterator[_Wish]:
+    for key, value in job.plan.options.items():
+        if value is None or key in job.deferred:
+            continue
+        name, text = key.lower().replace("-", "_"), (value if isinstance(value, str) else " ".join(value)).lower()
+        is_on, asker = value == () or text in TRUE_WORDS, f"the option {key}{job.where(f'hyperparameters.{key}')}"
+        if (is_on and _SWITCH.fullmatch(name)) or (_PRECISION.fullmatch(name) and _BF16.fullmatch(text)):
+            yield "error", asker, "bf16"
+        elif is_on and name == "tf32" and (job.plan.task or _has_training_arguments(job.program)):
+            yield "error", asker, "tf32"
+    name = "ACCELERATE_MIXED_PRECISION"
+    if job.plan.environment.get(name) == "bf16":
+        yield "error", f"{name}{job.where(f'environment.{name}')}", "bf16"
+
+
+def _has_training_arguments(program: Program | None) -> bool:
+    nodes = program.nodes() if program and program.imported & {"transformers", "trl"} else ()
+    return any(CLASS_NAME.fullmatch(flow.last_name(node)) for node in nodes)
+
+
+def _asked_by_script(program: Program) -> Iterator[_Wish]:
+    if not (program.imported & {"transformers", "trl", "accelerate"} and any(map(_wishes, program.nodes()))):
+        return
+    sure = {node for _, node in flow.surely_run(program)}
+    for path, node in flow.perhaps_run(program):
+        for keyword in _wishes(node):
+            kind = "tf32" if keyword.arg == "tf32" else "bf16"
+            yield "error" if node in sure else "warning", program.place(path, keyword.lineno), kind
+
+
+def _wishes(node: ast.AST) -> list[ast.keyword]:
+    if not isinstance(node, ast.Call):
+        return []
+    constants = [(each, each.value.value) for each in node.keywords if isinstance(each.value, ast.Constant)]
+    if CLASS_NAME.fullmatch(flow.last_name(node)):
+        return [each for each, value in constants if each.arg in _KEYWORDS and value is True]
+    if flow.last_name(node) == "Accelerator":
+        return [each for each, value in constants if each.arg == "mixed_precision" and value == "bf16"]
+    return []

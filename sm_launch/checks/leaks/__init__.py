@@ -1,0 +1,1 @@
+"""Checks that no credential leaves this machine by mistake."""

@@ -1,0 +1,216 @@
+"""A job's options, held against those that its script declares."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+
+from sm_launch.analysis.parsers import Option, Parse, Parser
+from sm_launch.analysis.program import Program
+from sm_launch.analysis.trace import trace
+from sm_launch.analysis.training_arguments import releases_with
+from sm_launch.checks.draft import Draft
+from sm_launch.checks.options.mentions import Mentions
+from sm_launch.checks.options.option_values import fault_of, may_be_default, stray_flag
+from sm_launch.checks.options.transformers_release import of_least_version, release_of
+from sm_launch.entry_points.hf.options.renames import RENAMED
+from sm_launch.entry_points.shared.arguments import RANK_FLAGS, is_for_script, to_words
+from sm_launch.errors import CheckName, Finding
+
+_OTHER_NAMES = {a: b for old, new, _ in RENAMED for a, b in ((old, new), (new, old))} | {"warmup_ratio": "warmup_steps"}
+_HYDRA_FLAGS = re.compile(r"--(config-(name|path|dir)|cfg|resolve|package|run|multirun|info|experimental-rerun)")
+_MOST_SUGGESTIONS = 50
+
+
+def findings(job: Draft, program: Program) -> Iterator[Finding]:
+    # The check of the syntax reports a script that could not be read.
+    if program.is_whole or program.trees[program.script].body:
+        reading = _Reading(job, program)
+        yield from of_least_version(program, reading.release)
+        yield from reading.findings()
+
+
+def _finding(is_sure: bool, message: str, fix: str, check: CheckName = "options") -> Finding:
+    return Finding("error" if is_sure else "warning", message, fix, check)
+
+
+class _Reading:
+    def __init__(self, job: Draft, program: Program) -> None:
+        plan = job.plan
+        self.job, self.script, self.release = job, plan.script, release_of(job)
+        self.mentions, self.imported = Mentions(job, program), program.imported
+        options = {**plan.options, **dict.fromkeys(filter(is_for_script, sorted(job.deferred)), "true")}
+        self.given = {key: words for key in options if (words := to_words({key: options[key]}, plan.declared))}
+        for key, words in self.given.items():
+            # -d-1 is read as -d=-1 is.
+            if key in plan.declared and len(flag := plan.declared[key].flag) == 2 and words[0].startswith(f"{flag}-"):
+                words[0] = f"{flag}={words[0][2:]}"
+        self.flags = {key: words[0].partition("=")[0] for key, words in self.given.items()}
+        is_settled = job.is_complete and not job.deferred
+        self.parses = trace(program, plan.arguments if is_settled else None, self.release, plan.launcher == "smtc")
+        self.suggestions_left = _MOST_SUGGESTIONS
+
+    def findings(self) -> Iterator[Finding]:
+        if not self.parses and self.mentions.leaves_words_to_hydra:
+            yield from self._of_hydra()
+            return
+        for key in self.given:
+            if finding := self._of_option(key):
+                yield finding
+        # Such a word may be any option.
+        if not any(map(stray_flag, self.given.values())):
+            for parse in self.parses:
+                if parse.is_sure:
+                    yield from self._of_whole(parse)
+
+    def _where(self, key: str) -> str:
+        return self.job.where(f"hyperparameters.{key}")
+
+    def _of_hydra(self) -> Iterator[Finding]:
+        if keys := [key for key, flag in self.flags.items() if not _HYDRA_FLAGS.fullmatch(flag)]:
+            flags = ", ".join(f"--{key}{self._where(key)}" for key in keys[:8])
+            fix = f"List them after its config's name: --set 'hyperparameters.config-name=[NAME, {keys[0]}=VALUE]'."
+            yield _finding(False, f"{self.script} uses Hydra, which takes KEY=VALUE and refuses {flags}.", fix)
+
+    def _of_option(self, key: str) -> Finding | None:
+        flag = self.flags[key]
+        reached = [parse for parse in self.parses if not any(each.matches(flag) for each in parse.earlier)]
+        verdicts = [self._of_match(key, parse) for parse in reached if parse.parser.matches(flag)]
+        if errors := [verdict for verdict in verdicts if verdict and verdict.severity == "error"]:
+            return errors[0]
+        if any(self._refuses(parse, key) for parse in reached):
+            return self._unknown(key, is_sure=True)
+        if verdicts:
+            return verdicts[0] if all(verdicts) else None
+        return None if self._is_found(key) else self._unknown(key, is_sure=False)
+
+    def _of_match(self, key: str, parse: Parse) -> Finding | None:
+        parser, flag, words = parse.parser, self.flags[key], self.given[key]
+        options = parser.matches(flag)
+        is_exact = flag in options[0].spellings
+        is_sure = parse.is_sure and all(each.is_sure for each in options) and (is_exact or not parser.is_open)
+        if not is_exact and len({each.flags for each in options}) > 1:
+            names = ", ".join(sorted(each.flags[0] for each in options)[:8])
+            message = f"{flag}{self._where(key)} is short for several options of {self.script}: {names}."
+            return _finding(is_sure and all(each.is_read for each in options), message, "Write the whole name.")
+        is_to_come = key in self.job.deferred or (parser.reads_files and any(word[:1] == "@" for word in words))
+        faults = [fault_of(each, words) for each in options if not is_to_come]
+        if not (faults and all(faults) and (fault := faults[0])):
+            return None
+        is_sure &= fault.is_certain
+        if fault.is_left_over:
+            is_sure &= parse.is_strict and not parser.is_open and not _has_positionals(parser)
+        message = f"{flag}{self._where(key)} {fault.what} ({options[0].place})."
+        return _finding(is_sure, message, fault.fix, fault.check)
+
+    def _refuses(self, parse: Parse, key: str) -> bool:
+        parser, flag = parse.parser, self.flags[key]
+        if not (parse.is_sure and parse.is_strict) or not flag.startswith("--") or " " in self.given[key][0]:
+            return False
+        return not any(each.is_open or not each.is_sure or each.matches(flag) for each in _with_subparsers(parser))
+
+    def _is_found(self, key: str) -> bool:
+        """Whether something that could not be traced may well take the option."""
+        is_traced = bool(self.parses) and all(each.is_sure and not each.parser.is_open for each in self.parses)
+        if self.mentions.has(key, loosely=False):
+            return True
+        if is_traced:
+            return not self.parses[-1].is_strict and self.flags[key] in self.mentions.flags
+        name = key.replace("-", "_")
+        if any(parse.parser.has_training_arguments for parse in self.parses):
+            if releases_with(name):
+                return False
+        elif self.imported & {"transformers", "trl"} and name in self.release.fields:
+            return True
+        # A near miss of a declared option is a mistake, even if some function has a parameter of that name.
+        declared = {_bare(flag) for flag in self._declared()}
+        return name not in declared and self.mentions.has(key, loosely=True)
+
+    def _declared(self) -> list[str]:
+        parsers = [parse.parser for parse in self.parses]
+        return [flag for each in parsers for option in each.options for flag in option.spellings if flag[0] == "-"]
+
+    def _unknown(self, key: str, is_sure: bool) -> Finding:
+        flag, name, where = self.flags[key], key.replace("-", "_"), self._where(key)
+        parsers, declared = [parse.parser for parse in self.parses], self._declared()
+        others = releases_with(name) if any(parser.has_training_arguments for parser in parsers) else []
+        if others and self.release.version not in others:
+            successor = f"--{_OTHER_NAMES.get(name)}"
+            message = f"TrainingArguments has no {flag}{where} in Transformers {self.release.version}"
+            message += ", which this job gets." if self.release.is_sure else ", which this job may get."
+            fix = f"Leave it out, or use a release that has it, such as {others[-1]}."
+            fix = f"There it is {successor}." if successor in declared else fix
+            return _finding(is_sure and bool(self.job.plan.instance or self.job.plan.slurm), message, fix)
+        if any(inner.matches(flag) for parser in parsers for inner in _with_subparsers(parser)[1:]):
+            message = f"{flag}{where} belongs to a subcommand of {self.script}, and a job passes only options."
+            return _finding(False, message, "Give the script an option that chooses the subcommand.")
+        if is_sure:
+            message, fix = f"{self.script} has no option {flag}{where}.", "Leave it out, or declare it in the script."
+        elif self.parses and all(each.is_sure and not (each.is_strict or each.parser.is_open) for each in self.parses):
+            message, fix = f"{self.script} has no option {flag}{where}, and may ignore it.", "Check its spelling."
+        else:
+            message, fix = f"no option {flag}{where} was found in {self.script} or its imports.", "Check its spelling."
+        nearest = self._nearest(flag, declared or (f"--{each}" for each in self.mentions.names))
+        return _finding(is_sure, message, f"Did you mean {nearest}?" if nearest else fix)
+
+    def _nearest(self, flag: str, flags: Iterable[str]) -> str | None:
+        self.suggestions_left -= 1
+        if self.suggestions_left < 0:
+            return None
+        spellings = {_bare(each): each for each in reversed([*flags])}
+        return next((spellings[each] for each in difflib.get_close_matches(_bare(flag)[:100], spellings, 1)), None)
+
+    def _of_whole(self, parse: Parse) -> Iterator[Finding]:
+        parser = parse.parser
+        matches = {key: parser.matches(flag) for key, flag in self.flags.items()}
+        keys = {option: key for key, options in matches.items() for option in options}
+        may_lack = self.job.is_complete and not parser.reads_files
+        for group in parser.exclusive:
+            present = [each for each in group.options if each in keys]
+            clashing = [
+                self.flags[key]
+                for each in present
+                if each.is_sure and not may_be_default(each) and matches[key := keys[each]] == [each]
+                if not (key in self.job.deferred or parse.earlier or parser.is_open)
+            ]
+            if len(clashing) > 1:
+                yield _finding(True, f"{self.script} takes only one of {', '.join(clashing)}.", "Leave the others out.")
+            flags = [each.flags[0] for each in group.options]
+            is_read = all(each.is_read and not each.is_positional for each in group.options)
+            if may_lack and group.required and flags and is_read and not present:
+                yield _finding(True, f"{self.script} needs one of {', '.join(flags)}.", "Add it with --hp.")
+        for option in parser.options if may_lack else ():
+            if option.required and option.is_sure and option.is_read and option not in keys:
+                yield from self._missing(option, matches)
+
+    def _missing(self, option: Option, matches: dict[str, list[Option]]) -> Iterator[Finding]:
+        name = max(option.flags, key=lambda flag: (flag.startswith("--"), "_" in flag))
+        if option.is_positional:
+            # A word that no option takes goes to a positional argument.
+            if all(
+                each and each[0].is_read and not fault_of(each[0], self.given[key]) for key, each in matches.items()
+            ):
+                message = f"{self.script} needs the positional argument {name} ({option.place})"
+                fix = f"Declare it as --{name}, or give it a default."
+                yield _finding(True, f"{message}, and a job passes only options.", fix)
+        elif not RANK_FLAGS & set(option.flags):
+            is_folder = name == "--output_dir" and not self.job.plan.slurm
+            value = "true" if option.nargs == 0 else "/opt/ml/model" if is_folder else "VALUE"
+            message = f"{self.script} needs the option {name} ({option.place})."
+            yield _finding(True, message, f"Add --hp {name.lstrip('-')}={value}.")
+
+
+def _bare(flag: str) -> str:
+    return flag.lstrip("-").replace("-", "_")
+
+
+def _has_positionals(parser: Parser) -> bool:
+    return any(option.is_positional for option in parser.options)
+
+
+def _with_subparsers(parser: Parser) -> list[Parser]:
+    found = [parser]
+    for each in found:
+        found += [inner for inner in each.subparsers if inner not in found]
+    return found

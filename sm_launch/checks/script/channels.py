@@ -1,0 +1,130 @@
+"""The channels that a script reads, held against those that the job has."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from sm_launch.analysis import flow
+from sm_launch.analysis.flow import last_name, text_of
+from sm_launch.checks.draft import Draft
+from sm_launch.errors import Finding
+
+_PREFIX = "SM_CHANNEL_"
+_FOLDER = re.compile(r"/opt/ml/input/data/([\w.-]+)(/[^*?{%]*)?")
+_MENTION = re.compile(r"SM_CHANNEL_[\w.-]+|/opt/ml/input/data/[\w.-]+")
+# These fail on a path that is not there.
+_READERS = {
+    "open",
+    "listdir",
+    "scandir",
+    "load",
+    "loadtxt",
+    "load_from_disk",
+    "ImageFolder",
+    "read_csv",
+    "read_parquet",
+}
+_HELD_OUT = {"val", "valid", "validation", "dev", "eval", "evaluation"}
+_Need = Literal["fails", "tolerates"]
+
+
+def findings(job: Draft) -> Iterator[Finding]:
+    program = job.program
+    if not (program and job.is_complete):
+        return
+    nodes = list(program.nodes())
+    mentioned = {name for node in nodes for name in _MENTION.findall(text_of(node) or "")}
+    # The toolkit only puts a name in upper case: my-data gives SM_CHANNEL_MY-DATA.
+    spellings = {name: {f"{_PREFIX}{name.upper()}", f"/opt/ml/input/data/{name}"} for name in job.plan.channels}
+    missing = mentioned - set(job.plan.environment).union(*spellings.values())
+    if not missing:
+        return
+    written = {name for node in nodes for name in _written(node)}
+    unread = [name for name, forms in spellings.items() if not forms & mentioned]
+    meant = {what: _near_miss(_channel_of(what), unread) for what in missing - written}
+    overridden = {each for node in nodes if _is_given(node, job) for each in ast.walk(node)}
+    uses = {
+        node: (what, need)
+        for node in nodes
+        for what, need in _uses(node)
+        if what in meant and (need == "fails" or (meant[what] and node not in overridden))
+    }
+    if not uses:
+        return
+    sure = list(flow.surely_run(program))
+    certain = {node for _, node in sure} if program.is_whole and None not in written else set()
+    # A folder that is also named elsewhere may be filled by the script itself.
+    read = {node.args[0] for node in uses if isinstance(node, ast.Call)}
+    elsewhere = {name for node in nodes if node not in read for name in _MENTION.findall(text_of(node) or "")}
+    has = f"the job's channels are: {', '.join(spellings)}" if spellings else "the job has no channels"
+    found: dict[str, Finding] = {}
+    for path, node in (place for place in [*sure, *flow.perhaps_run(program)] if place[1] in uses):
+        what, need = uses[node]
+        wanted = _channel_of(what)
+        is_error = need == "fails" and node in certain and (what.startswith(_PREFIX) or what not in elsewhere)
+        if wanted not in found or (is_error and found[wanted].severity != "error"):
+            message = f"{program.place(path, getattr(node, 'lineno', 1))} reads {what}, but {has}."
+            fix = f"Did you mean {meant[what]}? Name that channel {wanted}: " if meant[what] else "Add "
+            severity: Literal["error", "warning"] = "error" if is_error else "warning"
+            found[wanted] = Finding(severity, message, f"{fix}--data {wanted}=PATH.", "channels")
+    yield from found.values()
+
+
+def _channel_of(what: str) -> str:
+    return what.removeprefix(_PREFIX).lower() if what.startswith(_PREFIX) else what.rpartition("/")[2]
+
+
+def _uses(node: ast.AST) -> Iterator[tuple[str, _Need]]:
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load) and last_name(node.value) == "environ":
+        yield text_of(node.slice) or "", "fails"
+    elif isinstance(node, ast.Call) and node.args and (text := text_of(node.args[0])):
+        is_get = last_name(node) == "getenv" or _method_of_environ(node) == "get"
+        if is_get and len(node.args) == 1 and not node.keywords:
+            yield text, "tolerates"
+        elif last_name(node) in _READERS and _FOLDER.fullmatch(text):
+            modes = [
+                text_of(each) or "w" for each in [*node.args[1:2], *(k.value for k in node.keywords if k.arg == "mode")]
+            ]
+            if last_name(node) != "open" or all(mode.startswith("r") for mode in modes):
+                yield _MENTION.findall(text)[0], "fails"
+    elif (text := text_of(node)) and _FOLDER.fullmatch(text):
+        yield _MENTION.findall(text)[0], "tolerates"
+
+
+def _method_of_environ(call: ast.Call) -> str | None:
+    is_environ = isinstance(call.func, ast.Attribute) and last_name(call.func.value) == "environ"
+    return last_name(call) if is_environ else None
+
+
+def _written(node: ast.AST) -> Iterator[str | None]:
+    """The variables and folders that a node makes itself. None stands for any."""
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) and last_name(node.value) == "environ":
+        yield text_of(node.slice)
+    elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr == "environ":
+        yield None
+    elif isinstance(node, ast.Call):
+        first = text_of(node.args[0]) if node.args else None
+        if _method_of_environ(node) in ("setdefault", "update") or last_name(node) == "load_dotenv":
+            yield first if last_name(node) == "setdefault" else None
+        elif last_name(node) in ("makedirs", "mkdir"):
+            yield from _MENTION.findall(first or "")
+
+
+def _is_given(node: ast.AST, job: Draft) -> bool:
+    """Whether it declares an option that the job gives, so that its default is not used."""
+    if not (isinstance(node, ast.Call) and last_name(node) in ("add_argument", "option")):
+        return False
+    flags = {(text_of(each) or "").lstrip("-").replace("-", "_") for each in node.args}
+    return any(key.replace("-", "_") in flags for key, value in job.plan.options.items() if value is not None)
+
+
+def _near_miss(wanted: str, channels: list[str]) -> str | None:
+    for name in channels:
+        shorter, longer = sorted((wanted, name.lower()), key=len)
+        if longer.startswith(shorter) or {shorter, longer} <= _HELD_OUT:
+            return name
+    return next(iter(difflib.get_close_matches(wanted, channels, n=1, cutoff=0.75)), None)

@@ -1,0 +1,188 @@
+"""Reading a bundle's ``requirements.txt`` as pip does. pip has no API for it; a test holds this against pip."""
+
+from __future__ import annotations
+
+import optparse
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NoReturn
+
+from packaging.markers import Marker
+from packaging.requirements import Requirement
+
+from sm_launch.bundle.packing import Bundle
+from sm_launch.entry_points.data.charsets import decode
+
+FILE = "requirements.txt"
+_MOST_BYTES, _MOST_LINE, _MOST_DEPTH = 4 << 20, 4000, 20
+# The options of any pip that an image may have.
+_WITH_VALUE = """-i/--index-url/--pypi-url --extra-index-url -c/--constraint -r/--requirement -e/--editable
+    -f/--find-links --no-binary --only-binary --trusted-host --use-feature --all-releases --only-final --hash
+    --global-option --install-option -C/--config-settings""".split()
+_SWITCHES = "--no-index --prefer-binary --require-hashes --no-require-hashes --pre".split()
+_URL = re.compile(r"(https?|file|ftp|(git|hg|svn|bzr)(\+\w+)?):", re.IGNORECASE)
+_ARCHIVE = re.compile(r"\.(whl|zip|tar|tgz|tbz|txz|tlz|tar\.(gz|bz2|xz|lz|lzma))$", re.IGNORECASE)
+# A bound that is no version, such as >=1.9.*, which pip took until 24.1.
+_LOOSE_BOUND = re.compile(r"([<>]=?|!=)\s*\w[^,;\s)]*")
+_EXAMPLE = "Write one requirement a line, such as datasets>=2.14."
+
+
+@dataclass(frozen=True)
+class Line:
+    place: str
+    text: str
+    # Set for a package that the line asks for by name.
+    requirement: Requirement | None = None
+    fault: str | None = None
+    fix: str = ""
+    is_certain: bool = True
+
+
+class _Fault(Exception):
+    def __init__(self, text: str, fix: str = _EXAMPLE, is_certain: bool = True) -> None:
+        self.parts = text, fix, is_certain
+
+
+class _Options(optparse.OptionParser):
+    def __init__(self) -> None:
+        super().__init__(add_help_option=False)
+        for flags in _WITH_VALUE:
+            self.add_option(*flags.split("/"), action="append", default=None)
+        for flag in _SWITCHES:
+            self.add_option(flag, action="store_true")
+
+    def error(self, msg: str) -> NoReturn:
+        raise _Fault(msg, "Drop it: pip takes only some of its options in a requirements file.")
+
+
+def read(contents: Bundle) -> Iterator[Line]:
+    """The lines that name a package or have a fault, of the file and of those that it includes."""
+    return _read(contents, (FILE,), set(), False) if FILE in contents else iter(())
+
+
+def _read(contents: Bundle, chain: tuple[str, ...], seen: set[str], only_constrains: bool) -> Iterator[Line]:
+    name, parser = chain[-1], _Options()
+    seen.add(name)
+    for number, text in _joined(_text(contents, name)):
+        place = f"{name}, line {number}"
+        if re.search(r"\$\{[A-Z0-9_]+\}", text):  # pip fills these in from the job's environment
+            continue
+        try:
+            wanted, options = _split(text, parser)
+            if wanted:
+                requirement = _requirement(wanted, contents)
+                yield Line(place, text, None if only_constrains else requirement)
+            elif options.editable:
+                _editable(options.editable[0], contents)
+            elif targets := options.requirement or options.constraint:
+                included = _included(targets[0], chain, contents)
+                if included and included not in seen and len(chain) < _MOST_DEPTH:
+                    yield from _read(contents, (*chain, included), seen, not options.requirement)
+        except _Fault as fault:
+            yield Line(place, text, None, *fault.parts)
+
+
+def _text(contents: Bundle, name: str) -> str:
+    content = contents[name]
+    try:
+        if not isinstance(content, bytes):
+            content = content.read_bytes() if content.stat().st_size <= _MOST_BYTES else b""
+    except OSError:
+        return ""
+    return decode(content)[0]
+
+
+def _joined(text: str) -> Iterator[tuple[int, str]]:
+    """Each line with its continuations and without its comment, and the number of its first part."""
+    parts: list[str] = []
+    for number, line in enumerate([*text.splitlines(), ""], 1):
+        is_comment = line.lstrip().startswith("#")
+        if line.endswith("\\") and not is_comment:
+            parts.append(line.strip("\\"))
+            continue
+        whole = re.split(r"(?:^|\s)#", "".join([*parts, " " * is_comment, line]), maxsplit=1)[0].strip()
+        if whole:
+            yield number - len(parts), whole
+        parts = []
+
+
+def _split(text: str, parser: _Options) -> tuple[str, optparse.Values]:
+    start = re.search(r"(^| )-", text)
+    wanted, rest = (text[: start.start()], text[start.start() :]) if start else (text, "")
+    try:
+        options = parser.parse_args(shlex.split(rest))[0]
+    except ValueError:
+        raise _Fault("a quotation is not closed") from None
+    if not all(re.match(r"sha(256|384|512):", each) for each in options.hash or ()):
+        raise _Fault("a hash lacks its algorithm", "Write it as --hash=sha256:DIGEST.")
+    return wanted, options
+
+
+def _requirement(text: str, contents: Bundle) -> Requirement | None:
+    if len(text) > _MOST_LINE or _URL.match(text):
+        return None
+    wanted, _, marker = (part.strip() for part in text.partition(";"))
+    try:
+        condition = Marker(marker) if marker else None
+    except (ValueError, RecursionError):
+        fix = 'Write one such as ; python_version < "3.10".'
+        raise _Fault("what follows the semicolon is not a marker", fix) from None
+    path = re.sub(r"\[[^\]]+\]$", "", wanted)
+    if not re.match(r"[^/@.][^/@]*@", wanted) and ("/" in path or path.startswith(".") or _ARCHIVE.search(path)):
+        if not condition:
+            _installable(path, contents)
+        return None
+    try:
+        requirement = Requirement(wanted)
+    except ValueError:
+        raise _diagnosis(wanted) from None
+    requirement.marker = condition
+    return requirement
+
+
+def _diagnosis(text: str) -> _Fault:
+    if command := re.match(r"[!%]?(?:python3? -m )?(?:pip3?|conda) install\b(.*)", text):
+        return _Fault("it is a command", f"Write only the packages, one a line: {command[1].strip() or 'datasets'}.")
+    if conda := re.fullmatch(r"([\w.\[\]-]+)\s*=\s*(\d[\w.*]*)(=\w+)?", text):
+        return _Fault("= is conda's operator", f"Write {conda[1]}=={conda[2]}.")
+    try:
+        Requirement(_LOOSE_BOUND.sub(">=1", text))
+    except ValueError:
+        return _Fault("it is not a requirement")
+    return _Fault("its bound is not a version, which only a pip before 24.1 takes", "Write one such as >=1.9.", False)
+
+
+def _editable(target: str, contents: Bundle) -> None:
+    if not (_URL.match(target) or "@" in target):
+        _installable(re.sub(r"\[[^\]]+\]$", "", target), contents)
+
+
+def _installable(path: str, contents: Bundle) -> None:
+    name = _in_bundle(path)
+    if name is None or (name in contents and _ARCHIVE.search(name)):
+        return
+    if not any(posixpath.normpath(f"{name}/{file}") in contents for file in ("setup.py", "pyproject.toml")):
+        fault = "is not in the bundle" if _ARCHIVE.search(name) else "has no setup.py or pyproject.toml in the bundle"
+        raise _Fault(f"{path} {fault}", "Put it in the source folder, and see that no ignore file lists it.")
+
+
+def _included(target: str, chain: tuple[str, ...], contents: Bundle) -> str | None:
+    if _URL.match(target):
+        return None
+    name = _in_bundle(posixpath.join(posixpath.dirname(chain[-1]), target))
+    if name in chain:
+        raise _Fault(f"{name} includes itself", "Drop the line.")
+    if name and name not in contents:
+        raise _Fault(
+            f"{name} is not in the bundle", "Put it in the source folder, and see that no ignore file lists it."
+        )
+    return name
+
+
+def _in_bundle(path: str) -> str | None:
+    """A path as the bundle would name it, or None for one that the image or a channel may have."""
+    name = posixpath.normpath(path)
+    return None if name.startswith(("/", "../input/", "../code")) else name

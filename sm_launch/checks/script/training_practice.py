@@ -1,0 +1,131 @@
+"""What a script does and fails to do: channels, distribution, checkpoints and saving."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from sm_launch.analysis.flow import last_name, text_of
+from sm_launch.analysis.process_model import read_processes, unread_code
+from sm_launch.analysis.program import Program
+from sm_launch.checks.draft import Draft
+from sm_launch.checks.script import channels
+from sm_launch.entry_points.shared.arguments import TRUE_WORDS
+from sm_launch.errors import Finding
+from sm_launch.plan import Plan
+
+_CHECKPOINTS = re.compile(
+    r"(?<!gradient[_-])(?<!activation[_-])(?<!model[_-])checkpoint|ckpt|resum|snapshot(?!_download)", re.IGNORECASE
+)
+_MODEL_VARIABLE = re.compile(r"SM_MODEL_DIR|SM_TRAINING_ENV")
+_MODEL_PATH = re.compile(r"opt/ml/model|opt/ml/?$|^/opt/?$", re.MULTILINE)
+_WRITES = re.compile(
+    r"save|dump|write|open|copy|move|rename|replace|link|export|extract|download|^to_?\w|Trainer", re.M
+)
+_ON_SPOT, _ON_SLURM = ("a spot interruption", "drop --spot"), ("a requeue", "add --set slurm.no-requeue=true")
+_SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
+_MOST_SETTINGS, _MOST_SETTINGS_BYTES = 200, 1 << 16
+
+
+def findings(job: Draft) -> Iterator[Finding]:
+    yield from channels.findings(job)
+    plan, program = job.plan, job.program
+    if not (program and (plan.instance or plan.slurm) and program.is_whole):
+        return
+    if plan.nodes * plan.workers > 1:
+        yield from _distribution(plan, program)
+        yield from _unaveraged(plan, program)
+    if unread_code(program):
+        return
+    names, texts = _vocabulary(program)
+    code = "\n".join(names | texts)
+    if not job.is_complete or job.deferred:  # an option that is yet to come may name either folder
+        return
+    everything = "\n".join([code, *plan.arguments, *plan.environment.values(), *_settings(job)])
+    may_restart = "requeue" in plan.slurm.options if plan.slurm else plan.sagemaker.get("use_spot_instances")
+    if may_restart and not _CHECKPOINTS.search(everything):
+        cause, otherwise = _ON_SLURM if plan.slurm else _ON_SPOT
+        yield Finding(
+            "warning",
+            f"{plan.script} never checkpoints, so {cause} would start it from the beginning.",
+            f"Save to and resume from $SM_LAUNCH_CHECKPOINT_DIR, as sm_launch.Checkpoints does, or {otherwise}.",
+            "checkpoints",
+        )
+    names_folder = _MODEL_VARIABLE.search(everything) or (not plan.slurm and _MODEL_PATH.search(everything))
+    if not (names_folder and _WRITES.search("\n".join(names))):
+        yield Finding(
+            "warning",
+            f"{plan.script} never saves to the model folder, so the job would end without a model.",
+            f'Save it in os.environ["SM_MODEL_DIR"]{", which on Slurm is not /opt/ml/model" * bool(plan.slurm)}.',
+            "model-saved",
+        )
+
+
+def _distribution(plan: Plan, program: Program) -> Iterator[Finding]:
+    """Several workers that the job asks for, and that the script cannot use as one group."""
+    script, workers = read_processes(program, plan.options), plan.nodes * plan.workers
+    is_alone = not (script.joins or script.spawns or script.reads_rank)
+    if plan.workers > 1 and (script.spawns or script.spreads) and not (plan.launcher == "smtc" and script.has_mp_fn):
+        does = "start workers of its own" if script.spawns else "spread its model over all of them"
+        message = f"{plan.script} is started once a GPU, as the job asks, and each would {does}"
+        message += f" ({script.spawns or script.spreads})."
+        fix = "Change that line, or drop what asks for workers: --procs, --smddp, --zero, deepspeed or fsdp."
+    elif is_alone and (plan.workers > 1 or not script.knows_hosts):
+        message = (
+            f"{plan.script} never sets up distribution, so each of {workers} workers would train alone on all data."
+        )
+        fix = "Call torch.distributed.init_process_group and wrap the model in DistributedDataParallel, or use one "
+        fix += "host and no --procs."
+    elif script.spawns and plan.is_ungrouped and not script.knows_hosts:
+        message = f"{plan.script} starts its own workers and never asks which host it is on, so each of "
+        message += f"{plan.nodes} hosts would train alone on all data."
+        fix = "Take the hosts from SM_HOSTS and SM_CURRENT_HOST, or use one."
+    elif script.spreads and plan.gpus > 1 and not (script.knows_hosts or script.needs_rank):
+        message = f"{plan.script} spreads one model over a host's GPUs ({script.spreads}), and Accelerate, which the "
+        message += "Trainer uses, does not train such a model on several hosts."
+        fix = 'Use one host, or give each worker a whole model with device_map={"": local_rank}.'
+    else:
+        return
+    yield Finding("warning", message, fix, "distribution")
+
+
+def _unaveraged(plan: Plan, program: Program) -> Iterator[Finding]:
+    """With fp16, the Trainer of the compiler's images averages gradients only as it clips them."""
+    if not (plan.launcher == "smtc" and plan.image and plan.image.transformers) or plan.is_ungrouped:
+        return
+    fp16, norm = (str(plan.options.get(key)).lower() for key in ("fp16", "max_grad_norm"))
+    has_trainer = any(last_name(node).endswith("Trainer") for node in program.nodes())
+    if fp16 in TRUE_WORDS and re.fullmatch(r"0+\.?0*|-.*", norm) and has_trainer:
+        message = "with fp16 and max_grad_norm 0, the compiler image's Trainer never averages the workers' gradients, "
+        message += "so each would train a model of its own."
+        yield Finding("error", message, "Give --hp max_grad_norm=1e9, which clips nothing.", "compiler")
+
+
+def _vocabulary(program: Program) -> tuple[set[str], set[str]]:
+    """The names that the program uses, less its own classes, and its strings, less the docstrings."""
+    names, texts, classes, imported, remarks = set(), set(), set(), set(), set()
+    for node in program.nodes():
+        if isinstance(node, ast.Name | ast.Attribute):
+            names.add(last_name(node))
+        elif isinstance(node, ast.keyword):
+            names.add(node.arg or "")
+        elif isinstance(node, ast.alias):
+            imported.add(node.name.rpartition(".")[2])
+        elif isinstance(node, ast.ClassDef) and not node.bases:
+            classes.add(node.name)
+        elif isinstance(node, ast.Expr):
+            remarks.add(node.value)
+        elif (text := text_of(node)) and node not in remarks:
+            texts.add(text)
+    return (names | imported) - {name for name in classes if name.endswith("Trainer")}, texts
+
+
+def _settings(job: Draft) -> Iterator[str]:
+    files = [file for name, file in job.contents.items() if name.endswith(_SETTINGS) and isinstance(file, Path)]
+    for file in files[:_MOST_SETTINGS]:
+        with contextlib.suppress(OSError), open(file, errors="replace") as opened:
+            # Only paths count: a job file or a data set may hold any word.
+            yield from re.findall(r"/opt/ml\S*|\bSM_\w+", opened.read(_MOST_SETTINGS_BYTES))

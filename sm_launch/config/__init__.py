@@ -1,0 +1,1 @@
+"""From flags, job files and presets to one JobSpec."""

@@ -1,0 +1,98 @@
+"""What a job for the built-in trainer gets: its task, model, options and the packages that its container installs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from sm_launch.config.preset_files import PRESET
+from sm_launch.entry_points.hf.options import extra_packages
+from sm_launch.entry_points.hf.releases import requirements, tensorboard_requirements
+from sm_launch.errors import Finding, refusal
+from sm_launch.plan import Plan
+from sm_launch.planning import default_job
+from sm_launch.planning.steps import deepspeed_config
+from sm_launch.spec import JobSpec, make_spec
+
+DEFAULT_TASK = "mlm"
+_GENERATING_TASKS = ("causal-lm", "sft")
+_GENERATING_MODEL = "distilbert/distilgpt2"
+_DATA_WANTED = {
+    "sft": "prompts and completions, or chat messages",
+    "classification": "texts and their labels",
+    "token-classification": "words and their tags",
+}
+
+
+def settle(spec: JobSpec) -> JobSpec:
+    """The trainer's options ``task`` and ``model`` are the job keys of those names, however they were given."""
+    given = {key: value for key, value in spec.hyperparameters.items() if key in ("task", "model")}
+    if spec.script or not given:
+        return spec
+    values, origins = spec.model_dump(exclude_unset=True), dict(spec._origins)
+    for key, value in given.items():
+        del values["hyperparameters"][key]
+        if value is None:
+            continue
+        if getattr(spec, key) not in (None, value):
+            other = f"the hyperparameter {key} is {value}{spec._where(f'hyperparameters.{key}')}"
+            raise refusal(f"the {key} is {getattr(spec, key)}{spec._where(key)}, but {other}.", f"Give only --{key}.")
+        values[key] = value
+        if f"hyperparameters.{key}" in origins:
+            origins[key] = origins[f"hyperparameters.{key}"]
+    return make_spec(values, origins)
+
+
+def options(spec: JobSpec, is_default_job: bool) -> dict[str, Any]:
+    task = spec.task or DEFAULT_TASK
+    model = spec.model or (_GENERATING_MODEL if task in _GENERATING_TASKS else default_job.MODEL)
+    defaults = default_job.OPTIONS if is_default_job else {}
+    if "num_train_epochs" in spec.hyperparameters:
+        defaults = {key: value for key, value in defaults.items() if key != "max_steps"}
+    return {"task": task, "model": model, **defaults, **spec.hyperparameters}
+
+
+def refuse_without_data(plan: Plan) -> None:
+    if plan.task and "train" not in plan.channels:
+        fix = f"Add --data PATH, with {_DATA_WANTED[plan.task]}."
+        raise refusal(f"the task {plan.task} needs data: the sample text serves only mlm and causal-lm.", fix)
+
+
+def missing_checkpoint(plan: Plan, spec: JobSpec) -> list[Finding]:
+    """A preset with a target asks for starting weights by naming that input without a path."""
+    is_asked = "checkpoint" in spec.inputs and spec._origins.get("inputs.checkpoint", "").startswith(PRESET)
+    if not (plan.task and is_asked and extra_packages.has_target(plan.options)):
+        return []
+    if spec.inputs["checkpoint"] or plan.options.get("checkpoint"):
+        return []
+    message = (
+        f"the input checkpoint{spec._where('inputs.checkpoint')} is not given, so training starts from "
+        f"{plan.options['model']}, and its time to the target compares with no run from a phase-1 checkpoint."
+    )
+    fix = "Add --input checkpoint=PATH, or --set inputs.checkpoint=null if that is meant."
+    return [Finding("warning", message, fix, "options")]
+
+
+def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: bool = False) -> Plan:
+    """The plan with what its container has to install to read these files, or with None, any files.
+
+    If the data ``is_read`` whole on this machine, the job has no encoding left to guess.
+    """
+    image = plan.image
+    if not (plan.task and image):
+        return plan
+    from sm_launch.entry_points.data.reader_packages import guessing_packages, packages_for
+
+    python = (3, int(image.python.removeprefix("py3")))
+    if "image_uri" in plan.sagemaker:
+        # The user's own image gets only what the job is known to need.
+        lines = list(packages_for(file_names or [], python))
+    else:
+        lines = [*requirements(image.torch, image.transformers), *packages_for(file_names, python)]
+        lines += tensorboard_requirements(image.torch, image.transformers)
+        if not (is_read or plan.options.get("encoding")):
+            lines += guessing_packages(python)
+    lines += [*extra_packages.requirements(plan.options, image.torch), *deepspeed_config.requirements(plan)]
+    if plan.task == "sft":
+        lines.append("jinja2>=3.1")  # for chat templates
+    return plan.model_copy(update={"requirements": tuple(lines)})

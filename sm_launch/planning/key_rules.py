@@ -1,0 +1,108 @@
+"""What a job's keys may not say together, and what its instance and image cannot do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from sm_launch import names
+from sm_launch.catalog.images import COMPILER_FAMILIES, Image, has_kernels
+from sm_launch.entry_points.shared.instances import INSTANCES, Instance
+from sm_launch.errors import CheckName, Finding, suggestion
+from sm_launch.planning.survey import Survey
+from sm_launch.spec import JobSpec
+
+
+def _error(message: str, fix: str, check: CheckName | None = None) -> Finding:
+    return Finding("error", message, fix, check)
+
+
+def of_keys(spec: JobSpec, backend: str) -> Iterator[Finding]:
+    if spec.script and (spec.task or spec.model):
+        fix = "Drop the script to use the built-in trainer, or pass the script its option with --hp."
+        yield _error(f"a script and {'--task' if spec.task else '--model'} were both given.", fix)
+    if spec.source_dir and not spec.script:
+        yield _error("a source folder was given without a script.", "Name the script in it that trains.")
+    if backend == "sagemaker" and not spec.instance:
+        yield _error("a job on SageMaker needs an instance type.", "Add --instance, such as --instance ml.g5.xlarge.")
+    if backend != "local" and spec.interrupt_after and "interrupt_after" not in spec._origins:
+        yield _error("--interrupt-after is for rehearsals, and this job would be submitted.", "Add --backend local.")
+    if spec.smtc and spec.smddp:
+        yield _error("the Training Compiler does not work with SMDDP.", "Drop --smtc or --smddp.", "compiler")
+    if bool(spec.subnets) != bool(spec.security_group_ids):
+        yield _error("a VPC needs both subnets and security_group_ids.", "Set the other one too.")
+    if spec.spot and spec.keep_alive_period_in_seconds:
+        yield _error("spot instances cannot be kept warm.", "Drop --spot or keep_alive_period_in_seconds.", "spot")
+    if spec.max_wait and not spec.spot:
+        message = f"max_wait applies only to spot jobs{spec._where('max_wait')}."
+        yield _error(message, "Add --spot, or drop it.", "spot")
+    if not spec.script and spec.input_mode == "Pipe":
+        yield _error("the built-in trainer reads files, not pipes.", "Set input_mode to File or FastFile.")
+    if not spec.script and any(spec.data.values()) and not spec.data.get("train"):
+        yield _error("the built-in trainer reads the channel train, which is not given.", "Add --data train=PATH.")
+    if any(set(definition) != {"Name", "Regex"} for definition in spec.metric_definitions):
+        yield _error("a metric definition lacks its Name or its Regex.", "Give each one both.")
+    has_request = spec.instance and backend != "slurm"
+    if spec.name and not (names.is_run_name(spec.name) and (names.is_job_name(spec.name) or not has_request)):
+        yield _error(
+            f"{spec.name!r} cannot be a job's name{spec._where('name')}.",
+            f"SageMaker takes up to 63 letters, digits and inner hyphens, such as {names.tidy(spec.name)}.",
+            "name" if names.is_run_name(spec.name) else None,  # it is also a folder's
+        )
+
+
+def of_times(spec: JobSpec, max_run: int) -> Iterator[Finding]:
+    if spec.spot and spec.max_wait and spec.max_wait < max_run:
+        message = f"max_wait is shorter than max_run ({max_run} s){spec._where('max_wait')}."
+        yield _error(message, "It includes the run: raise it.", "spot")
+
+
+def of_account(spec: JobSpec, survey: Survey) -> Iterator[Finding]:
+    if survey.role and not names.ROLE.fullmatch(survey.role):
+        yield _error(f"{survey.role} is not an IAM role{spec._where('role')}.", names.ROLE_FIX)
+    if survey.region and not names.is_region(survey.region):
+        yield _error(f"{survey.region} is not an AWS region{spec._where('region')}.", "Give one such as us-east-1.")
+
+
+def of_instance(spec: JobSpec, instance: Instance) -> Iterator[Finding]:
+    if spec.smtc and spec.image:
+        yield _error("the Training Compiler runs only in AWS's own images.", "Drop image or --smtc.", "compiler")
+    if instance.name not in INSTANCES:
+        fix = suggestion(instance.name, INSTANCES, "Name a SageMaker training instance, such as ml.g5.xlarge.")
+        yield _error(f"{spec.instance} is not a known instance type{spec._where('instance')}.", fix, "instance")
+        return
+    if spec.procs and instance.gpus and spec.procs > instance.gpus and spec.backend != "local":
+        message = f"{instance.name} has {instance.gpus} GPUs, too few for {spec.procs} workers."
+        yield _error(message, "Lower --procs.", "instance")
+    if spec.smtc and instance.family not in COMPILER_FAMILIES:
+        fix = f"Use one of the families {', '.join(COMPILER_FAMILIES)}, or drop --smtc."
+        yield _error(f"the Training Compiler does not run on {instance.name}.", fix, "compiler")
+    if spec.smddp and not instance.smddp:
+        fix = f"Use {', '.join(name for name, row in INSTANCES.items() if row.smddp)}, or drop --smddp."
+        yield _error(f"SageMaker's data parallel library does not run on {instance.name}.", fix, "smddp")
+    elif spec.smddp and spec.procs not in (None, instance.gpus) and spec.backend != "local":
+        yield _error(f"SMDDP always uses all {instance.gpus} GPUs of an instance.", "Drop --procs.", "smddp")
+
+
+def of_image(spec: JobSpec, survey: Survey, instance: Instance, image: Image) -> Iterator[Finding]:
+    if spec.image:
+        return
+    unsupported = (spec.smtc and instance.family not in COMPILER_FAMILIES) or (spec.smddp and not instance.smddp)
+    if instance.gpu and not unsupported and not has_kernels(image, instance):
+        message = f"the image ({image}) is not built with kernels for the {instance.gpu.name}."
+        yield _error(message, "Leave the version out to get an image that has them.", "kernels")
+    if survey.facts.uses_transformers and not image.transformers and not survey.has_requirements:
+        fix = "List it in a requirements.txt in the source folder."
+        yield Finding("warning", "the script imports transformers, which this PyTorch image lacks.", fix, "imports")
+
+
+def of_age(spec: JobSpec, instance: Instance | None) -> Iterator[Finding]:
+    ended = {}
+    if instance and instance.family in ("p2", "p3", "p3dn"):
+        ended[f"AWS has deprecated {instance.family} instances"] = (
+            "ml.g5 or ml.g6e (ml.p4d.24xlarge for the largest jobs)"
+        )
+    if spec.smtc:
+        ended["the Training Compiler gets no more releases"] = "torch.compile on a current image"
+    if ended:
+        fix = f"Today's alternative: {', and '.join(ended.values())}."
+        yield Finding("warning", "; ".join(ended) + ".", fix, "deprecated")

@@ -1,0 +1,169 @@
+"""``resolve``: each decision about a job, made once, without network or disk."""
+
+from __future__ import annotations
+
+from pathlib import PurePosixPath
+from typing import Any, Literal
+
+from sm_launch import costs, names
+from sm_launch.backends.slurm import sbatch_options
+from sm_launch.catalog import images
+from sm_launch.entry_points.shared.instances import Instance
+from sm_launch.errors import Finding, collecting, refusal
+from sm_launch.plan import TRAINER, Plan, Rehearsal
+from sm_launch.planning import builtin_trainer, default_job, key_rules
+from sm_launch.planning.steps import (
+    deepspeed_config,
+    inputs,
+    lr_scaling,
+    nccl,
+    process_count,
+    throughput_run,
+    trial_seeds,
+    zero_stage,
+)
+from sm_launch.planning.steps.compilation import Compiling, choose_compiling
+from sm_launch.planning.steps.image import choose_image
+from sm_launch.planning.survey import Survey, choose_backend
+from sm_launch.runs import metrics
+from sm_launch.spec import JobSpec
+
+MOST_REHEARSED_WORKERS = 32
+# Job keys that are the SDK's keywords too.
+_SDK_KEYS = """max_wait volume_size input_mode output_path checkpoint_s3_uri subnets security_group_ids
+    volume_kms_key output_kms_key keep_alive_period_in_seconds""".split()
+
+
+def resolve(spec: JobSpec, survey: Survey) -> Plan:
+    """Never refuses. What could not be decided is left out, and the cause is among the plan's ``warnings``."""
+    backend = choose_backend(spec, survey.role)
+    instance = images.instance_named(spec.instance) if spec.instance and backend != "slurm" else None
+    is_default_job = survey.uses_sample and not spec.task
+    nodes = spec.nodes or (default_job.HOSTS if is_default_job and backend == "local" and not instance else 1)
+    task = None if spec.script else spec.task or builtin_trainer.DEFAULT_TASK
+    options = builtin_trainer.options(spec, is_default_job) if task else spec.hyperparameters
+    found = [*survey.findings, *key_rules.of_keys(spec, backend), *key_rules.of_age(spec, instance)]
+    image, rehearsal, compiling, max_run = None, None, Compiling(), spec.max_run
+    if instance:
+        found += [*key_rules.of_instance(spec, instance), *key_rules.of_account(spec, survey)]
+        with collecting(found):
+            image = choose_image(spec, instance, survey.facts)
+            found += key_rules.of_image(spec, survey, instance, image)
+        with collecting(found):
+            max_run = costs.time_limit(spec, instance.name, nodes, survey.price, survey.region)
+    found += key_rules.of_times(spec, max_run)
+    with collecting(found):
+        rehearsal = _rehearsal(spec, survey, nodes) if backend == "local" else None
+    if survey.script or not spec.script:
+        with collecting(found):
+            compiling = choose_compiling(spec, survey.facts, image)
+    plan = Plan(
+        name=spec.name or names.stamped(task or PurePosixPath(survey.script or "").stem, survey.stamp),
+        backend=backend,
+        launcher="smtc" if spec.smtc else "ddp",
+        task=task,
+        source_dir=survey.source_dir,
+        script=survey.script or spec.script or TRAINER,
+        handlers=survey.handlers,
+        options={**options, **compiling.options},
+        declared=survey.facts.declared,
+        environment={**compiling.environment, **_environment(spec, instance)},
+        secrets={name: secret_id for name, secret_id in spec.secrets.items() if secret_id},
+        compile=spec.compile,
+        channels=survey.channels,
+        output_dir=survey.output_dir,
+        timeouts=spec.launcher,
+        instance=instance.name if instance else None,
+        nodes=nodes,
+        procs=spec.procs,
+        image=image,
+        smddp=spec.smddp,
+        role=survey.role,
+        region=survey.region,
+        sagemaker=_sdk_keywords(spec, max_run),
+        price=survey.price,
+        budget=spec.budget,
+        skip_checks=spec.skip_checks,
+        rehearsal=rehearsal,
+        is_kept_local=spec.backend == "local",
+        uses_sample=survey.uses_sample,
+        is_default_job=is_default_job,
+        warnings=(*found, *compiling.warnings),
+    )
+    for step in (
+        sbatch_options,
+        process_count,
+        inputs,
+        lr_scaling,
+        nccl,
+        zero_stage,
+        deepspeed_config,
+        throughput_run,
+        trial_seeds,
+    ):
+        refused: list[Finding] = []
+        with collecting(refused):
+            plan = step.apply(plan, spec, survey)
+        plan = plan.adding(warnings=refused)
+    plan = plan.model_copy(update={"notes": (*_notes(plan), *plan.notes)})
+    return builtin_trainer.with_requirements(plan, None)
+
+
+def _environment(spec: JobSpec, instance: Instance | None) -> dict[str, str]:
+    ours = {"SM_LAUNCH_SPOT": "1"} if spec.spot else {}
+    if spec.smtc and instance:
+        ours["GPU_NUM_DEVICES"] = str(spec.procs or instance.gpus)
+    return {**ours, **{name: value for name, value in spec.environment.items() if value is not None}}
+
+
+def _sdk_keywords(spec: JobSpec, max_run: int) -> dict[str, Any]:
+    keywords = spec.model_dump(mode="json", include=set(_SDK_KEYS), exclude_none=True) | {"max_run": max_run}
+    if spec.spot:
+        keywords.update(use_spot_instances=True, max_wait=spec.max_wait or 2 * max_run)
+    patterns = {} if spec.script else dict(metrics.DEFINITIONS)
+    patterns.update((each["Name"], each["Regex"]) for each in spec.metric_definitions if len(each) == 2)
+    optional = {
+        "image_uri": spec.image,
+        "tags": [{"Key": key, "Value": value} for key, value in spec.tags.items()],
+        "metric_definitions": [{"Name": name, "Regex": regex} for name, regex in patterns.items()],
+    }
+    return {**keywords, **{key: value for key, value in optional.items() if value}}
+
+
+def _rehearsal(spec: JobSpec, survey: Survey, nodes: int) -> Rehearsal:
+    def from_flag(key: Literal["nodes", "procs"]) -> int | None:
+        return None if key in spec._origins else getattr(spec, key)
+
+    hosts, workers = from_flag("nodes") or min(nodes, 1 if survey.xla_is_single else 2), from_flag("procs") or 1
+    if survey.xla_is_single and hosts * workers > 1:
+        raise refusal("this torch-xla lacks AWS's spawners, so it rehearses one process.", "Drop --nodes and --procs.")
+    if hosts * workers > MOST_REHEARSED_WORKERS:
+        raise refusal(
+            f"a rehearsal has at most {MOST_REHEARSED_WORKERS} workers, not {hosts * workers}.",
+            "Put nodes in a job file or give it with --set nodes=N: the rehearsal is then scaled down.",
+        )
+    uses_gpus = from_flag("procs") and len(survey.gpus) >= hosts * workers
+    # A process that spreads its model or starts its own workers gets all of its host's share.
+    needs_all = workers == 1 and (survey.processes.spreads or survey.processes.spawns or survey.processes.may_spread)
+    each = len(survey.gpus) // hosts if needs_all else workers
+    gpus = survey.gpus[: hosts * each] if uses_gpus else ()
+    return Rehearsal(
+        hosts=hosts, workers=workers, python=survey.python, gpus=gpus, interrupt_after=spec.interrupt_after
+    )
+
+
+def _notes(plan: Plan) -> tuple[str, ...]:
+    notes, rehearsal = [], plan.rehearsal
+    kept_back = [key for key in plan.options if key.startswith("sagemaker_")]
+    if kept_back:
+        notes.append(f"{', '.join(kept_back)} will not reach the script: such names are for AWS's toolkit.")
+    if plan.uses_sample:
+        notes.append("No data was given, so this trains on Python's language reference. Add yours with --data.")
+    if rehearsal and (rehearsal.hosts, rehearsal.workers) != (plan.nodes, plan.workers):
+        notes.append(
+            f"The rehearsal is scaled down from {plan.nodes} x {plan.workers} workers to "
+            f"{rehearsal.hosts} x {rehearsal.workers}; the flags --nodes and --procs change that."
+        )
+    if rehearsal and plan.smddp:
+        notes.append("SMDDP exists only in AWS's images, so the rehearsal uses plain DDP.")
+    return tuple(notes)

@@ -1,0 +1,228 @@
+"""Everything that ``resolve`` needs from disk and the environment, read once beforehand."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sm_launch import names
+from sm_launch.analysis.facts import ScriptFacts, has_handlers, read_script
+from sm_launch.analysis.process_model import Processes, read_processes
+from sm_launch.analysis.program import Program, read_program
+from sm_launch.aws import configuration
+from sm_launch.bundle import downloads
+from sm_launch.bundle.selection import holds_data, is_shipped
+from sm_launch.catalog import prices
+from sm_launch.catalog.images import instance_named
+from sm_launch.catalog.model_shapes import shape_for
+from sm_launch.entry_points.manifest import input_channel
+from sm_launch.entry_points.startup.supervised_host import visible_gpus, xla_spawners
+from sm_launch.errors import Finding, collecting, refusal, suggestion
+from sm_launch.plan import MODEL_CHANNEL, Price
+from sm_launch.planning import default_job
+from sm_launch.planning.memory_estimate import ModelShape
+from sm_launch.spec import BackendName, JobSpec, local_path
+
+_FIND_XLA = "import importlib.util as u; print(u.find_spec('torch_xla').submodule_search_locations[0])"
+
+
+@dataclass(frozen=True)
+class Survey:
+    stamp: str
+    python: str = sys.executable
+    source_dir: str | None = None
+    script: str | None = None
+    handlers: str | None = None
+    has_requirements: bool = False
+    facts: ScriptFacts = field(default_factory=ScriptFacts)
+    processes: Processes = field(default_factory=Processes)
+    channels: dict[str, str] = field(default_factory=dict)
+    # The channels that have to be downloaded: each one's whole address, and what to call it.
+    urls: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # Each input's name within its channel, which is empty for a folder.
+    input_names: dict[str, str] = field(default_factory=dict)
+    uses_sample: bool = False
+    output_dir: str | None = None
+    role: str | None = None
+    region: str | None = None
+    gpus: tuple[str, ...] = ()
+    xla_is_single: bool = False
+    program: Program | None = None
+    # Of the built-in trainer's model, where it can be told from here.
+    model_shape: ModelShape | None = None
+    price: Price | None = None
+    # The absolute path of an image that is a file.
+    image_file: str | None = None
+    findings: tuple[Finding, ...] = ()
+
+
+def survey(spec: JobSpec, ask_price: bool | None = False) -> Survey:
+    """Never refuses: what is wrong is in ``findings``. With ``ask_price`` None, AWS is asked for a SageMaker job."""
+    found: list[Finding] = []
+    places = {name: (place, f"data.{name}") for name, place in spec.data.items() if place}
+    uses_sample = not spec.script and not places and spec.task in (None, *default_job.TASKS)
+    if spec.model and not spec.script and is_place(spec.model):
+        places[MODEL_CHANNEL] = spec.model, "model"
+    inputs = {option: place for option, place in spec.inputs.items() if place}
+    places.update((input_channel(option), (place, f"inputs.{option}")) for option, place in inputs.items())
+    channels = {"train": str(default_job.sample_text())} if uses_sample else {}
+    urls = {}
+    for name, (place, key) in places.items():
+        what = f"the input {key[7:]}" if key.startswith("inputs.") else f"the data of the channel {name}"
+        what += spec._where(key)
+        if downloads.is_url(place):
+            channels[name], urls[name] = downloads.shown(place), (place, what)
+            continue
+        channels[name] = place if "://" in place.removeprefix("file://") else str(local_path(place))
+        with collecting(found):
+            _check_place(place, what)
+    root, script, program, python, output_dir, role, region = None, None, None, sys.executable, None, spec.role, None
+    with collecting(found):
+        if spec.script:
+            root, script = _find_script(spec)
+            program = read_program(script, root)
+    with collecting(found):
+        in_image = spec.backend == "slurm" and spec.image
+        python = spec.python or "python3" if in_image else _find_python(spec)
+    with collecting(found):
+        output_dir = _check_output_dir(spec)
+    price = None
+    if spec.instance and spec.backend != "slurm":
+        with collecting(found):
+            role, region = role or configuration.configured_role(), configuration.configured_region()
+        online = choose_backend(spec, role) == "sagemaker" if ask_price is None else ask_price
+        price = prices.find(instance_named(spec.instance).name, spec.region or region, "training", online)
+    return Survey(
+        stamp=names.new_stamp(),
+        python=python,
+        xla_is_single=spec.smtc and spec.backend != "slurm" and _xla_is_single(python),
+        source_dir=str(root) if root else None,
+        script=script.relative_to(root).as_posix() if root and script else None,
+        handlers=_find_handlers(root, script) if root and script else None,
+        has_requirements=bool(root and (root / "requirements.txt").is_file()),
+        facts=read_script(program) if program else ScriptFacts(),
+        processes=read_processes(program, spec.hyperparameters) if program else Processes(),
+        program=program,
+        channels=channels,
+        urls=urls,
+        input_names={option: _file_name(place) for option, place in inputs.items()},
+        uses_sample=uses_sample,
+        output_dir=output_dir,
+        role=role,
+        region=spec.region or region,
+        gpus=tuple(visible_gpus()) if spec.procs else (),
+        model_shape=None if spec.script else shape_for(spec, channels.get(MODEL_CHANNEL)),
+        price=price,
+        image_file=str(local_path(spec.image)) if spec.image and _is_image_file(spec.image) else None,
+        findings=tuple(found),
+    )
+
+
+def choose_backend(spec: JobSpec, role: str | None) -> BackendName:
+    return spec.backend or ("sagemaker" if spec.instance and role else "local")
+
+
+def channel_place(place: str, channel: str) -> str:
+    """An S3 location as it is, or the absolute path of local data that exists."""
+    return _check_place(place, f"the data of the channel {channel}")
+
+
+def _file_name(place: str) -> str:
+    if "://" in place.removeprefix("file://"):
+        return downloads.file_name(place) if downloads.is_url(place) else place[5:].partition("/")[2].rpartition("/")[2]
+    return "" if os.path.isdir(local_path(place)) else local_path(place).name
+
+
+def _check_place(place: str, what: str) -> str:
+    if place.startswith("s3://"):
+        return place
+    if "://" in place.removeprefix("file://"):
+        message = f"{what} is at an address of the kind {place.partition('://')[0]}, which is not read here."
+        raise refusal(message, "Download it, and give its path.")
+    path = local_path(place)
+    if not (os.path.isfile(path) or os.path.isdir(path)):
+        raise refusal(f"{what} is not at {place}.", _nearest(path))
+    if not os.access(path, os.R_OK):
+        raise refusal(f"{what}, {place}, cannot be read.", "Check its permissions.")
+    if not holds_data(path):
+        raise refusal(f"{what}, {place}, is empty.", "Check the path.", "data")
+    return str(path)
+
+
+def is_place(model: str) -> bool:
+    """Anything else is a name on the hub."""
+    return model.startswith(("s3://", "/", ".", "~")) or os.path.exists(model)
+
+
+def _is_image_file(image: str) -> bool:
+    return image.startswith(("/", ".", "~")) or image.endswith((".sqsh", ".squashfs"))
+
+
+def _find_script(spec: JobSpec) -> tuple[Path, Path]:
+    script = local_path(spec.script or "")
+    root = local_path(spec.source_dir) if spec.source_dir else script.parent
+    if spec.source_dir:
+        if not os.path.isdir(root):
+            raise refusal(
+                f"the source folder {spec.source_dir} is not there{spec._where('source_dir')}.", _nearest(root)
+            )
+        if not (os.path.isfile(script) and script.is_relative_to(root)) and os.path.isfile(root / str(spec.script)):
+            script = local_path(str(root / str(spec.script)))
+    if not os.path.isfile(script):
+        state = "is a folder" if os.path.isdir(script) else "is not there"
+        raise refusal(f"the script {spec.script} {state}{spec._where('script')}.", _nearest(script))
+    if script.suffix != ".py":
+        raise refusal(f"the script {spec.script} is not a .py file.", "Name a Python script; a job file goes after -f.")
+    if not script.is_relative_to(root):
+        if not script.parent.resolve().is_relative_to(root.resolve()):
+            raise refusal(
+                f"the script {spec.script} is outside the source folder {root}.", "Give a folder that holds it."
+            )
+        script = root / script.parent.resolve().relative_to(root.resolve()) / script.name
+    return root, script
+
+
+def _find_handlers(root: Path, script: Path) -> str | None:
+    candidates = [path for path in (root / "inference.py", script.with_name("inference.py")) if is_shipped(root, path)]
+    found = (path for path in [*candidates, script] if has_handlers(path, is_script=path == script))
+    return next((path.relative_to(root).as_posix() for path in found), None)
+
+
+def _xla_is_single(python: str) -> bool:
+    """Whether the interpreter has a torch-xla that lacks AWS's spawners, and so can run only one process."""
+    try:
+        folders = subprocess.run([python, "-c", _FIND_XLA], capture_output=True, text=True).stdout.splitlines()
+    except OSError:
+        return False
+    return bool(folders) and not xla_spawners([Path(folder) for folder in folders])
+
+
+def _find_python(spec: JobSpec) -> str:
+    found = shutil.which(os.path.expanduser(spec.python)) if spec.python else sys.executable
+    if not found:
+        raise refusal(f"the interpreter {spec.python} is not there{spec._where('python')}.", "Give a Python's path.")
+    return os.path.abspath(found)
+
+
+def _check_output_dir(spec: JobSpec) -> str | None:
+    if not spec.output_dir:
+        return None
+    if "://" in spec.output_dir:
+        raise refusal(f"output_dir is {spec.output_dir}, not a local folder.", "For a place in S3, set output_path.")
+    path = local_path(spec.output_dir)
+    existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise refusal(f"the model cannot be put in {path}: {existing} is no folder to write in.", "Choose another.")
+    return str(path)
+
+
+def _nearest(path: Path) -> str:
+    try:
+        neighbours = [name for name in os.listdir(path.parent) if name != path.name]
+    except OSError:
+        neighbours = []
+    return suggestion(path.name, neighbours[:5000], "Check the path.")

@@ -1,0 +1,154 @@
+"""A job of the built-in trainer as the memory estimate sees it, and what would make it fit."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sm_launch.entry_points.shared.arguments import FALSE_WORDS, TRUE_WORDS
+from sm_launch.entry_points.shared.instances import A100, INSTANCES, Instance
+from sm_launch.plan import Plan
+from sm_launch.planning.memory_estimate import Estimate, ModelShape, Step, estimate
+
+GIB = 1 << 30
+# The share of a GPU's memory, and of a host's, that is left for what the estimate does not count.
+HEADROOM = 0.15
+Offload = Literal["none", "optimizer", "all"]
+Choice = tuple[int | None, Offload]
+# From the fastest to the most sparing.
+_CHOICES: tuple[Choice, ...] = (
+    (0, "none"), (1, "none"), (2, "none"), (3, "none"), (2, "optimizer"), (3, "optimizer"), (3, "all"),
+)  # fmt: skip
+_OFFLOADS: tuple[Offload, ...] = ("none", "optimizer", "all")
+_DEFAULT_BATCH = 8
+_ADVISED_RANK = 16
+_MOST_ADVISED_NODES = 64
+
+
+class Typed:
+    """Options as they were typed. One that makes no sense counts as absent: another check reports it."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        given = {key.replace("-", "_"): value or "true" for key, value in options.items() if value is not None}
+        self.texts = {key: value for key, value in given.items() if isinstance(value, str)}
+
+    def text(self, name: str) -> str:
+        return self.texts.get(name, "")
+
+    def is_on(self, *names: str) -> bool:
+        return any(self.text(name).lower() in TRUE_WORDS for name in names)
+
+    def number(self, *names: str) -> int:
+        for name in names:
+            try:
+                if 1 <= (number := float(self.text(name))) < 1e9:
+                    return int(number)
+            except ValueError:
+                continue
+        return 0
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: ModelShape
+    # Its tokens, world, stage and offload are set for each estimate.
+    step: Step
+    batch: int
+    length: int
+    hardware: Instance
+    nodes: int
+    workers: int
+
+    def but(self, **changes: Any) -> Workload:
+        of_step = {key: changes.pop(key) for key in list(changes) if hasattr(self.step, key)}
+        return dataclasses.replace(self, step=dataclasses.replace(self.step, **of_step), **changes)
+
+    def need(self, choice: Choice) -> Estimate:
+        sized = self.but(tokens=self.batch * self.length, world=self.nodes * self.workers)
+        return estimate(self.shape, dataclasses.replace(sized.step, stage=choice[0], offload=choice[1]))
+
+    def host_need(self, choice: Choice) -> int:
+        """Each worker first loads the model in fp32. At stage 3 they take turns, while the first keeps its copy."""
+        copies = min(self.workers, 2) if choice[0] == 3 else self.workers
+        loading = 4 * self.shape.parameters(self.step.language_head) * copies
+        return max(loading, self.need(choice).offloaded * self.workers)
+
+    def fits_host(self, choice: Choice) -> bool:
+        memory = self.hardware.host_memory_gb * GIB * (1 - HEADROOM)
+        return not memory or self.host_need(choice) <= memory
+
+    def fits(self, choice: Choice) -> bool:
+        return self.need(choice).likely <= self.hardware.gpu_memory_gb * GIB * (1 - HEADROOM) and self.fits_host(choice)
+
+    def lowest(self, choices: tuple[Choice, ...]) -> Choice | None:
+        return next(filter(self.fits, choices), None)
+
+    def remedies(self, choices: tuple[Choice, ...]) -> list[str]:
+        """Flags to add, each of which is enough alone for one of the choices to fit."""
+        return [flags for kind in self._changes() if (flags := _first_that_fits(kind, choices))]
+
+    def _changes(self) -> Iterator[list[tuple[str, Workload]]]:
+        yield list(self._smaller_steps())
+        if self.shape.edges and not self.step.lora_r:
+            yield [(f"--hp lora_r={_ADVISED_RANK}", self.but(lora_r=_ADVISED_RANK))]
+        counts = range(self.nodes + 1, _MOST_ADVISED_NODES + 1)
+        yield [(f"--nodes {count}", self.but(nodes=count)) for count in counts]
+        current = [each for each in INSTANCES.values() if each.gpu and each.gpu.capability >= A100.capability]
+        current.sort(key=lambda each: (each.gpus * each.gpu_memory_gb, each.host_memory_gb))
+        yield [(f"--instance {each.name}", self.but(hardware=each, workers=each.gpus)) for each in current]
+
+    def _smaller_steps(self) -> Iterator[tuple[str, Workload]]:
+        for checkpointing in dict.fromkeys([self.step.checkpointing, True]):
+            for size in (self.batch, *(1 << power for power in reversed(range((self.batch - 1).bit_length())))):
+                flags = ["--hp gradient_checkpointing=true"] * (checkpointing != self.step.checkpointing)
+                if size < self.batch:
+                    more = f"with {-(-self.batch // size)} times the gradient_accumulation_steps"
+                    flags.append(f"--hp per_device_train_batch_size={size} ({more})")
+                yield " ".join(flags), self.but(batch=size, checkpointing=checkpointing)
+
+
+def _first_that_fits(changes: list[tuple[str, Workload]], choices: tuple[Choice, ...]) -> str:
+    return next((flags for flags, changed in changes if changed.lowest(choices)), "")
+
+
+def choices_with(offload: Offload) -> tuple[Choice, ...]:
+    """Those that offload no more than this."""
+    return tuple(choice for choice in _CHOICES if _OFFLOADS.index(choice[1]) <= _OFFLOADS.index(offload))
+
+
+def as_flags(choice: Choice) -> str:
+    return f"--zero {choice[0]}" + f" --offload {choice[1]}" * (choice[1] != "none")
+
+
+def uses_gpus(plan: Plan) -> bool:
+    return bool(plan.hardware and plan.hardware.gpu) and not Typed(plan.options).is_on("use_cpu", "no_cuda")
+
+
+def workload_of(plan: Plan, shape: ModelShape | None) -> Workload | None:
+    if not (shape and plan.hardware and uses_gpus(plan)):
+        return None
+    options, generates = Typed(plan.options), plan.task in ("causal-lm", "sft")
+    is_stock = plan.launcher == "smtc" or options.text("fast_path").lower() in FALSE_WORDS
+    step = Step(
+        tokens=0,
+        language_head=generates or plan.task == "mlm",
+        whole_logits=generates and is_stock,
+        half_precision=options.is_on("fp16", "bf16") or not {"fp16", "bf16"} & options.texts.keys(),
+        checkpointing=options.is_on("gradient_checkpointing", "activation_checkpointing"),
+        keeps_gradients=plan.nodes * plan.workers > 1 or options.number("gradient_accumulation_steps") > 1,
+        optimizer_bytes=_optimizer_bytes(options.text("optim").lower() or "adamw"),
+        lora_r=options.number("lora_r"),
+        frozen_layers=options.number("freeze_below"),
+    )
+    batch = options.number("per_device_train_batch_size", "per_gpu_train_batch_size") or _DEFAULT_BATCH
+    length = options.number("max_seq_length") or (1024 if generates else 512)
+    return Workload(shape, step, batch, length, plan.hardware, plan.nodes, plan.workers)
+
+
+def _optimizer_bytes(name: str) -> int:
+    """Paged optimizers spill to the host, and the others keep little or are not known."""
+    if not name.startswith(("adamw", "lamb")) or "4bit" in name or "anyprecision" in name:
+        return 0
+    return 2 if "8bit" in name else 8

@@ -1,0 +1,61 @@
+"""How a run stands: the part of its record that changes. Records store these, so a new field needs a default."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from sm_launch.runs.finished_trials import Trial
+
+Status = Literal["InProgress", "Completed", "Failed", "Stopped"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """How a run stands. Its three places are folders for a rehearsal and S3 URIs on SageMaker."""
+
+    name: str
+    backend: str
+    status: Status
+    failure_reason: str | None
+    model_dir: str
+    output_dir: str
+    checkpoint_dir: str
+    metrics: dict[str, Any] = field(default_factory=dict)
+    # In ISO 8601 and UTC.
+    created: str | None = None
+    # What a run in progress is doing.
+    stage: str | None = None
+    # Of a finished run on SageMaker, over all of its jobs. The time is that of each instance.
+    billed_seconds: int | None = None
+    cost_usd: float | None = None
+    spot_savings_percent: float | None = None
+    spot_savings_usd: float | None = None
+    # The time taken, over all of its attempts that have ended. On SageMaker, without the wait for instances.
+    seconds: float | None = None
+    # Those that had finished when the run last ended.
+    trials: list[Trial] = field(default_factory=list)
+
+
+class Bill(BaseModel):
+    """A finished job's seconds on each instance. Spot is billed as fewer seconds at the on-demand price."""
+
+    billed: int = 0
+    trained: int = 0
+    warm_pool: int = 0
+    still_warm: bool = False
+
+
+class Jobs(BaseModel):
+    """What is known of a run's training jobs. Each resume starts a new one."""
+
+    earlier: list[str] = []
+    # Whether SageMaker has been seen to have the latest.
+    confirmed: bool = False
+    bills: dict[str, Bill] = {}
+    # From `resume --budget`, in place of the plan's.
+    budget: float | None = None
+    # When the attempt that is going on began, for a run that SageMaker does not time.
+    since: float | None = None

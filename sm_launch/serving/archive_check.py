@@ -1,0 +1,145 @@
+"""Whether an endpoint could load a model archive, told from its listing and its handlers' syntax tree."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from sm_launch.catalog.images import Framework
+from sm_launch.entry_points.manifest import OURS
+from sm_launch.entry_points.shared import model_files, unpacking
+from sm_launch.errors import JobError, refusal
+from sm_launch.plan import Plan
+
+_HANDLERS = "code/inference.py"
+_STEPS = {"input_fn", "predict_fn", "output_fn"}
+# How the two files begin that sm-launch may put at _HANDLERS.
+_DEFAULTS, _FORWARDER = b'"""The default handlers of an endpoint', b'"""Written by sm-launch'
+_MOST_SOURCE_BYTES = 1 << 20
+_MODELS = ("config.json", "model.pt")
+_REPACK = "Pack the model's files and code/ at its top: tar -czf model.tar.gz -C FOLDER ."
+_ADD_HANDLERS = "Put an inference.py with model_fn beside the training script, and train again."
+
+
+@dataclass(frozen=True)
+class Contents:
+    # SAGEMAKER_PROGRAM
+    program: str
+    # Whose toolkit serves it, and so gives the handlers that it lacks.
+    framework: Framework
+    # A folder in code/ that has to be on the path too: older archives have the checkpoint helper only there.
+    extra_path: str | None
+
+
+@contextlib.contextmanager
+def reading(archive: Path) -> Iterator[None]:
+    try:
+        yield
+    except tarfile.TarError as error:
+        fix = "Remove what the model does not need." if isinstance(error, unpacking.TooLarge) else _REPACK
+        raise refusal(f"{archive} is not an archive that can be served: {error}.", fix) from None
+
+
+def check(archive: Path, plan: Plan) -> Contents:
+    """Raises ``JobError`` for an archive that could not serve."""
+    with open(archive, "rb") as file:
+        start = file.read(2)
+    if start != b"\x1f\x8b":
+        raise refusal(f"{archive} is {'not a gzip-compressed tar archive' if start else 'empty'}.", _REPACK)
+    files, sources, saved = set(), {}, []
+    with reading(archive), unpacking.opened(archive) as tar:
+        for path, member in unpacking.entries(tar):
+            if not member.isdir():
+                files.add(str(path))
+            wanted = str(path) in (_HANDLERS, f"code/{plan.handlers}") and member.size <= _MOST_SOURCE_BYTES
+            if wanted and member.isfile() and (source := tar.extractfile(member)):
+                sources[str(path)] = source.read()
+            elif not member.isdir():
+                saved.append(model_files.in_archive(tar, str(path), member))
+    if not files:
+        raise refusal(f"{archive} is empty.", "Save the model in the folder $SM_MODEL_DIR, and train again.")
+    if fault := model_files.fault(saved, is_finished=True):
+        fix = "`sm-launch status` says how the run ended. Mend that, and resume it or train again."
+        raise refusal(f"{archive} holds no whole model: {fault}.", fix)
+    if _HANDLERS not in files:
+        raise _too_deep(archive, files, _HANDLERS, _REPACK) or refusal(
+            f"{archive} has no handler: {_HANDLERS} is missing.", _ADD_HANDLERS
+        )
+    are_ours = sources.get(_HANDLERS, b"").startswith(_DEFAULTS)
+    if are_ours or not _has_model_fn(archive, files, sources, plan):
+        _check_default_model(archive, files, are_ours)
+    framework = plan.image.framework if plan.image else "huggingface" if "config.json" in files else "pytorch"
+    is_old = f"code/{OURS}/sm_launch/__init__.py" in files and "code/sm_launch/__init__.py" not in files
+    return Contents(
+        program=plan.entry_point if f"code/{plan.entry_point}" in files else "inference.py",
+        # Our handlers need Transformers for such a model, which PyTorch's images lack.
+        framework="huggingface" if are_ours and "config.json" in files else framework,
+        extra_path=OURS if is_old else None,
+    )
+
+
+def _too_deep(archive: Path, files: set[str], wanted: str, fix: str) -> JobError | None:
+    found = [name for name in files if name.endswith(f"/{wanted}") and not name.startswith("code/")]
+    if not found:
+        return None
+    folder = PurePosixPath(min(found, key=lambda name: (name.count("/"), name)).removesuffix(wanted))
+    depth = "one folder" if len(folder.parts) == 1 else f"{len(folder.parts)} folders"
+    return refusal(f"{archive} is nested {depth} too deep: {wanted} is in {folder}/, and not at its top.", fix)
+
+
+def _check_default_model(archive: Path, files: set[str], are_ours: bool) -> None:
+    """Without a ``model_fn`` of the user's, only a Transformers model or a TorchScript one can be loaded."""
+    saved = {name for name in files if not name.startswith("code/")}
+    if not saved:
+        raise refusal(f"{archive} is empty but for code/.", "Save the model in $SM_MODEL_DIR, and train again.")
+    if "model.pt" in saved or (not are_ours and any(name.endswith((".pt", ".pth")) for name in saved)):
+        return
+    if "config.json" in saved:
+        if all(name.endswith((".json", ".txt", ".md", ".jinja")) for name in saved if "/" not in name):
+            fix = "Save the model with save_pretrained($SM_MODEL_DIR), and train again."
+            raise refusal(f"{archive} has a config.json, and no weights beside it.", fix)
+        return
+    for name in _MODELS:
+        if error := _too_deep(archive, saved, name, "Save the model in $SM_MODEL_DIR itself, and train again."):
+            raise error
+    raise refusal(
+        f"{archive} has no handler for its model: there is no model_fn of yours, and neither a Transformers model "
+        "(config.json) nor a TorchScript model.pt.",
+        _ADD_HANDLERS,
+    )
+
+
+def _has_model_fn(archive: Path, files: set[str], sources: dict[str, bytes], plan: Plan) -> bool:
+    """True also where the source does not tell."""
+    name = _HANDLERS
+    if plan.handlers and sources.get(name, b"").startswith(_FORWARDER):
+        name = f"code/{plan.handlers}"
+        if name not in files:
+            raise refusal(f"{archive} has no handler: {name} is missing.", "Train again.")
+    try:
+        tree = ast.parse(sources[name])
+    except SyntaxError as error:
+        message = f"{name} in {archive} has a syntax error on line {error.lineno}: {error.msg}."
+        raise refusal(message, "Mend it, and train again.") from None
+    except (KeyError, ValueError, RecursionError, MemoryError):
+        return True
+    defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    if "transform_fn" in defined and defined & _STEPS:
+        message = f"{name} in {archive} has both transform_fn and {min(defined & _STEPS)}, which endpoints refuse."
+        raise refusal(message, "Keep one of them, and train again.")
+    bound = {_bound(node) for node in ast.walk(tree)}
+    if bound & {"model_fn", "*", "__getattr__", "globals", "setattr", "exec"}:
+        return True
+    if not bound & {"transform_fn", *_STEPS}:
+        raise refusal(f"{archive} has no handler: {name} does not define model_fn.", _ADD_HANDLERS)
+    return False
+
+
+def _bound(node: ast.AST) -> str | None:
+    if isinstance(node, ast.alias):
+        return node.asname or node.name
+    return node.name if isinstance(node, ast.FunctionDef | ast.ClassDef) else getattr(node, "id", None)

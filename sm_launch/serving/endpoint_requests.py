@@ -1,0 +1,146 @@
+"""The requests that make a run's endpoint. Nothing here contacts AWS."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import botocore.session
+
+from sm_launch import names
+from sm_launch.aws import configuration
+from sm_launch.catalog import images
+from sm_launch.errors import refusal, suggestion
+from sm_launch.estimators.image_uris import inference_uri
+from sm_launch.runs.records import Record
+from sm_launch.serving.archive_check import Contents
+from sm_launch.serving.endpoint_record import Deployment, training_of
+
+_CODE = "/opt/ml/model/code"
+# Graviton, Inferentia, Trainium and Gaudi need images of their own.
+_OTHER_CHIPS = re.compile(r"ml\.([cmr]\dg|inf|trn|dl1|p6e-gb)")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The flags of ``deploy``."""
+
+    instance: str | None = None
+    role: str | None = None
+    region: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Proposal:
+    record: Record
+    contents: Contents
+    endpoint: str
+    instance: str
+    image: images.Image
+    role: str
+    region: str
+
+    @property
+    def uploads(self) -> bool:
+        """An endpoint reads its archive from S3 in its own region."""
+        return not (self.record.request and self.region == self.record.plan.region)
+
+    @property
+    def output_path(self) -> str | None:
+        """The job's own place in S3, if the endpoint can use it."""
+        plan = self.record.plan
+        return plan.sagemaker.get("output_path") if plan.region in (None, self.region) else None
+
+    def setting(self, key: str) -> Any:
+        """A part of the job's request, which SageMaker's defaults file may have added to, or else of its plan."""
+        if self.record.request:
+            return {**self.record.request, **self.record.request["OutputDataConfig"]}.get(key)
+        given = self.record.plan.sagemaker
+        vpc = {"Subnets": given.get("subnets"), "SecurityGroupIds": given.get("security_group_ids")}
+        return {
+            "VpcConfig": vpc if all(vpc.values()) else None,
+            "Tags": given.get("tags"),
+            "KmsKeyId": given.get("output_kms_key"),
+            "ResourceConfig": {"VolumeKmsKeyId": given.get("volume_kms_key")},
+        }.get(key)
+
+    def deployment(self, account: str, usd_per_hour: float | None) -> Deployment:
+        run = self.record.run
+        name = names.stamped(names.unstamped(self.endpoint), names.new_stamp())
+        root = self.output_path or f"s3://sagemaker-{self.region}-{account}"
+        model_data = posixpath.join(root, name, "model.tar.gz") if self.uploads else run.model_dir
+        image = inference_uri(self.image, self.region, self.instance)
+        place = account, self.region, self.endpoint, name
+        return Deployment(run.name, *place, self.instance, image, model_data, usd_per_hour, trained=training_of(run))
+
+    def requests(self, deployment: Deployment, role: str) -> dict[str, dict[str, Any]]:
+        environment = {
+            "SAGEMAKER_PROGRAM": self.contents.program,
+            "SAGEMAKER_SUBMIT_DIRECTORY": _CODE,
+            "SAGEMAKER_CONTAINER_LOG_LEVEL": "20",
+            "SAGEMAKER_REGION": self.region,
+            **({"PYTHONPATH": f"{_CODE}/{self.contents.extra_path}"} if self.contents.extra_path else {}),
+        }
+        container = {"Image": deployment.image, "ModelDataUrl": deployment.model_data, "Environment": environment}
+        variant = {"VariantName": "AllTraffic", "ModelName": deployment.name, "InstanceType": self.instance}
+        requests: dict[str, dict[str, Any]] = {
+            "CreateModel": {
+                "ModelName": deployment.name,
+                "ExecutionRoleArn": role,
+                "PrimaryContainer": container,
+                "VpcConfig": self.setting("VpcConfig"),
+                "EnableNetworkIsolation": self.setting("EnableNetworkIsolation"),
+            },
+            "CreateEndpointConfig": {
+                "EndpointConfigName": deployment.name,
+                "ProductionVariants": [{**variant, "InitialInstanceCount": 1}],
+                "KmsKeyId": self.setting("ResourceConfig").get("VolumeKmsKeyId"),
+            },
+            "CreateEndpoint": {"EndpointName": self.endpoint, "EndpointConfigName": deployment.name},
+        }
+        return {
+            operation: {key: value for key, value in {**request, "Tags": self.setting("Tags")}.items() if value}
+            for operation, request in requests.items()
+        }
+
+
+def propose(record: Record, contents: Contents, wishes: Wishes) -> Proposal:
+    plan = record.plan
+    is_known = plan.image and plan.image.framework == contents.framework and not plan.sagemaker.get("image_uri")
+    version = plan.image.transformers or plan.image.torch if plan.image and is_known else None
+    had_gpus = bool((nodes := plan.slurm or plan.hardware) and nodes.gpus)
+    image, instance = images.endpoint_choice(contents.framework, version, had_gpus, bool(plan.task))
+    role = wishes.role or (record.request or {}).get("RoleArn") or plan.role or configuration.configured_role()
+    region = wishes.region or plan.region or configuration.configured_region()
+    endpoint = names.tidy(record.run.name) if wishes.name is None else wishes.name
+    if not role:
+        raise refusal("an endpoint needs an execution role.", "Give --role, or set SAGEMAKER_ROLE.")
+    if not names.ROLE.fullmatch(role):
+        raise refusal(f"{role[:80]!r} is not an execution role.", names.ROLE_FIX)
+    if not region:
+        raise refusal("no AWS region is set.", "Give --region, or set AWS_DEFAULT_REGION.")
+    if not names.is_region(region):
+        raise refusal(f"{region!r} is not the name of a region.", "Give one such as --region us-east-1.")
+    if not names.is_job_name(endpoint):
+        message = f"an endpoint's name has up to 63 letters, digits and inner hyphens, and {endpoint!r} does not."
+        raise refusal(message, f"Use --name {names.tidy(endpoint)}.")
+    proposal = Proposal(record, contents, endpoint, hosting_type(wishes.instance or instance), image, role, region)
+    keys = proposal.setting("KmsKeyId") or proposal.setting("ResourceConfig").get("VolumeKmsKeyId")
+    if plan.region not in (None, region) and (keys or proposal.setting("VpcConfig")):
+        message = f"the job's VPC or KMS key is in {plan.region}, and an endpoint in {region} could not keep it."
+        raise refusal(message, "Drop --region.")
+    return proposal
+
+
+def hosting_type(given: str) -> str:
+    name = images.instance_named(given).name
+    known = botocore.session.Session().get_service_model("sagemaker").shape_for("ProductionVariantInstanceType").enum
+    if name not in known:
+        fix = suggestion(name, known, "Give one such as --instance ml.g4dn.xlarge.")
+        raise refusal(f"{given} is not an instance type for endpoints.", fix)
+    if _OTHER_CHIPS.match(name):
+        raise refusal(f"{name} needs another kind of image.", "Choose a type with an x86 CPU, or an NVIDIA GPU.")
+    return name

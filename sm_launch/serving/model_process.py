@@ -1,0 +1,151 @@
+"""A model archive loaded on this machine as an endpoint would load it, in a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sm_launch.console import Console
+from sm_launch.entry_points.host.output_relay import Relay
+from sm_launch.errors import JobError, refusal
+from sm_launch.serving import handler_worker
+
+# InvokeEndpoint's limit on a request's body, and on an answer's.
+MOST_BYTES = 6 << 20
+_MOST_CAUSE = 2000
+
+
+class Answer(NamedTuple):
+    status: int
+    kind: str
+    body: bytes
+
+
+def failure(status: int, cause: str) -> Answer:
+    return Answer(status, handler_worker.JSON, json.dumps({"error": cause[:_MOST_CAUSE]}).encode())
+
+
+def too_large(what: str) -> str:
+    return f"{what} is larger than SageMaker's limit of {MOST_BYTES:,} bytes (6 MB)."
+
+
+class Model:
+    """It answers one request at a time, and is loaded anew after one that ended its process."""
+
+    def __init__(
+        self,
+        folder: Path,
+        python: str,
+        program: str,
+        framework: str,
+        extra_path: str | None = None,
+        quiet: bool = False,
+    ) -> None:
+        self._folder, self._python, self._quiet = folder, python, quiet
+        self._command = [python, "-B", "-u", handler_worker.__file__, str(folder), program, framework]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("SAGEMAKER_")}
+        paths = [extra_path and str(folder / "code" / extra_path), os.environ.get("PYTHONPATH")]
+        self._environment = {
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            **inherited,
+            "SAGEMAKER_PROGRAM": program,
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        }
+        self._process: Any = None
+        self._relay: Relay | None = None
+        self._lock, self._closed = threading.Lock(), False
+
+    def __enter__(self) -> Model:
+        try:
+            self._load()
+        except BaseException:
+            self._reap()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        with self._lock:
+            self._reap()
+
+    def close(self) -> None:
+        """End the request that is being answered, and take no more."""
+        self._closed = True
+        self._kill()
+
+    def ask(self, body: bytes, headers: dict[str, str]) -> Answer:
+        """``headers`` have lower-case names."""
+        with self._lock:
+            try:
+                if not self._closed and (self._process is None or self._process.poll() is not None):
+                    self._load()
+                if self._closed:
+                    return failure(503, "The server is stopping.")
+                handler_worker.send(self._process.stdin, body, headers=headers)
+                head, answer = handler_worker.receive(self._process.stdout)
+            except JobError as error:
+                return failure(503, error.findings[0].message)
+            except (EOFError, OSError):
+                ending = self._reap()
+                return failure(503, "The server is stopping.") if self._closed else failure(500, f"The model {ending}.")
+        if head["status"] != 200:
+            return failure(head["status"], answer.decode())
+        return failure(500, too_large("The answer")) if len(answer) > MOST_BYTES else Answer(200, head["kind"], answer)
+
+    def _load(self) -> None:
+        self._reap()
+        # In a session of its own, so that Ctrl-C reaches only this process, which ends it.
+        self._process = subprocess.Popen(
+            self._command,
+            cwd=self._folder,
+            env=self._environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL if self._quiet else subprocess.PIPE,
+            start_new_session=True,
+        )
+        if self._process.stderr:
+            # What handlers print may quote a request, whose escape codes must not reach the terminal.
+            console, descriptor = Console(), os.dup(self._process.stderr.fileno())
+            self._relay = Relay(descriptor, "", lambda lines: console.log(lines.decode(errors="replace")))
+            self._process.stderr.close()
+        try:
+            head, _ = handler_worker.receive(self._process.stdout)
+        except EOFError:
+            raise refusal(f"the model does not load: it {self._reap()}.", "Check its model_fn, and memory.") from None
+        if "error" not in head:
+            return
+        self._reap()
+        if head["missing"] in ("torch", "transformers", "numpy"):
+            message = f"serving this model needs {head['missing']}, which {self._python} lacks."
+            raise refusal(message, "Install sm-launch with its extra `local`.")
+        fix = "Ship that module, or list it in requirements.txt" if head["missing"] else "Mend that"
+        raise refusal(f"the model does not load: {head['error'][:_MOST_CAUSE]}.", f"{fix}, and train again.")
+
+    def _kill(self) -> None:
+        if (process := self._process) and process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+
+    def _reap(self) -> str:
+        """Says how the process ended."""
+        if not (process := self._process):
+            return ""
+        if not self._closed:
+            # Its pipes close a moment before its exit status is there.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.5)
+        self._kill()
+        status, self._process = process.wait(), None
+        if self._relay:
+            self._relay.wait(2)
+        for pipe in (process.stdin, process.stdout):
+            with contextlib.suppress(OSError):
+                pipe.close()
+        return f"was killed by signal {-status}" if status < 0 else f"ended its process with status {status}"

@@ -1,0 +1,47 @@
+"""Steps that a real loss scaler leaves out are counted, and never pass in silence when they are many."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from sm_launch.entry_points.hf.loop.trainer import TokenTrainer
+from tests.entry_points.hf.running import SGD
+
+
+@pytest.fixture
+def overflowing(train, monkeypatch):
+    """Train with a scaler, which Accelerate makes only for a GPU, and with infinite gradients at the given steps."""
+    start = TokenTrainer.start
+
+    def run(steps, **options):
+        def with_scaler(trainer, report):
+            trainer.accelerator.scaler, counter = torch.amp.GradScaler("cpu"), itertools.count(1)
+            trainer.model.classifier.bias.register_hook(
+                lambda found: found * (math.inf if next(counter) in steps else 1)
+            )
+            start(trainer, report)
+
+        monkeypatch.setattr(TokenTrainer, "start", with_scaler)
+        return train(task="classification", **{**SGD, "learning_rate": 1e-3, **options})
+
+    return run
+
+
+def test_a_few_are_only_counted(overflowing):
+    run = overflowing({1, 2}, max_steps=20, logging_steps=7)
+    assert run.metrics["skipped_steps"] == 2
+    assert "were skipped" not in run.outputs[0]
+
+
+def test_many_are_told_while_the_job_runs_and_at_its_end(overflowing):
+    run = overflowing(range(3, 23), max_steps=30, logging_steps=10)
+    assert run.metrics["skipped_steps"] == 20
+    assert "warning: 18 of 20 steps were skipped" in run.outputs[0]
+    assert "warning: 20 of 30 steps were skipped" in run.outputs[0]
+
+
+def test_a_job_that_skipped_every_step_fails(overflowing):
+    run = overflowing(range(9), max_steps=3, fails="nothing was learnt: .* at all 3 steps")
+    assert not list(run.model_dir.glob("*.safetensors"))
