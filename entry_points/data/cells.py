@@ -8,14 +8,14 @@ import re
 import unicodedata
 import warnings
 from decimal import Decimal
-from typing import Any, Container
+from typing import Any, Container, Sequence
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.decoding import MAX_LINE
 from sm_launch.entry_points.data.reader_notes import shown
 
 _WHOLE = re.compile(r"(-?\d+)(\.0+)?")
-# As spreadsheets and NumPy write it. A code such as 1E5 stays text.
+# This is how spreadsheets and NumPy write a large number. A code such as 1E5 does not match, and stays text.
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d")
 # Full-width digits, and the minus signs of typography.
 _NUMERALS = {**{0xFF10 + digit: str(digit) for digit in range(10)}, **dict.fromkeys((0x2013, 0x2212, 0xFF0D), "-")}
@@ -25,7 +25,7 @@ _LIST = re.compile(r"""\[(?:\s*(?:['"{]|\]$)|[-\d,\s]+\]$)""")
 _MAX_LITERAL = 1 << 20
 
 
-def as_text(value: Any, where: str, what: str) -> str:
+def as_text(value: object, where: str, what: str) -> str:
     if isinstance(value, str):
         if len(value) > MAX_LINE:
             raise DataError(f"{where} has more than {MAX_LINE:,} characters as its {what}. Split the example.")
@@ -58,20 +58,20 @@ def as_label(text: str) -> str:
     return whole[1] if whole else text
 
 
-def as_list(value: Any, where: str, what: str) -> list[Any]:
+def as_list(value: object, where: str, what: str) -> Sequence[object]:
     """A list, a list as JSON, Python or NumPy prints it, or words between spaces."""
     if isinstance(value, (list, tuple)):
-        return list(value)
+        return value
     text = as_text(value, where, what).strip()
     if not (text.endswith("]") and _LIST.match(text)):
         return text.split()
     try:
         return list(json.loads(text, strict=False))
     except (ValueError, RecursionError):
-        return _literal(text, where, what)
+        return list(_literal(text, where, what))
 
 
-def as_structure(value: Any, where: str, what: str) -> Any:
+def as_structure(value: object, where: str, what: str) -> object:
     """A list or a mapping, also as JSON or Python prints it. None for an empty cell."""
     if isinstance(value, (list, dict)):
         return value
@@ -91,7 +91,7 @@ def without_nulls(value: Any, kept: Container[str] = ()) -> Any:
     return [without_nulls(part, kept) for part in value] if isinstance(value, list) else value
 
 
-def _literal(text: str, where: str, what: str, wanted: str = "a whole list") -> Any:
+def _literal(text: str, where: str, what: str, wanted: str = "a whole list") -> list[object] | dict[str, object]:
     problem = DataError(f"{where} has {shown(text)} as its {what}, which is not {wanted}. Write it as JSON.")
     if len(text) > _MAX_LITERAL:
         raise problem

@@ -9,7 +9,7 @@ import json
 import re
 from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from sm_launch.entry_points.data import DataError
 
@@ -46,7 +46,7 @@ def decode(content: bytes) -> tuple[str, Charset]:
     return content.decode(charset.name, "replace").lstrip("\ufeff"), charset
 
 
-def charset_of(raw: IO[bytes], named: str | None = None) -> Charset:
+def charset_of(raw: io.BufferedIOBase, named: str | None = None) -> Charset:
     """``named`` is the user's word for text that is not UTF-8."""
     sample, is_ascii = _past_utf_8(raw)
     if named and (sample or is_ascii):
@@ -86,7 +86,7 @@ def _detect(sample: bytes) -> str | None:
     return best["encoding"]
 
 
-def _past_utf_8(raw: IO[bytes]) -> tuple[bytes, bool]:
+def _past_utf_8(raw: io.BufferedIOBase) -> tuple[bytes, bool]:
     """The bytes from where the text stops being UTF-8, however late, and whether all before them is ASCII."""
     decoder, is_ascii = codecs.getincrementaldecoder("utf-8")(), True
     try:

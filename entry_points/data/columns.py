@@ -1,16 +1,20 @@
-"""Decide which of a file's columns a task reads."""
+"""Find a table's header, and decide which of its columns a task reads."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import asdict, dataclass
-from typing import Any, Iterator, Sequence, Tuple
+from typing import Container, Iterator, NamedTuple, Sequence, Tuple
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.reader_notes import Notes, listed, shown
+from sm_launch.entry_points.shared.tasks import Task
 
 # What each form's reader yields: a row's place, and its values in the columns that were picked.
-Rows = Iterator[Tuple[str, Sequence[Any]]]
+Rows = Iterator[Tuple[str, Sequence[object]]]
+SEARCHED_ROWS = 50
+TITLE = "Skipped {n} title row{s} above the header"
+REPEATED = "Skipped {n} repeated header row{s}"
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Columns:
     label_column: str | None = None
     prompt_column: str | None = None
     completion_column: str | None = None
-    # Of files that are not UTF-8.
+    # The encoding of the files that are not UTF-8.
     encoding: str | None = None
     # What the label -1 means: one of labels.MINUS_ONE.
     minus_one: str | None = None
@@ -57,13 +61,6 @@ _USUAL = {
 CHAT_ROLES = ("system", "history", "tools", "template_options")
 # What one row may have and the next may lack.
 OPTIONAL_ROLES = ("input", *CHAT_ROLES)
-_ROLES = {
-    "mlm": ("corpus",),
-    "causal-lm": ("corpus",),
-    "classification": ("text", "label"),
-    "token-classification": ("tokens", "tags"),
-    "sft": ("messages", "prompt", "completion", "input"),
-}
 _OPTIONS = {
     "label": "label_column",
     "tags": "label_column",
@@ -91,20 +88,16 @@ def plain(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip().strip("\ufeff\u200b").casefold())
 
 
-def is_usual(role: str, name: str) -> bool:
-    return bool(_usual(role, [name]))
-
-
 class Picker:
     """Picks one file's columns. Afterwards ``roles`` says what each picked column is."""
 
-    def __init__(self, task: str, columns: Columns, notes: Notes, channel: str = "train") -> None:
+    def __init__(self, task: Task, columns: Columns, notes: Notes, channel: str) -> None:
         self.task = task
         self.channel = channel
         self.columns = columns
         self.roles: tuple[str, ...] = ()
-        self._notes = notes
-        self._known = {name for role in _ROLES[task] for group in _USUAL[role] for name in group}
+        self.notes = notes
+        self._known = {name for role in task.reads.roles for group in _USUAL[role] for name in group}
         self._known.update(plain(name) for key, name in asdict(columns).items() if name and key.endswith("_column"))
 
     def knows(self, name: object) -> bool:
@@ -112,31 +105,33 @@ class Picker:
 
     def pick(self, where: str, names: Sequence[str]) -> list[int]:
         """The positions of the columns to read, in the order of ``roles``."""
-        if self.task == "sft":
-            picked = self._for_sft(where, names)
+        if self.task.reads_chats:
+            picked = self._for_instructions(where, names)
             picked.update(self._beside(where, names, picked))
         else:
-            picked = self._each(where, names, _ROLES[self.task])
+            picked = self._each(where, names, self.task.reads.roles)
         self.roles = tuple(picked)
         taken = " and ".join(f"{shown(names[at].strip())} as the {_noun(role)}" for role, at in picked.items())
         rest = [name.strip() for at, name in enumerate(names) if at not in picked.values() and name.strip()]
-        self._notes.say(f"Took the column {taken}{f', and did not use {listed(rest, 8)}' if rest else ''}.")
+        self.notes.say(f"Took the column {taken}{f', and did not use {listed(rest, 8)}' if rest else ''}.")
         if "prompt" in picked and any(role in picked for role in CHAT_ROLES):
-            self._notes.say("Those columns make each row a chat, so ask the trained model with messages.")
+            self.notes.say("Those columns make each row a chat, so ask the trained model with messages.")
         return list(picked.values())
 
-    def _for_sft(self, where: str, names: Sequence[str]) -> dict[str, int]:
+    def _for_instructions(self, where: str, names: Sequence[str]) -> dict[str, int]:
         pair_named = self._named("prompt") or self._named("completion")
         if self._named("messages") and not pair_named:
             return self._each(where, names, ("messages",))
         if not pair_named:
-            chat, prompt, completion = (_usual(role, names) for role in ("messages", "prompt", "completion"))
+            chat, prompt, completion = (usual(role, names) for role in ("messages", "prompt", "completion"))
             if chat and not (prompt and completion):
                 return self._each(where, names, ("messages",))
             if chat or not (prompt or completion):
-                cause = "both a conversation and a prompt" if chat else "no column with a usual name for sft"
+                cause = (
+                    "both a conversation and a prompt" if chat else f"no column with a usual name for {self.task.name}"
+                )
                 fix = "Set --hp prompt_column=NAME --hp completion_column=NAME, or --hp text_column=NAME for chat."
-                raise _doubt(where, cause, names, fix)
+                raise _refusal(where, cause, names, fix)
         return self._each(where, names, ("prompt", "completion"))
 
     def _beside(self, where: str, names: Sequence[str], picked: dict[str, int]) -> dict[str, int]:
@@ -149,21 +144,18 @@ class Picker:
             roles = list(CHAT_ROLES)
         beside = {}
         for role in roles:
-            found = _usual(role, names, set(picked.values()))
-            if len(found) > 1:
-                cause = f"several columns that could be the {_noun(role)} ({listed(names[at] for at in found)})"
-                raise _doubt(where, cause, names, "Join them in one column, or rename those that are not meant.")
-            if found:
-                beside[role] = found[0]
+            fix = "Join them in one column, or rename those that are not meant."
+            if (found := _only_usual(where, names, role, picked.values(), fix)) is not None:
+                beside[role] = found
         return beside
 
     def _each(self, where: str, names: Sequence[str], roles: Sequence[str]) -> dict[str, int]:
         picked = {role: self._find(where, names, role) for role in roles if self._named(role)}
         if len(set(picked.values())) < len(picked):
-            raise _doubt(where, "one column named by two options", names, "Give each option its own column.")
+            raise _refusal(where, "one column named by two options", names, "Give each option its own column.")
         for role in roles:
             if role not in picked:
-                picked[role] = self._guess(where, names, role, set(picked.values()))
+                picked[role] = self._guess(where, names, role, picked.values())
         return {role: picked[role] for role in roles}
 
     def _named(self, role: str) -> str | None:
@@ -174,28 +166,36 @@ class Picker:
         found = [at for at, name in enumerate(names) if name == wanted]
         found = found or [at for at, name in enumerate(names) if plain(name) == plain(wanted)]
         if len(found) > 1:
-            raise _doubt(where, f"several columns named {shown(wanted)}", names, "Give each its own name.")
+            raise _refusal(where, f"several columns named {shown(wanted)}", names, "Give each its own name.")
         if not found:
-            raise _doubt(where, f"no column {shown(wanted)}", names, f"Set --hp {_option(role)}=NAME to one of them.")
+            raise _refusal(where, f"no column {shown(wanted)}", names, f"Set --hp {_option(role)}=NAME to one of them.")
         return found[0]
 
-    def _guess(self, where: str, names: Sequence[str], role: str, taken: set[int]) -> int:
+    def _guess(self, where: str, names: Sequence[str], role: str, taken: Container[int]) -> int:
         fix = f"Set --hp {_option(role)}=NAME"
         if role == "text" and any(pair <= set(map(plain, names)) for pair in _PAIRS):
-            raise _doubt(where, "pairs of texts, and one text is read", names, f"{fix}, or join the two in one column.")
-        found = _usual(role, names, taken)
-        if not found:
+            raise _refusal(
+                where, "pairs of texts, and one text is read", names, f"{fix}, or join the two in one column."
+            )
+        found = _only_usual(where, names, role, taken, f"{fix}.")
+        if found is None:
             cause = f"no column with a usual name for the {_noun(role)}"
-            raise _doubt(where, cause, names, f"{fix}, or add a header row if the file has none.")
-        if len(found) > 1:
-            cause = f"several columns that could be the {_noun(role)} ({listed(names[at] for at in found)})"
-            raise _doubt(where, cause, names, f"{fix}.")
-        return found[0]
+            raise _refusal(where, cause, names, f"{fix}, or add a header row if the file has none.")
+        return found
 
 
-def _usual(role: str, names: Sequence[str], taken: set[int] | None = None) -> list[int]:
+def _only_usual(where: str, names: Sequence[str], role: str, taken: Container[int], fix: str) -> int | None:
+    found = usual(role, names, taken)
+    if len(found) > 1:
+        cause = f"several columns that could be the {_noun(role)} ({listed(names[at] for at in found)})"
+        raise _refusal(where, cause, names, fix)
+    return found[0] if found else None
+
+
+def usual(role: str, names: Sequence[str], taken: Container[int] = ()) -> list[int]:
+    """The positions of the columns that have a usual name for the role."""
     for group in _USUAL[role]:
-        found = [at for at, name in enumerate(names) if plain(name) in group and at not in (taken or ())]
+        found = [at for at, name in enumerate(names) if plain(name) in group and at not in taken]
         if found:
             return found
     return []
@@ -209,5 +209,34 @@ def _noun(role: str) -> str:
     return _NOUNS.get(role, role)
 
 
-def _doubt(where: str, cause: str, names: Sequence[str], fix: str) -> DataError:
+def _refusal(where: str, cause: str, names: Sequence[str], fix: str) -> DataError:
     return DataError(f"{where} has {cause}. Its columns are {listed(names, 40)}. {fix}")
+
+
+class Header(NamedTuple):
+    # How many of its cells are usual names of columns.
+    known: int
+    width: int
+    at: int
+
+
+def filled(row: Sequence[object]) -> int:
+    return sum(cell is not None and bool(str(cell).strip()) for cell in row)
+
+
+def find_header(rows: Sequence[Sequence[object]], picker: Picker) -> Header | None:
+    """The first row with the most usual names or, with none, the first that is more than a title. None if empty."""
+    widths = [filled(row) for row in rows]
+    best = None
+    for at, row in enumerate(rows):
+        known = sum(map(picker.knows, row))
+        # One usual name under a row that is as wide is a value, such as the label "question".
+        if known == 1 and at and 1 < widths[at] <= widths[at - 1]:
+            continue
+        if known and (best is None or known > best.known or (known == best.known and best.width == 1 < widths[at])):
+            best = Header(known, widths[at], at)
+    if best or not any(widths):
+        return best
+    wide = sum(width > 1 for width in widths) >= sum(width == 1 for width in widths)
+    at = next(at for at, width in enumerate(widths) if width > wide)
+    return Header(0, widths[at], at)

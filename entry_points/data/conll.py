@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.columns import Picker, Rows, plain
 from sm_launch.entry_points.data.decoding import DataFile, lines
-from sm_launch.entry_points.data.reader_notes import Notes, listed, shown
+from sm_launch.entry_points.data.reader_notes import listed, shown
 
 MAX_WORDS = 100_000
 _TAG = re.compile(r"[BIESLU]-\S+|[^a-z]+")
@@ -21,12 +21,12 @@ class _Layout(NamedTuple):
     header: int  # the number of the line that names the columns, or 0
 
 
-def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
+def rows(file: DataFile, picker: Picker) -> Rows:
     layout = _layout(file, picker)
     if layout is None:
         return
     picker.roles = ("tokens", "tags")
-    notes.say(f"Took CoNLL column {layout.word + 1} as the tokens and column {layout.tag + 1} as the tags.")
+    picker.notes.say(f"Took CoNLL column {layout.word + 1} as the tokens and column {layout.tag + 1} as the tags.")
     words: list[str] = []
     tags: list[str] = []
     start = 0
@@ -39,7 +39,7 @@ def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
         elif number == layout.header:
             continue
         elif not words and _is_comment(line, cells, layout):
-            notes.count("Skipped {n} comment line{s}", f"{file}, line {number}")
+            picker.notes.count("Skipped {n} comment line{s}", f"{file}, line {number}")
         elif len(cells) != layout.width or not cells[layout.tag]:
             raise DataError(
                 f"{file}, line {number} does not have the {layout.width} columns of the file's first word: "

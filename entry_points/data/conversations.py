@@ -7,27 +7,36 @@ import re
 from typing import Any, Dict, Mapping, NamedTuple, Sequence
 
 from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.cells import as_list, as_structure, as_text
+from sm_launch.entry_points.data.cells import as_list, as_structure, as_text, without_nulls
 from sm_launch.entry_points.data.reader_notes import listed, shown
-from sm_launch.entry_points.data.tools import as_calls, as_tools
-from sm_launch.entry_points.default_handlers.chat_prompt import CALLING_ROLES, KEYS, ROLES, is_json_result
+from sm_launch.entry_points.default_handlers.chat_prompt import (
+    ARGUMENT_KEYS,
+    CALLING_ROLES,
+    KEYS,
+    ROLES,
+    is_json_result,
+)
 
+# A template may read any key, so a message, a tool and a call stay the mappings that the file holds.
 Message = Dict[str, Any]
+Tool = Dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _BODIES = ("content", "tool_calls", "function_call", *REASONING_KEYS)
 # Other trainers' spellings of OpenAI's weight.
 _WEIGHTS = ("weight", "loss", "train", "training")
+# In a JSON schema, only these keys give null a meaning.
+_NULLABLE = ("default", "const")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
 
 
 class Chat(NamedTuple):
     messages: tuple[Message, ...]
-    tools: tuple[dict[str, Any], ...]
-    template_options: dict[str, Any]
+    tools: tuple[Tool, ...]
+    template_options: dict[str, object]
 
 
-def holds_messages(value: Any) -> bool:
+def holds_messages(value: object) -> bool:
     """Whether a prompt or a completion is a list of messages, which a CSV file holds as text."""
     if not isinstance(value, str):
         return isinstance(value, list)
@@ -36,9 +45,9 @@ def holds_messages(value: Any) -> bool:
     )
 
 
-def as_chat(row: Mapping[str, Any], where: str) -> Chat | None:
+def as_chat(row: Mapping[str, object], where: str) -> Chat | None:
     """``row`` has the values by their columns' roles. None if a question or an answer is empty."""
-    tools = as_tools(row.get("tools"), where)
+    tools = _tools(row.get("tools"), where)
     if "messages" in row:
         messages = _messages(row["messages"], where, tools)
     else:
@@ -92,7 +101,7 @@ def _with_system(messages: list[Message], system: str, where: str) -> list[Messa
     return messages
 
 
-def _history(value: Any, where: str, tools: Sequence[dict[str, Any]]) -> list[Message]:
+def _history(value: object, where: str, tools: Sequence[Tool]) -> list[Message]:
     """Alpaca's earlier turns, which are pairs of a question and its answer."""
     turns = as_structure(value, where, "history") or []
     if not isinstance(turns, list):
@@ -108,25 +117,25 @@ def _history(value: Any, where: str, tools: Sequence[dict[str, Any]]) -> list[Me
     return messages
 
 
-def _template_options(value: Any, where: str) -> dict[str, Any]:
+def _template_options(value: object, where: str) -> dict[str, object]:
     options = as_structure(value, where, "chat_template_kwargs") or {}
     if not isinstance(options, dict):
         raise DataError(f"{where} has {shown(value)} as its chat_template_kwargs. Write them as a JSON object.")
     return {key: option for key, option in options.items() if option is not None}
 
 
-def _turns(value: Any, role: str, where: str, tools: Sequence[dict[str, Any]]) -> list[Message]:
+def _turns(value: object, role: str, where: str, tools: Sequence[Tool]) -> list[Message]:
     """The messages of a prompt or a completion. Plain text is one message, of ``role``."""
     if holds_messages(value):
         return _messages(value, where, tools)
     return [{"role": role, "content": as_text(value, where, "prompt" if role == "user" else "completion")}]
 
 
-def _messages(value: Any, where: str, tools: Sequence[dict[str, Any]]) -> list[Message]:
+def _messages(value: object, where: str, tools: Sequence[Tool]) -> list[Message]:
     return [_message(item, where, tools) for item in as_list(value, where, "messages")]
 
 
-def _message(item: Any, where: str, tools: Sequence[dict[str, Any]]) -> Message:
+def _message(item: object, where: str, tools: Sequence[Tool]) -> Message:
     if isinstance(item, str) and item.startswith("{") and item.endswith("}"):
         item = as_structure(item, where, "message")
     pairs = item.items() if isinstance(item, dict) else ()
@@ -149,9 +158,9 @@ def _message(item: Any, where: str, tools: Sequence[dict[str, Any]]) -> Message:
         content = json.dumps(content, ensure_ascii=False, default=str)
     message.update(role=ROLES[role], content=_content(content, where))
     listed_calls, lone_call = message.pop("tool_calls", None), message.pop("function_call", None)
-    calls = as_calls(listed_calls, where, tools) or as_calls(lone_call, where, tools)
+    calls = _items(listed_calls, where, "tool calls") or _items(lone_call, where, "tool calls")
     if calls:
-        message["tool_calls"] = calls
+        message["tool_calls"] = [_call(call, where, tools) for call in calls]
     for key in _WEIGHTS:
         if message.get(key, 1) not in (0, 1):
             raise DataError(f"{where} has a message whose {key} is {shown(message[key])}. Use 1 to learn it, or 0.")
@@ -161,7 +170,7 @@ def _message(item: Any, where: str, tools: Sequence[dict[str, Any]]) -> Message:
     return message
 
 
-def _content(value: Any, where: str) -> str:
+def _content(value: object, where: str) -> str:
     if not isinstance(value, list):
         return as_text(value, where, "message")
     for part in value:
@@ -171,3 +180,58 @@ def _content(value: Any, where: str) -> str:
                 "Remove images and sound, and give calls as tool_calls and reasoning as reasoning_content."
             )
     return as_text("".join(part["text"] for part in value), where, "message")
+
+
+def _tools(value: object, where: str) -> tuple[Tool, ...]:
+    tools = []
+    for item in _items(value, where, "tools"):
+        tool = without_nulls(item, _NULLABLE)
+        if "function" not in tool and "name" in tool and tool.get("type", "function") == "function":
+            tool = {"type": "function", "function": {key: part for key, part in tool.items() if key != "type"}}
+        function = tool.get("function")
+        if isinstance(function, dict) and isinstance(function.get("parameters"), str):
+            function["parameters"] = as_structure(function["parameters"], where, "tool's parameters") or {}
+        tools.append(tool)
+    return tuple(tools)
+
+
+def _call(item: dict[str, Any], where: str, tools: Sequence[Tool]) -> dict[str, object]:
+    call = {key: part for key, part in item.items() if part is not None}
+    if "function" not in call:
+        around: dict[str, object] = {key: call.pop(key) for key in ("id", "type") if key in call}
+        call = {**around, "function": call}
+    function = call["function"]
+    if not isinstance(function, dict) or not function.get("name"):
+        raise DataError(
+            f'{where} has the tool call {shown(item)}, which names no function. Write it as {{"name": ..., '
+            '"arguments": {...}}.'
+        )
+    given = next((function[key] for key in ARGUMENT_KEYS if function.get(key) is not None), None)
+    arguments = as_structure(given, where, "tool call's arguments") or {}
+    if not isinstance(arguments, dict):
+        raise DataError(f"{where} has {shown(given)} as a tool call's arguments. Write them as a JSON object.")
+    # A file that was once a table gives each call, as null, every argument that any call has.
+    declared = _declared(function["name"], tools)
+    if declared is not None:
+        arguments = {key: part for key, part in arguments.items() if part is not None or key in declared}
+    return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _declared(name: str, tools: Sequence[Tool]) -> dict[str, object] | None:
+    """The arguments that a function takes, if a tool describes them."""
+    for tool in tools:
+        try:
+            if tool["function"]["name"] == name:
+                return dict(tool["function"]["parameters"]["properties"])
+        except (KeyError, TypeError, ValueError):
+            continue
+    return None
+
+
+def _items(value: object, where: str, what: str) -> list[dict[str, Any]]:
+    found = as_structure(value, where, what) or []
+    items = [as_structure(item, where, what) for item in (found if isinstance(found, list) else [found])]
+    mappings = [item for item in items if isinstance(item, dict)]
+    if len(mappings) < len(items):
+        raise DataError(f"{where} has {shown(value)} as its {what}. Write them as a JSON list of objects.")
+    return mappings

@@ -11,11 +11,11 @@ from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, Generator, Iterator
+from typing import IO, Generator, Iterator
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.charsets import Charset, charset_of
-from sm_launch.entry_points.data.reader_packages import one_line
+from sm_launch.entry_points.data.reader_notes import one_line
 
 MAX_LINE = 16 << 20
 MAX_UNPACKED = 4 << 30
@@ -77,10 +77,9 @@ def _read(file: DataFile, size: int, whole: bool) -> Generator[str, None, None]:
             file.charset = file.charset or charset_of(raw, file.encoding)
             raw.seek(0)
             text = io.TextIOWrapper(raw, file.charset.name, "surrogateescape")
-            unusual = _UNUSUAL.search
             for line in iter(partial(text.readline, size), ""):
                 ended = len(line) < size or line[-1] == "\n"
-                if unusual(line):
+                if _UNUSUAL.search(line):
                     line = _mend(line, f"{file}, line {number}", file.charset.name)
                 if whole and not ended:
                     raise DataError(
@@ -100,7 +99,7 @@ def _read(file: DataFile, size: int, whole: bool) -> Generator[str, None, None]:
         ) from error
 
 
-def _open_bytes(file: Path) -> IO[Any]:
+def _open_bytes(file: Path) -> io.BufferedReader | gzip.GzipFile:
     if file.exists() and not file.is_file():
         raise DataError(f"{file} is a pipe or a device, and the data is read more than once. Save it to a file.")
     with file.open("rb") as raw:
@@ -110,8 +109,7 @@ def _open_bytes(file: Path) -> IO[Any]:
     most = MAX_RATIO << 16
     if len(zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(start, most)) == most:
         raise DataError(f"{file} unpacks to over {MAX_RATIO} times its size, as real data does not. Check the file.")
-    opener: Any = gzip.open
-    return opener(file, "rb")
+    return gzip.open(file, "rb")
 
 
 def _mend(line: str, where: str, encoding: str) -> str:

@@ -8,11 +8,10 @@ from itertools import islice
 from typing import Any, Iterable, Iterator
 
 from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.columns import Picker, Rows
+from sm_launch.entry_points.data.columns import REPEATED, SEARCHED_ROWS, TITLE, Picker, Rows, filled, find_header
 from sm_launch.entry_points.data.decoding import MAX_LINE, DataFile, head, lines
 from sm_launch.entry_points.data.discovery import suffix_of
-from sm_launch.entry_points.data.header import REPEATED, SEARCHED_ROWS, TITLE, filled, find_header
-from sm_launch.entry_points.data.reader_notes import Notes
+from sm_launch.entry_points.shared.wording import plural
 
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
@@ -20,9 +19,9 @@ _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 _NO_DELIMITER = "\x1e"
 
 
-def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
+def rows(file: DataFile, picker: Picker) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    layout = _layout(file, picker, notes)
+    layout = _layout(file, picker)
     if layout is None:
         return
     skipped, dialect = layout
@@ -42,12 +41,12 @@ def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
                 raise _misshapen(where, len(cells), width, dialect["delimiter"])
         first = False
         if cells == names and width > 1:
-            notes.count(REPEATED, where)
+            picker.notes.count(REPEATED, where)
         else:
             yield where, [cells[at] for at in picked]
 
 
-def _layout(file: DataFile, picker: Picker, notes: Notes) -> tuple[int, dict[str, Any]] | None:
+def _layout(file: DataFile, picker: Picker) -> tuple[int, dict[str, Any]] | None:
     """The count of lines above the header, and the arguments for ``csv.reader``."""
     start = head(file, SEARCHED_ROWS)
     delimiters = ",;\t|" if suffix_of(file.name) == ".csv" else "\t,;|"
@@ -63,14 +62,14 @@ def _layout(file: DataFile, picker: Picker, notes: Notes) -> tuple[int, dict[str
     header, delimiter = max(found, key=lambda pair: (pair[0].known, pair[0].width))
     for number, line in enumerate(start[: header.at], 1):
         if filled(_split(line, delimiter)):
-            notes.count(TITLE, f"{file}, line {number}")
+            picker.notes.count(TITLE, f"{file}, line {number}")
     names = _split(start[header.at], delimiter)
     dialect: dict[str, Any] = {"delimiter": delimiter if len(names) > 1 else _NO_DELIMITER}
     # A prompt's or a completion's leading space is part of it.
-    dialect["skipinitialspace"] = picker.task != "sft" and len(names) > 1 and f"{delimiter} " in start[header.at]
+    dialect["skipinitialspace"] = not picker.task.reads_chats and len(names) > 1 and f"{delimiter} " in start[header.at]
     if delimiter == "\t" and _quotes_are_text(islice(lines(file), header.at, None), len(names)):
         dialect["quoting"] = csv.QUOTE_NONE
-        notes.count("Read quotes as part of the text in {n} tab-separated file{s}", str(file))
+        picker.notes.count("Read quotes as part of the text in {n} tab-separated file{s}", str(file))
     return header.at, dialect
 
 
@@ -120,4 +119,4 @@ def _misshapen(where: str, count: int, width: int, delimiter: str) -> DataError:
     fix = "Add what is missing, and put a cell that spans lines in quotes."
     if count > width:
         fix = f"Put a cell that holds {delimiter!r} in quotes."
-    return DataError(f"{where} has {count} cell{'s' * (count != 1)} where the header has {width}. {fix}")
+    return DataError(f"{where} has {plural(count, 'cell')} where the header has {width}. {fix}")

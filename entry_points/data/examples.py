@@ -5,19 +5,18 @@ from __future__ import annotations
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import Callable, Collection, Iterator, Mapping, NamedTuple
 
-from sm_launch.entry_points.data import TASKS, DataError, conll, delimited, excel, json_records, parquet
+from sm_launch.entry_points.data import DataError, conll, delimited, excel, json_records, parquet
 from sm_launch.entry_points.data.cells import as_label, as_list, as_text
 from sm_launch.entry_points.data.charsets import check_name
 from sm_launch.entry_points.data.columns import CHAT_ROLES, Columns, Picker, Rows, plain
-from sm_launch.entry_points.data.conversations import as_chat, holds_messages
+from sm_launch.entry_points.data.conversations import Message, Tool, as_chat, holds_messages
 from sm_launch.entry_points.data.decoding import DataFile, head, lines
 from sm_launch.entry_points.data.discovery import data_files, form_of, suffix_of
 from sm_launch.entry_points.data.labels import is_unlabelled
 from sm_launch.entry_points.data.reader_notes import Notes, shown
-
-__all__ = ["Columns", "Example", "Reader"]
+from sm_launch.entry_points.shared.tasks import INSTRUCTIONS, LABELLED_TEXTS, PROSE, TAGGED_WORDS, TASKS
 
 MAX_LABELS = 100_000
 _IF_MISREAD = "If that is not what the file says, set --hp encoding=NAME."
@@ -39,13 +38,13 @@ class Example(NamedTuple):
     text: str = ""
     label: str = ""
     completion: str = ""
-    messages: tuple[dict[str, Any], ...] = ()
+    messages: tuple[Message, ...] = ()
     words: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
     # The JSON schemas of the tools that a conversation may call.
-    tools: tuple[dict[str, Any], ...] = ()
+    tools: tuple[Tool, ...] = ()
     # Keywords for the chat template, such as enable_thinking.
-    template_options: Mapping[str, Any] = {}
+    template_options: Mapping[str, object] = {}
 
 
 class Reader:
@@ -67,7 +66,7 @@ class Reader:
             raise ValueError(f"{task!r} is not one of {', '.join(TASKS)}")
         if columns.encoding:
             check_name(columns.encoding)
-        self.path, self.task, self.columns, self.channel = Path(path), task, columns, channel
+        self.path, self.task, self.columns, self.channel = Path(path), TASKS[task], columns, channel
         self._selection = data_files(self.path, channel, only)
         self.files = self._selection.files
         self.count = self.dropped = 0
@@ -86,7 +85,7 @@ class Reader:
             file = DataFile(path, self.columns.encoding)
             before = count + dropped
             example = None
-            for where, example in self._explained(file, notes):
+            for where, example in self._read(file, notes):
                 lack = self._lack(example, labels)
                 if example is None or lack:
                     dropped += 1
@@ -115,7 +114,7 @@ class Reader:
             if dropped:
                 cause = f"Each of its {dropped:,} rows has {' or '.join(lacks)}. Check the columns."
             raise DataError(f"{self.path} holds no text for the {self.channel} channel, so no examples. {cause}")
-        if self.task == "token-classification" and sum(labels.values()) == count > 1:
+        if self.task.reads == TAGGED_WORDS and sum(labels.values()) == count > 1:
             notes.say("Each example is a single word. If a row is a word and not a sentence, save the data as CoNLL.")
         self.count, self.dropped, self.labels = count, dropped, labels
         self.warnings = [*self._selection.warnings, *(f"{each} {_IF_MISREAD}" for each in guessed.sentences())]
@@ -124,7 +123,7 @@ class Reader:
     def _lack(self, example: Example | None, seen: Counter[str]) -> str:
         """Why a row is dropped. Empty if it is kept."""
         if example is None:
-            return "empty text (an empty prompt, message or answer)" if self.task == "sft" else "empty text"
+            return "empty text (an empty prompt, message or answer)" if self.task.reads_chats else "empty text"
         if (
             seen
             and example.label not in seen
@@ -137,48 +136,41 @@ class Reader:
             return "the mark for no label"
         return ""
 
-    def _explained(self, file: DataFile, notes: Notes) -> Iterator[tuple[str, Example | None]]:
-        """A wrong guess of the encoding can be what hides a column, or breaks a row."""
+    def _read(self, file: DataFile, notes: Notes) -> Iterator[tuple[str, Example | None]]:
+        picker, build = Picker(self.task, self.columns, notes, self.channel), _BUILDERS[self.task.reads]
         try:
-            yield from self._read(file, notes)
+            for where, values in _reader_for(file, picker)(file, picker):
+                yield where, build(where, dict(zip(picker.roles, values)), notes)
         except DataError as error:
             if not (file.charset and file.charset.is_guess):
                 raise
+            # A wrong guess of the encoding can be what hides a column, or breaks a row.
             guess = f"Its encoding was guessed to be {file.charset.name}, in which a line reads {file.charset.line!r}."
             raise DataError(f"{error} {guess} {_IF_MISREAD}") from None
 
-    def _read(self, file: DataFile, notes: Notes) -> Iterator[tuple[str, Example | None]]:
-        picker = Picker(self.task, self.columns, notes, self.channel)
-        read = _reader_for(file, picker)
-        if read is None:
-            prefix = f"{file}, line "
-            for number, line in enumerate(map(str.strip, lines(file)), 1):
-                if line:
-                    where = f"{prefix}{number}"
-                    yield where, Example(where, line)
-        elif self.task == "sft":
-            for where, values in read(file, picker, notes):
-                yield where, _instructed(where, dict(zip(picker.roles, values)))
-        else:
-            for where, values in read(file, picker, notes):
-                yield where, _BUILDERS[picker.roles[0]](where, values, notes)
+
+def _text_rows(file: DataFile, picker: Picker) -> Rows:
+    picker.roles, prefix = PROSE.roles, f"{file}, line "
+    for number, line in enumerate(map(str.strip, lines(file)), 1):
+        if line:
+            yield f"{prefix}{number}", (line,)
 
 
-def _reader_for(file: DataFile, picker: Picker) -> Callable[[DataFile, Picker, Notes], Rows] | None:
-    """None for plain text. Where the name says little, the first lines decide."""
-    form, tagging = form_of(file.name), picker.task == "token-classification"
+def _reader_for(file: DataFile, picker: Picker) -> Callable[[DataFile, Picker], Rows]:
+    """Where the name says little, the first lines decide."""
+    form, tagging = form_of(file.name), picker.task.reads == TAGGED_WORDS
     if form == "conll" and not tagging:
         raise DataError(f"{file} is CoNLL, which holds tagged words. Use --task token-classification, or another file.")
     if form == "text" or (tagging and suffix_of(file.name) in (".tsv", ".tab")):
         start = head(file, 10)
         is_json = _JSON_START.match("".join(start))
-        if picker.task in ("mlm", "causal-lm"):
+        if picker.task.reads == PROSE:
             # A corpus may well hold JSON as its text, so a .txt file is taken at its word unless a column is named.
             named = picker.columns.text_column
             if is_json and (named or suffix_of(file.name) != ".txt"):
                 return json_records.rows
             cells = (plain(cell.strip('"\n')) for line in start for cell in re.split("[,;\t|]", line[:10_000]))
-            return delimited.rows if named and plain(named) in cells else None
+            return delimited.rows if named and plain(named) in cells else _text_rows
         if is_json:
             return json_records.rows
         return conll.rows if tagging and not _has_sentence_rows(start, picker) else delimited.rows
@@ -204,17 +196,17 @@ def _count_labels(labels: Counter[str], example: Example) -> None:
         )
 
 
-def _corpus(where: str, values: Sequence[Any], notes: Notes) -> Example | None:
-    text = as_text(values[0], where, "text").strip()
+def _prose(where: str, row: dict[str, object], notes: Notes) -> Example | None:
+    text = as_text(row["corpus"], where, "text").strip()
     return Example(where, text) if text else None
 
 
-def _classified(where: str, values: Sequence[Any], notes: Notes) -> Example | None:
-    text = as_text(values[0], where, "text").strip()
-    return Example(where, text, _label(values[1], where, "label", notes)) if text else None
+def _labelled_text(where: str, row: dict[str, object], notes: Notes) -> Example | None:
+    text = as_text(row["text"], where, "text").strip()
+    return Example(where, text, _label(row["label"], where, "label", notes)) if text else None
 
 
-def _label(value: Any, where: str, what: str, notes: Notes) -> str:
+def _label(value: object, where: str, what: str, notes: Notes) -> str:
     text = as_text(value, where, what)
     label = as_label(text)
     if not label:
@@ -227,11 +219,11 @@ def _label(value: Any, where: str, what: str, notes: Notes) -> str:
     return label
 
 
-def _tagged(where: str, values: Sequence[Any], notes: Notes) -> Example | None:
-    words = [as_text(word, where, "word") for word in as_list(values[0], where, "tokens")]
+def _tagged_words(where: str, row: dict[str, object], notes: Notes) -> Example | None:
+    words = [as_text(word, where, "word") for word in as_list(row["tokens"], where, "tokens")]
     if not "".join(words).strip():
         return None
-    tags = [_label(tag, where, "tag", notes) for tag in as_list(values[1], where, "tags")]
+    tags = [_label(tag, where, "tag", notes) for tag in as_list(row["tags"], where, "tags")]
     if len(words) != len(tags):
         raise DataError(f"{where} has {len(words)} tokens but {len(tags)} tags. Give each token one tag.")
     if not all(map(str.strip, words)):
@@ -241,8 +233,7 @@ def _tagged(where: str, values: Sequence[Any], notes: Notes) -> Example | None:
     return Example(where, words=tuple(words), tags=tuple(tags))
 
 
-def _instructed(where: str, row: dict[str, Any]) -> Example | None:
-    """``row`` has the values by their columns' roles."""
+def _instruction(where: str, row: dict[str, object], notes: Notes) -> Example | None:
     extra = as_text(row.get("input"), where, "input")
     if extra.strip():
         prompt = as_text(row["prompt"], where, "prompt")
@@ -256,4 +247,5 @@ def _instructed(where: str, row: dict[str, Any]) -> Example | None:
     return Example(where, prompt, completion=completion) if prompt.strip() and completion.strip() else None
 
 
-_BUILDERS = {"corpus": _corpus, "text": _classified, "tokens": _tagged}
+# Each takes a row's values by their columns' roles, and gives None if the row has no text.
+_BUILDERS = {PROSE: _prose, INSTRUCTIONS: _instruction, LABELLED_TEXTS: _labelled_text, TAGGED_WORDS: _tagged_words}

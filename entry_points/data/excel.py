@@ -6,15 +6,27 @@ import warnings
 import zipfile
 from contextlib import closing
 from itertools import islice
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.columns import Picker, Rows
+from sm_launch.entry_points.data.columns import (
+    REPEATED,
+    SEARCHED_ROWS,
+    TITLE,
+    Header,
+    Picker,
+    Rows,
+    filled,
+    find_header,
+)
 from sm_launch.entry_points.data.decoding import MAX_RATIO, MAX_UNPACKED, DataFile, seekable
-from sm_launch.entry_points.data.header import REPEATED, SEARCHED_ROWS, TITLE, Header, filled, find_header
-from sm_launch.entry_points.data.reader_notes import Notes, shown
-from sm_launch.entry_points.data.reader_packages import load, one_line
+from sm_launch.entry_points.data.reader_notes import one_line, shown
+from sm_launch.entry_points.data.reader_packages import load
 from sm_launch.entry_points.data.splits import splits_named
+
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.worksheet.worksheet import Worksheet
 
 # Sheets stream, but the rest of a workbook, above all its table of distinct texts, is held in memory.
 MAX_HELD = 256 << 20
@@ -22,7 +34,7 @@ _MAX_ROWS = 1 << 20
 _ERRORS = frozenset("#DIV/0! #N/A #NAME? #NULL! #NUM! #REF! #VALUE!".split())
 
 
-def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
+def rows(file: DataFile, picker: Picker) -> Rows:
     openpyxl = load("openpyxl", file.path)
     try:
         with seekable(file) as raw:
@@ -31,9 +43,9 @@ def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
                 warnings.simplefilter("ignore")  # about styles and extensions, which hold no data
                 book = openpyxl.load_workbook(raw, read_only=True, data_only=True, keep_links=False)
             with closing(book):
-                chosen = _choose_sheet(file, book, picker, notes)
+                chosen = _choose_sheet(file, book, picker)
                 if chosen:
-                    yield from _sheet_rows(file, *chosen, picker, notes)
+                    yield from _sheet_rows(file, *chosen, picker)
     except DataError:
         raise
     except Exception as error:  # openpyxl lets through whatever its zip and XML parsers raise
@@ -53,7 +65,7 @@ def _check_size(file: DataFile, raw: IO[bytes]) -> None:
         raise DataError(f"{file} unpacks to {size >> 20:,} MiB, too much for a workbook. Save the sheet as CSV.")
 
 
-def _choose_sheet(file: DataFile, book: Any, picker: Picker, notes: Notes) -> tuple[Any, Header] | None:
+def _choose_sheet(file: DataFile, book: Workbook, picker: Picker) -> tuple[Worksheet, Header] | None:
     found = []
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # some programs record a wrong size, which would cut rows off
@@ -63,18 +75,20 @@ def _choose_sheet(file: DataFile, book: Any, picker: Picker, notes: Notes) -> tu
     if not found:
         return None
 
-    def merit(pair: tuple[Any, Header]) -> tuple[bool, int, bool, bool]:
+    def merit(pair: tuple[Worksheet, Header]) -> tuple[bool, int, bool, bool]:
         splits = splits_named(pair[0].title)
         return pair[0].sheet_state == "visible", min(pair[1].known, 2), splits == [picker.channel], not splits
 
     chosen = max(found, key=merit)
     for sheet, _ in found:
         if sheet is not chosen[0]:
-            notes.count("Read one sheet of a workbook, and skipped {n} other{s}", f"{file}, sheet {shown(sheet.title)}")
+            picker.notes.count(
+                "Read one sheet of a workbook, and skipped {n} other{s}", f"{file}, sheet {shown(sheet.title)}"
+            )
     return chosen
 
 
-def _sheet_rows(file: DataFile, sheet: Any, header: Header, picker: Picker, notes: Notes) -> Rows:
+def _sheet_rows(file: DataFile, sheet: Worksheet, header: Header, picker: Picker) -> Rows:
     prefix = f"{file}, sheet {shown(sheet.title)}, row "
     names: list[str] = []
     picked: list[int] = []
@@ -85,21 +99,21 @@ def _sheet_rows(file: DataFile, sheet: Any, header: Header, picker: Picker, note
         if not filled(row):
             continue
         if at < header.at:
-            notes.count(TITLE, where)
+            picker.notes.count(TITLE, where)
         elif at == header.at:
             names = ["" if cell is None else str(cell) for cell in row]
             picked = picker.pick(where, names)
         else:
             values = [_value(row[column], where) if column < len(row) else None for column in picked]
             if filled(row[len(names) :]):
-                notes.count("Did not use the cells to the right of the header in {n} row{s}", where)
+                picker.notes.count("Did not use the cells to the right of the header in {n} row{s}", where)
             if len(picked) > 1 and values == [names[column] for column in picked]:
-                notes.count(REPEATED, where)
+                picker.notes.count(REPEATED, where)
             else:
                 yield where, values
 
 
-def _value(cell: Any, where: str) -> Any:
+def _value(cell: object, where: str) -> object:
     if not isinstance(cell, str):
         return cell
     if cell in _ERRORS:

@@ -9,6 +9,7 @@ from typing import Sequence
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.reader_notes import listed
+from sm_launch.entry_points.shared.tasks import TASKS
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")
@@ -32,9 +33,9 @@ def is_unlabelled(labels: Sequence[str], minus_one: str | None, where: str) -> b
 
 def label_names(task: str, train: Counter[str], validation: Counter[str]) -> tuple[list[str], list[str]]:
     """The names in the order of their ids, and warnings. Both are empty for a task with no labels."""
-    if task not in ("classification", "token-classification"):
+    if not TASKS[task].has_labels:
         return [], []
-    tagging = task == "token-classification"
+    tagging = TASKS[task].head == "token"
     names = sorted({*train, *validation}, key=lambda name: (not (tagging and name == "O"), _order(name)))
     if not tagging and len(train) < 2:
         found = f"only the label {listed(train)}" if train else "no labels"

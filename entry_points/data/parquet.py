@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import json
 import zlib
-from typing import Any
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.cells import without_nulls
 from sm_launch.entry_points.data.columns import Picker, Rows
 from sm_launch.entry_points.data.decoding import DataFile, seekable
 from sm_launch.entry_points.data.labels import NO_LABEL
-from sm_launch.entry_points.data.reader_notes import Notes
-from sm_launch.entry_points.data.reader_packages import load, one_line
+from sm_launch.entry_points.data.reader_notes import one_line
+from sm_launch.entry_points.data.reader_packages import load
 
 _BATCH = 256
 
 
-def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
+def rows(file: DataFile, picker: Picker) -> Rows:
     arrow, parquet = load("pyarrow", file.path), load("pyarrow.parquet", file.path)
     number = 0
     try:
@@ -40,7 +39,7 @@ def rows(file: DataFile, picker: Picker, notes: Notes) -> Rows:
         ) from error
 
 
-def _as_written(value: Any) -> Any:
+def _as_written(value: object) -> object:
     """Parquet gives each mapping, as null, every key that any has. A message needs its own keys, so they stay."""
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return value
@@ -58,14 +57,12 @@ def _class_names(metadata: dict[bytes, bytes] | None, column: str) -> list[str] 
         return None
 
 
-def _named(value: Any, names: list[str] | None, where: str) -> Any:
+def _named(value: object, names: list[str] | None, where: str) -> object:
     if not names:
         return value
     if isinstance(value, list):
         return [_named(item, names, where) for item in value]
-    if not isinstance(value, (int, float)) or value != value:
-        return value
-    if value in [int(mark) for mark in NO_LABEL]:
+    if not isinstance(value, (int, float)) or value != value or value in [int(mark) for mark in NO_LABEL]:
         return value
     if value not in range(len(names)):
         raise DataError(f"{where} has the label {value}, but the file names only 0 to {len(names) - 1}. Correct it.")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib
 from pathlib import Path
-from typing import Any, Iterable
+from types import ModuleType
+from typing import Iterable
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.discovery import form_of
+from sm_launch.entry_points.data.reader_notes import one_line
 
 
 def packages_for(file_names: Iterable[str] | None, python: tuple[int, int]) -> tuple[str, ...]:
@@ -23,7 +25,7 @@ def guessing_packages(python: tuple[int, int]) -> tuple[str, ...]:
     return ("chardet>=7.8,<8",) if python >= (3, 10) else ()
 
 
-def load(module: str, file: Path) -> Any:
+def load(module: str, file: Path) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -32,7 +34,3 @@ def load(module: str, file: Path) -> Any:
             f"{file} needs the package {package}, which cannot be imported ({one_line(error)}). "
             f"Run `pip install {package}`, or save the data as CSV or JSON Lines."
         ) from error
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(getattr(error, "strerror", None) or error).split())[:200].rstrip(".") or type(error).__name__

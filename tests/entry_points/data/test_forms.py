@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from sm_launch.entry_points.data import DataError, decoding, json_scanner
+from sm_launch.entry_points.data import DataError, decoding, json_records
 from sm_launch.entry_points.data.examples import Reader
 from sm_launch.entry_points.data.reader_packages import packages_for
 
@@ -268,7 +268,7 @@ def test_the_limits(refusal, monkeypatch):
     assert "times its size" in refusal("a.txt.gz", gzip.compress(b"\n" * (40 << 20)), "mlm")
     monkeypatch.setattr(decoding, "MAX_LINE", 100)
     assert "line 2 is longer than 100" in refusal("a.txt", "a\n" + "b" * 200, "mlm")
-    monkeypatch.setattr(json_scanner, "MAX_HELD", 50)
+    monkeypatch.setattr(json_records, "MAX_HELD", 50)
     assert "Save it as JSON Lines" in refusal("a.json", json.dumps(BY_COLUMN))
 
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sm_launch.entry_points.data import TASKS, DataError, json_records, json_scanner
+from sm_launch.entry_points.data import DataError, json_records
+from sm_launch.entry_points.shared.tasks import TASKS
 
 # Each example overwrites the one file, so the fixtures can be shared.
 quick = settings(max_examples=50, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -48,8 +49,8 @@ def test_a_table_comes_back(read, pairs, delimiter, quoting, encoding, title, sw
 def test_json_comes_back_wherever_its_pieces_end(read, monkeypatch, pairs, size, indent, escaped):
     records = [{"text": text, "label": label, "score": -1.5e-7} for text, label in pairs]
     text = json.dumps({"version": 1.25e30, "data": records}, indent=indent, ensure_ascii=escaped)
-    monkeypatch.setattr(json_scanner, "pieces", lambda _: (text[at : at + size] for at in range(0, len(text), size)))
-    monkeypatch.setattr(json_scanner, "_LOOKAHEAD", 1)
+    monkeypatch.setattr(json_records, "pieces", lambda _: (text[at : at + size] for at in range(0, len(text), size)))
+    monkeypatch.setattr(json_records, "_LOOKAHEAD", 1)
     monkeypatch.setattr(json_records, "_is_json_lines", lambda _: False)
     assert read("a.json", text).pairs == pairs
 
