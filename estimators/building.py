@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
 from typing import Any
 
@@ -31,7 +30,7 @@ def build(plan: Plan, session: Any, named: bool, **passed: Any) -> HuggingFace |
         "debugger_hook_config": False,
         "disable_profiler": not (passed.get("profiler_config") or passed.get("rules")),
         **versions(image),
-        **copy.deepcopy(plan.sagemaker),
+        **plan.sagemaker.keywords(),
     }
     if passed.get("rules"):
         del keywords["debugger_hook_config"]

@@ -176,7 +176,7 @@ class _Launched(Framework):
         keys = "max_run", "keep_alive_period_in_seconds", "volume_size", "input_mode", "output_path"
         now = {key: getattr(self, key) for key in keys}
         changes: dict[str, Any] = {
-            "sagemaker": {**plan.sagemaker, **{k: v for k, v in now.items() if isinstance(v, str | int)}}
+            "sagemaker": plan.sagemaker.model_copy(update={k: v for k, v in now.items() if isinstance(v, str | int)})
         }
         if isinstance(self.instance_type, str) and isinstance(self.instance_count, int):
             changes.update(instance=self.instance_type, nodes=self.instance_count)

@@ -6,13 +6,14 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from sm_launch.catalog import images
-from sm_launch.checks.review import draft
 from sm_launch.config.layers import combine
 from sm_launch.errors import refusal, suggestion
 from sm_launch.estimators.fit_checks import EstimatorCheck
 from sm_launch.estimators.sdk import require_v2
 from sm_launch.planning import builtin_trainer
+from sm_launch.planning.draft import draft
 from sm_launch.spec import JobSpec
+from sm_launch.traits import SUBMITTED_TO
 
 if TYPE_CHECKING:
     from sagemaker.estimator import Framework
@@ -67,7 +68,7 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework
     session = passed.pop("sagemaker_session", None)
     if session is not None:
         job["region"] = session.boto_region_name
-    spec = builtin_trainer.settle(combine(spec, {**job, "backend": "sagemaker"}))
+    spec = builtin_trainer.settle(combine(spec, {**job, "backend": SUBMITTED_TO}))
     if not spec.script:
         # Data usually comes only with fit, and must not get the default job's few steps.
         spec = combine(spec, {"task": spec.task or builtin_trainer.DEFAULT_TASK})
@@ -80,7 +81,7 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework
         # AWS's runner starts the script once a GPU, whatever it does.
         spec = combine(spec, {"procs": images.instance_named(spec.instance).gpus or 1})
     check = EstimatorCheck(spec)
-    plan = check.when_made(draft(spec, ask_price=spec.budget is not None))
+    plan = check.when_made(draft(spec, "start" if spec.budget else "dry-run"))
     if plan.trials and passed.get("distribution"):
         raise refusal("trials are repeated by sm-launch's launcher, which distribution replaces.", "Drop one of them.")
     if "instance_type" in passed and "GPU_NUM_DEVICES" not in spec.environment:

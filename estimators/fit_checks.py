@@ -11,13 +11,13 @@ from sm_launch import costs
 from sm_launch.analysis.process_model import read_processes
 from sm_launch.analysis.program import Program, read_program
 from sm_launch.bundle import packing
-from sm_launch.checks.draft import Draft
 from sm_launch.checks.leaks import shipped_credentials
-from sm_launch.checks.review import downloaded, offline_findings, refuse_errors, with_findings
+from sm_launch.checks.review import offline_findings
 from sm_launch.console import Console
 from sm_launch.describe_plans import describe_cost, describe_data, describe_processes
 from sm_launch.errors import Finding, collecting, refusal
 from sm_launch.plan import Plan
+from sm_launch.planning.draft import Draft, downloaded
 from sm_launch.planning.steps import process_count
 from sm_launch.planning.survey import channel_place
 from sm_launch.spec import JobSpec
@@ -39,7 +39,7 @@ class EstimatorCheck:
 
     def when_made(self, job: Draft) -> Plan:
         job = dataclasses.replace(job, is_complete=False)
-        plan = refuse_errors(with_findings(job.plan, [*job.plan.warnings, *offline_findings(job)]))
+        plan = job.plan.with_findings([*job.plan.findings, *offline_findings(job)]).unless_refused()
         plan = downloaded(plan, job, Console())
         self._finish(plan, {} if plan.uses_sample else plan.channels, None)
         return plan
@@ -56,7 +56,7 @@ class EstimatorCheck:
     def of_source(self, plan: Plan) -> None:
         """For tuners and pipelines too, which ship the source as it is then, with no ``fit`` of ours."""
         job = Draft(plan.model_copy(update={"channels": {}}), _program(plan), packing.collect(plan), self._spec._where)
-        self._say(*map(str, refuse_errors(with_findings(plan, shipped_credentials.findings(job))).warnings))
+        self._say(*map(str, plan.with_findings(shipped_credentials.findings(job)).unless_refused().findings))
 
     def at_fit(self, plan: Plan, inputs: Mapping[str, Any], deferred: frozenset[str], session: Any) -> Plan:
         """The plan for these inputs. AWS is asked only with a ``session``."""
@@ -83,15 +83,15 @@ class EstimatorCheck:
             found += map(_softened, answers.findings)
             s3 = answers.s3
             self._say(*answers.notes, f"cost: {describe_cost(plan)}")
-        return self._finish(with_findings(plan, found), places, s3)
+        return self._finish(plan.with_findings(found), places, s3)
 
     def _finish(self, plan: Plan, places: Mapping[str, Any], s3: Any) -> Plan:
         from sm_launch.checks.data.data_check import DataCheck
 
-        refuse_errors(plan)
+        plan.unless_refused()
         readable = {name: None if place == _ELSEWHERE else place for name, place in places.items()}
         plan = DataCheck(Console(), self._read_before).run(plan, readable, s3)
-        self._say(describe_data(plan), describe_processes(plan) if plan.gpus > 1 else "", *map(str, plan.warnings))
+        self._say(describe_data(plan), describe_processes(plan) if plan.gpus > 1 else "", *map(str, plan.findings))
         return plan
 
     def _say(self, *texts: str) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from sm_launch.bundle import selection as sources
 from sm_launch.checks.leaks import exposed_secrets
-from sm_launch.checks.review import refuse_errors, with_findings
 from sm_launch.errors import Finding, JobError
 from sm_launch.plan import Plan
 from sm_launch.redaction import secrets_in
@@ -22,9 +21,11 @@ def refuse_leaks(plan: Plan, environment: Mapping[str, Any] | None, tags: Any, p
         {"Key": key, "Value": value} for key, value in pairs if isinstance(key, str) and isinstance(value, str)
     ]
     variables = {name: value for name, value in (environment or {}).items() if isinstance(value, str)}
-    now = plan.model_copy(update={"environment": variables, "sagemaker": {**plan.sagemaker, "tags": plain_tags}})
+    now = plan.model_copy(
+        update={"environment": variables, "sagemaker": plan.sagemaker.model_copy(update={"tags": plain_tags})}
+    )
     found = [finding for finding in exposed_secrets.of_settings(now) if finding.severity == "error"]
-    refuse_errors(with_findings(now, [*found, *_of_packed(packed)]))
+    now.with_findings([*found, *_of_packed(packed)]).unless_refused()
 
 
 def refuse_leaks_of_model(environment: Mapping[str, Any], packed: Iterable[object], skipped: Collection[str]) -> None:

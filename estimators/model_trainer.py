@@ -35,7 +35,7 @@ def trainer_request(
     assert plan.instance
     # ModelTrainer passes over most of these, an administrator's VPC and keys among them.
     defaults = session.sagemaker_config["SageMaker"].get("TrainingJob", {})
-    job = {**_from_defaults(defaults, plan.instance), **plan.sagemaker}
+    job = {**_from_defaults(defaults, plan.instance), **plan.sagemaker.keywords()}
     channels = _channels(plan)
     if defaults.get("EnableNetworkIsolation"):
         if _CODE_CHANNEL in plan.channels:
@@ -93,7 +93,7 @@ def _completed(request: dict[str, Any], plan: Plan, session: Any) -> dict[str, A
     request["TrainingJobName"] = plan.name
     request["AlgorithmSpecification"]["EnableSageMakerMetricsTimeSeries"] = True
     request["ProfilerConfig"] = {"DisableProfiler": True}
-    tags = _append_project_tags([dict(tag) for tag in plan.sagemaker.get("tags", ())])
+    tags = _append_project_tags([dict(tag) for tag in plan.sagemaker.tags])
     request["Tags"] = session._append_sagemaker_config_tags(tags, "SageMaker.TrainingJob.Tags")
     # The API refuses an empty list of channels.
     return {key: value for key, value in request.items() if value}
@@ -125,7 +125,7 @@ def _hyperparameters(plan: Plan, source_dir: str, region: str) -> dict[str, str]
         values.update(sagemaker_training_compiler_enabled=True, sagemaker_training_compiler_debug_mode=False)
     if plan.smddp:
         distribution = {"smdistributed": {"dataparallel": {"enabled": True}}}
-        own_image = plan.sagemaker.get("image_uri")
+        own_image = plan.sagemaker.image_uri
         validate_smdistributed(plan.instance, "pytorch", image.torch, image.python, distribution, own_image)
         values.update(
             sagemaker_distributed_dataparallel_enabled=True,

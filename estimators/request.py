@@ -26,18 +26,17 @@ def render(plan: Plan, session: Any = None, upload_folder: str | None = None) ->
     account = role.split(":")[4] if role.startswith("arn:") else _NO_ACCOUNT
     region = plan.region or _NO_REGION
     assert plan.image and plan.instance
-    image_uri = plan.sagemaker.get("image_uri") or training_uri(plan.image, region, plan.instance)
+    image_uri = plan.sagemaker.image_uri or training_uri(plan.image, region, plan.instance)
     with quiet():
         with offline_defaults():
             recorder = RecordingSession(region, account, session and session.sagemaker_config)
-        root = plan.sagemaker.get("output_path") or s3.default_root(session or recorder)
+        root = plan.sagemaker.output_path or s3.default_root(session or recorder)
         places = {
             "role": session.expand_role(role) if session else role,
             "output_path": root,
             "source_dir": s3.bundle_uri(root, plan.name, upload_folder),
             # Every run has one, since any run may be resumed.
-            "checkpoint_s3_uri": plan.sagemaker.get("checkpoint_s3_uri")
-            or s3.job_place(root, plan.name, "checkpoints"),
+            "checkpoint_s3_uri": plan.sagemaker.checkpoint_s3_uri or s3.job_place(root, plan.name, "checkpoints"),
         }
         channels = {
             name: place if place.startswith("s3://") else s3.channel_uri(root, plan.name, upload_folder, name)

@@ -1,4 +1,4 @@
-"""A run that has been started: how it stands, stopping it, and its model. The same on each backend."""
+"""A run that has been started: following, resuming and stopping it, and its model. The same on each backend."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from sm_launch.bundle import archives
 from sm_launch.console import Console
 from sm_launch.entry_points.shared import model_files, unpacking
 from sm_launch.errors import JobError, refusal
-from sm_launch.runs import records as runs
+from sm_launch.runs import data_changes, records
 from sm_launch.runs.records import Record
+from sm_launch.runs.status import Run
 
 # A job has two minutes to save, and then its files are stored.
 STOP_SECONDS = 300.0
@@ -26,20 +27,20 @@ _UNASKED = "As last recorded: its backend could not be asked"
 
 def current(name: str) -> Record:
     """The run's record, brought up to date from its backend."""
-    record = runs.load(name)
+    record = records.load(name)
     backend_of(record.plan).refresh(record)
     return record
 
 
 def everything(console: Console) -> list[Record]:
     """Newest first. A record that cannot be read or brought up to date gets a warning."""
-    records, unreachable = [], set()
-    for name in runs.all_names():
+    found, unreachable = [], set()
+    for name in records.all_names():
         try:
-            records.append(runs.load(name))
+            found.append(records.load(name))
         except JobError as error:
             _warn(error, console)
-    for record in records:
+    for record in found:
         place = record.plan.backend, record.plan.region
         try:
             if place not in unreachable:
@@ -50,7 +51,48 @@ def everything(console: Console) -> list[Record]:
             unreachable.update([place] if isinstance(error, Unreachable) else [])
         if record.run.status == "InProgress":
             record.run = dataclasses.replace(record.run, stage=_UNASKED)
-    return sorted(records, key=lambda record: record.run.created or "", reverse=True)
+    return sorted(found, key=lambda record: record.run.created or "", reverse=True)
+
+
+def restart(
+    name: str,
+    console: Console,
+    budget: float | None = None,
+    secrets: dict[str, str] | None = None,
+    allow_changed_data: bool = False,
+) -> Record:
+    record = records.load(name)
+    record.refuse_if_completed()
+    try:
+        # The hosts of a rehearsal whose sm-launch was killed take a few seconds to save and end.
+        record.hold(patience=12)
+        record.refuse_if_completed()
+        record.restore_secrets(secrets)
+        data_changes.allow(record, allow_changed_data)
+        backend_of(record.plan).restart(record, console, budget)
+    except BaseException:
+        record.release()
+        raise
+    console.say(f"Resuming {name} from the checkpoints in {record.run.checkpoint_dir}")
+    return record
+
+
+def finish(record: Record, console: Console, wait: bool) -> Run:
+    backend = backend_of(record.plan)
+    try:
+        if wait:
+            backend.follow(record, console)
+        else:
+            backend.detach(record, console)
+    except KeyboardInterrupt:
+        if record.run.status == "InProgress" and not record.lock:
+            follow, stop = record.command("logs -f"), record.command("stop")
+            billed = ", and is billed" if record.plan.traits.is_billed else ""
+            console.say(f"\nDetached. The job goes on{billed}: `{follow}` follows it, and `{stop}` stops it.")
+        raise
+    finally:
+        record.release()
+    return record.run
 
 
 def stop(record: Record, console: Console, wait: bool) -> None:
@@ -59,8 +101,8 @@ def stop(record: Record, console: Console, wait: bool) -> None:
         console.say(f"{record.run.name} has already ended.")
         return
     backend.stop(record)
-    # AWS's toolkit does not pass the signal on.
-    kept = "It can be resumed from its latest checkpoint." if record.request else "It gets time to save."
+    saves = record.plan.traits.saves_when_stopped
+    kept = "It gets time to save." if saves else "It can be resumed from its latest checkpoint."
     console.say(f"Asked {record.run.name} to stop. {kept}")
     deadline = time.monotonic() + STOP_SECONDS * wait
     # It stops whether or not anyone waits.
@@ -92,7 +134,7 @@ def archive(record: Record, console: Console) -> Path:
                 _refuse_without_weights(record, _saved_in(path))
         return path
     if run.status == "Completed":
-        place = run.model_dir if record.request else record.archive
+        place = run.model_dir if record.plan.traits.keeps_files_in_s3 else record.archive
         raise refusal(f"the run {run.name} has no model at {place}.", "Check that the script saves to SM_MODEL_DIR.")
     fix = f"Continue it with `{record.command('resume')}`."
     raise refusal(f"the run {run.name} ended as {run.status}, with no model.", fix)
@@ -109,7 +151,7 @@ def fetch(record: Record, folder: Path, console: Console) -> None:
         try:
             archives.unpack(packed, model)
         except tarfile.TarError as error:
-            again = f", or delete {packed} to download it again" * bool(record.request)
+            again = f", or delete {packed} to download it again" if record.plan.traits.keeps_files_in_s3 else ""
             fix = f"Check the free space and what the script saves{again}."
             raise refusal(f"the model of {record.run.name} cannot be unpacked: {error}.", fix) from None
         if not (model.exists() and any(model.iterdir())):

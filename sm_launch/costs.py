@@ -20,8 +20,8 @@ def ceiling(plan: Plan) -> float | None:
     """At the on-demand price, which spot never exceeds."""
     if not plan.price:
         return None
-    after = _billed_after_limit(plan.sagemaker.get("keep_alive_period_in_seconds"))
-    return cost(plan.price, plan.nodes, plan.sagemaker["max_run"] + after)
+    after = _billed_after_limit(plan.sagemaker.keep_alive_period_in_seconds)
+    return cost(plan.price, plan.nodes, plan.sagemaker.max_run + after)
 
 
 def seconds_within(usd: float, price: Price, nodes: int, keep_alive: int | None) -> int:

@@ -57,7 +57,7 @@ def describe_all(records: list[Record]) -> str:
         run = record.run
         billed = "" if run.billed_seconds is None else duration(run.billed_seconds)
         cost = "" if run.cost_usd is None else dollars(run.cost_usd)
-        instances = _instances(record) if run.backend == "sagemaker" else ""
+        instances = _instances(record) if record.plan.traits.is_billed else ""
         rows.append((run.name, run.status, run.backend, instances, _created(run), billed, cost))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -73,7 +73,7 @@ def _trials(record: Record) -> list[tuple[str, str]]:
     if not planned:
         return []
     # A run that was killed outright has gathered nothing.
-    kept = [] if record.run.backend == "sagemaker" else in_folders(record.plan, record.run.checkpoint_dir)
+    kept = [] if record.plan.traits.keeps_files_in_s3 else in_folders(record.plan, record.run.checkpoint_dir)
     if len(kept) > len(finished):
         finished, place = kept, record.run.checkpoint_dir
     rows = [(f"trial {each.trial}", f"seed {each.seed}: {_result(each)}") for each in finished[-_MOST_TRIALS_SHOWN:]]

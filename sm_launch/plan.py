@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, computed_field, field_serializer
 
 from sm_launch.catalog.images import Image, instance_named
 from sm_launch.entry_points.host.commands import ddp_command, worker_words, xla_command
@@ -12,9 +15,10 @@ from sm_launch.entry_points.manifest import LAUNCHERS, PACKAGE
 from sm_launch.entry_points.shared.arguments import SCRIPT_KEY, Declared, mirror, to_words
 from sm_launch.entry_points.shared.cluster import Cluster
 from sm_launch.entry_points.shared.instances import Instance
-from sm_launch.errors import Finding
-from sm_launch.redaction import hide_secrets
-from sm_launch.spec import BackendName, Launcher
+from sm_launch.errors import Finding, JobError
+from sm_launch.redaction import hide_secrets, scrub
+from sm_launch.spec import BackendName, Launcher, SdkKeys
+from sm_launch.traits import Traits, traits_of
 
 TRAINER = f"{PACKAGE}/hf/train.py"
 MODEL_CHANNEL = "model"
@@ -24,7 +28,21 @@ class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class SdkSettings(SdkKeys):
+    """Keywords for the SDK's estimator, by the SDK's names. Those that were not set are left to the SDK."""
+
+    use_spot_instances: bool = False
+    image_uri: str | None = None
+    tags: list[dict[Literal["Key", "Value"], str]] = Field(default_factory=list)
+    metric_definitions: list[dict[Literal["Name", "Regex"], str]] = Field(default_factory=list)
+
+    def keywords(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
 class Rehearsal(_Frozen):
+    """The size to which a job is scaled down on this machine."""
+
     hosts: int
     workers: int
     python: str
@@ -33,8 +51,10 @@ class Rehearsal(_Frozen):
     interrupt_after: float | None = None
 
 
-class Slurm(_Frozen):
-    # sbatch's options by their long names. None is a bare flag.
+class Allocation(_Frozen):
+    """The nodes that a job asks a cluster's scheduler for."""
+
+    # The scheduler's options by their long names. None is a bare flag.
     options: dict[str, str | None]
     # In the image, if there is one.
     python: str
@@ -124,20 +144,31 @@ class Plan(_Frozen):
     smddp: bool = False
     role: str | None = None
     region: str | None = None
-    # Keywords for the SDK's estimator, by the SDK's names.
-    sagemaker: dict[str, Any] = {}
+    sagemaker: SdkSettings = SdkSettings()
     price: Price | None = None
     budget: float | None = None
     skip_checks: tuple[str, ...] = ()
     rehearsal: Rehearsal | None = None
-    slurm: Slurm | None = None
+    allocation: Allocation | None = Field(
+        default=None, validation_alias=AliasChoices("allocation", "slurm"), serialization_alias="slurm"
+    )
     # Whether an instance and a role would not be enough to submit it.
     is_kept_local: bool = False
     uses_sample: bool = False
     is_default_job: bool = False
     notes: tuple[str, ...] = ()
-    # Until the checks have passed the plan, errors too.
-    warnings: tuple[Finding, ...] = ()
+    # A plan with an error is refused, so one that is stored or printed as JSON has only warnings.
+    findings: tuple[Finding, ...] = Field(
+        default=(), validation_alias=AliasChoices("findings", "warnings"), serialization_alias="warnings"
+    )
+
+    @field_serializer("sagemaker")
+    def _only_what_is_set(self, settings: SdkSettings) -> dict[str, object]:
+        return settings.keywords()
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.backend)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -154,21 +185,21 @@ class Plan(_Frozen):
 
     @property
     def hardware(self) -> Instance | None:
-        name = self.slurm.instance if self.slurm else self.instance
+        name = self.allocation.instance if self.allocation else self.instance
         return instance_named(name) if name else None
 
     @property
     def python(self) -> str | None:
         """The interpreter that runs the job, if it is one of this machine's."""
-        if self.slurm:
-            return None if self.slurm.image else self.slurm.python
+        if self.allocation:
+            return None if self.allocation.image else self.allocation.python
         return self.rehearsal.python if self.rehearsal else None
 
     @property
     def gpus(self) -> int:
         """GPUs a host at full size."""
-        if self.slurm:
-            return self.slurm.gpus
+        if self.allocation:
+            return self.allocation.gpus
         return self.hardware.gpus if self.hardware else 0
 
     @property
@@ -177,23 +208,41 @@ class Plan(_Frozen):
         return self.procs or self.gpus or 1
 
     @property
+    def running_size(self) -> tuple[int, int]:
+        """The hosts, and the workers on each, that really run: fewer than at full size in a rehearsal."""
+        return (self.rehearsal.hosts, self.rehearsal.workers) if self.rehearsal else (self.nodes, self.workers)
+
+    @property
+    def has_full_size(self) -> bool:
+        """Whether the job is meant for other machines than this one, even if it is only rehearsed now."""
+        return bool(self.instance or self.allocation)
+
+    @property
+    def is_rehearsed_on_cpu(self) -> bool:
+        return bool(self.rehearsal and not self.rehearsal.gpus)
+
+    @property
+    def may_restart(self) -> bool:
+        """Whether the job can be interrupted and started again with nobody asking for that."""
+        return "requeue" in self.allocation.options if self.allocation else self.sagemaker.use_spot_instances
+
+    @property
     def is_ungrouped(self) -> bool:
         """Whether the script runs as under plain ``python``, with no rank."""
         return self.one_process is not None and not self.one_process.has_rank
 
-    def hyperparameters(self) -> dict[str, Any]:
+    def hyperparameters(self) -> dict[str, object]:
         return mirror({SCRIPT_KEY: self.script, **self.options})
 
     def commands(self) -> dict[str, str]:
-        """What each host's launcher runs: at full size if the job has an instance or is for Slurm, else rehearsed."""
-        nodes, workers, interface = self.nodes, self.workers, "eth0"
-        if self.rehearsal and not self.instance:
-            nodes, workers, interface = self.rehearsal.hosts, self.rehearsal.workers, "lo"
-        hosts = host_names(nodes, "node" if self.slurm else "algo")
+        """What each host's launcher runs: at full size if the job has one, and otherwise as it is rehearsed."""
+        nodes, workers = (self.nodes, self.workers) if self.has_full_size else self.running_size
+        interface = "eth0" if self.has_full_size else "lo"
+        hosts = host_names(nodes, self.traits.host_stem)
         worker = worker_words(self.entry_point, self.script, self.arguments)
         commands = {}
         for host in hosts:
-            cluster = Cluster(hosts, host, interface, self.instance, on_slurm=bool(self.slurm))
+            cluster = Cluster(hosts, host, interface, self.instance, on_slurm=bool(self.allocation))
             if self.image and self.image.xla_spawner:
                 command = xla_command("python", cluster, workers, worker, self.image.xla_spawner)
             else:
@@ -211,6 +260,28 @@ class Plan(_Frozen):
         now = {key: getattr(self, key) for key in more}
         merged = {k: {**now[k], **v} if isinstance(now[k], dict) else (*now[k], *v) for k, v in more.items()}
         return self.model_copy(update=merged)
+
+    def with_findings(self, findings: Iterable[Finding]) -> Plan:
+        """The plan with these findings alone, errors first, less those of the checks that are turned off."""
+        # A message may quote a value, so its secrets are taken out.
+        clean = functools.partial(scrub, environment=self.environment, options=self.options)
+        wanted = (finding for finding in findings if finding.check not in self.skip_checks)
+        kept = dict.fromkeys(dataclasses.replace(f, message=clean(f.message), fix=clean(f.fix)) for f in wanted)
+        return self.model_copy(update={"findings": tuple(sorted(kept, key=lambda finding: finding.severity))})
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    def unless_refused(self) -> Plan:
+        """The plan, if it has no errors. A refusal carries the warnings too."""
+        if self.errors:
+            raise JobError(*self.findings)
+        return self
+
+    def as_json(self) -> dict[str, Any]:
+        """As it is stored and printed."""
+        return self.without_secrets().model_dump(mode="json", by_alias=True)
 
     def without_secrets(self) -> Plan:
         return self.model_copy(update={"environment": hide_secrets(self.environment)})

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     PrivateAttr,
     ValidationError,
     ValidationInfo,
     field_validator,
 )
+from pydantic_core import ErrorDetails
+from pydantic_core.core_schema import literal_schema
 
 from sm_launch.entry_points.manifest import JOIN_TIMEOUT, STALL_TIMEOUT, STOP_TIMEOUT
 from sm_launch.entry_points.shared.arguments import SCRIPT_KEY, to_value
 from sm_launch.entry_points.shared.secret_values import shaped_secrets
+from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.errors import CHECK_NAMES, Finding, JobError, suggestion
 from sm_launch.redaction import scrub
+from sm_launch.traits import BACKENDS, traits_of
 
 # Linux allows a command-line word 128 KiB, and macOS all of them together 1 MiB.
 MOST_ARGUMENT_BYTES = 100_000
@@ -33,7 +38,7 @@ MOST_TRIALS = 100
 _SECRET_ID = re.compile(r"(arn:aws[\w-]*:secretsmanager:[a-z0-9-]+:\d{12}:secret:)?[\w/+=.@-]{1,512}", re.ASCII)
 
 
-def _text(value: Any) -> Any:
+def _text(value: object) -> object:
     """Numbers and paths are welcome where text is meant."""
     value = str(value) if isinstance(value, int | float | os.PathLike) else value
     if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
@@ -41,7 +46,7 @@ def _text(value: Any) -> Any:
     return value
 
 
-def _option(value: Any) -> Any:
+def _option(value: object) -> object:
     try:
         value = to_value(dict(value) if isinstance(value, Mapping) else value)
     except (TypeError, RecursionError) as error:
@@ -49,14 +54,20 @@ def _option(value: Any) -> Any:
     return tuple(map(_text, value)) if isinstance(value, tuple) else _text(value)
 
 
-def _list(value: Any) -> Any:
+def _list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _tags(value: Any) -> Any:
+def _tags(value: object) -> object:
     """The SDK also takes tags as a list of ``{"Key": ..., "Value": ...}``."""
-    is_sdk_list = isinstance(value, list) and all(isinstance(t, dict) and set(t) == {"Key", "Value"} for t in value)
-    return {tag["Key"]: tag["Value"] for tag in value} if is_sdk_list else value
+    if isinstance(value, list) and all(isinstance(tag, dict) and set(tag) == {"Key", "Value"} for tag in value):
+        return {tag["Key"]: tag["Value"] for tag in value}
+    return value
+
+
+def _one_of(names: Iterable[str]) -> GetPydanticSchema:
+    """``Literal``, for names that a table lists."""
+    return GetPydanticSchema(lambda *_: literal_schema(list(names)))
 
 
 Text = Annotated[str, BeforeValidator(_text)]
@@ -64,7 +75,8 @@ Word = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(_list)]
 Option = Annotated[str | tuple[str, ...] | None, BeforeValidator(_option)]
 S3Uri = Annotated[str, Field(pattern=r"^s3://[a-z0-9][a-z0-9.-]+[a-z0-9](/.*)?$")]
-BackendName = Literal["local", "sagemaker", "slurm"]
+BackendName = Annotated[str, _one_of(BACKENDS)]
+TaskName = Annotated[str, _one_of(TASKS)]
 Seconds = Annotated[float, Field(ge=0, le=MOST_RUN_SECONDS)]
 
 
@@ -93,13 +105,29 @@ class ScaleLr(_Strict):
     min_lr_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
-class JobSpec(_Strict):
-    """A job, with the keys of a job file. ``docs/jobs.md`` describes each."""
+class SdkKeys(_Strict):
+    """The job keys that are the SDK's keywords too. Each reaches the plan and the estimator by its name."""
+
+    max_run: Annotated[int, Field(ge=1, le=MOST_RUN_SECONDS)] = DAY
+    max_wait: Annotated[int, Field(ge=1)] | None = None
+    volume_size: Annotated[int, Field(ge=1)] | None = None
+    input_mode: Literal["File", "FastFile", "Pipe"] | None = None
+    output_path: S3Uri | None = None
+    checkpoint_s3_uri: S3Uri | None = None
+    subnets: Words | None = None
+    security_group_ids: Words | None = None
+    volume_kms_key: Word | None = None
+    output_kms_key: Word | None = None
+    keep_alive_period_in_seconds: Annotated[int, Field(ge=0)] | None = None
+
+
+class JobSpec(SdkKeys):
+    """A job. Each field is a key of a job file, of ``--set`` and of ``train``. ``docs/jobs.md`` describes each."""
 
     extends: Words = ()
     script: Word | None = None
     source_dir: Word | None = None
-    task: Literal["mlm", "causal-lm", "sft", "classification", "token-classification"] | None = None
+    task: TaskName | None = None
     model: Word | None = None
     name: Word | None = None
     backend: BackendName | None = None
@@ -134,17 +162,6 @@ class JobSpec(_Strict):
     transformers_version: Word | None = None
     pytorch_version: Word | None = None
     image: Word | None = None
-    max_run: Annotated[int, Field(ge=1, le=MOST_RUN_SECONDS)] = DAY
-    max_wait: Annotated[int, Field(ge=1)] | None = None
-    volume_size: Annotated[int, Field(ge=1)] | None = None
-    input_mode: Literal["File", "FastFile", "Pipe"] | None = None
-    output_path: S3Uri | None = None
-    checkpoint_s3_uri: S3Uri | None = None
-    subnets: Words | None = None
-    security_group_ids: Words | None = None
-    volume_kms_key: Word | None = None
-    output_kms_key: Word | None = None
-    keep_alive_period_in_seconds: Annotated[int, Field(ge=0)] | None = None
     tags: Annotated[dict[str, Text], BeforeValidator(_tags)] = {}
     metric_definitions: tuple[dict[Literal["Name", "Regex"], Word], ...] = ()
     launcher: Launcher = Launcher()
@@ -152,13 +169,18 @@ class JobSpec(_Strict):
     # Dotted key -> "job.yaml, line 9", for the values that came from a file.
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)
 
+    @property
+    def is_kept_local(self) -> bool:
+        """Whether the job is to be rehearsed even if it has an instance and a role."""
+        return self.backend is not None and traits_of(self.backend).is_rehearsal
+
     def _where(self, key: str) -> str:
         """Text to put after a value in a message: its place in a job file, if it came from one."""
         return f" ({self._origins[key]})" if key in self._origins else ""
 
     @field_validator("hyperparameters")
     @classmethod
-    def _check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def _check_options(cls, options: dict[str, Option]) -> dict[str, Option]:
         _check_names(options, r"[^\s=\0-][^\s=\0]*", "an option's name, which has no leading dash, space or =")
         if SCRIPT_KEY in options:
             raise ValueError(f"{SCRIPT_KEY} is set by sm-launch; name the script with the key script")
@@ -177,12 +199,12 @@ class JobSpec(_Strict):
 
     @field_validator("inputs")
     @classmethod
-    def _check_inputs(cls, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _check_inputs(cls, inputs: dict[str, str | None]) -> dict[str, str | None]:
         return _check_names(inputs, r"\w[\w.-]{0,57}", "an option's name, of up to 58 letters, digits and _.-")
 
     @field_validator("environment", "secrets")
     @classmethod
-    def _check_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
+    def _check_variables(cls, variables: dict[str, str | None]) -> dict[str, str | None]:
         return _check_names(variables, r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name, of letters, digits and _")
 
     @field_validator("secrets")
@@ -202,21 +224,22 @@ class JobSpec(_Strict):
 
     @field_validator("data")
     @classmethod
-    def _check_channels(cls, channels: dict[str, Any]) -> dict[str, Any]:
+    def _check_channels(cls, channels: dict[str, str | None]) -> dict[str, str | None]:
         return _check_names(channels, r"\w[\w.-]{0,63}", "a channel's name, of up to 64 letters, digits and _.-")
 
 
+_Value = TypeVar("_Value")
 _NESTED: dict[str, type[BaseModel]] = {"launcher": Launcher, "scale_lr": ScaleLr}
 
 
-def _check_names(mapping: dict[str, Any], pattern: str, meaning: str) -> dict[str, Any]:
+def _check_names(mapping: dict[str, _Value], pattern: str, meaning: str) -> dict[str, _Value]:
     for name in mapping:
         if not re.fullmatch(pattern, name, re.ASCII):
             raise ValueError(f"{scrub(name, {}, {})!r} is not {meaning}")
     return mapping
 
 
-def make_spec(values: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> JobSpec:
+def make_spec(values: Mapping[str, object], origins: Mapping[str, str] | None = None) -> JobSpec:
     """A spec from plain data, where null means the default. Refuses with every fault at once."""
     origins = dict(origins or {})
     known = {key: value for key, value in values.items() if value is not None or key not in JobSpec.model_fields}
@@ -232,7 +255,7 @@ def local_path(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
 
 
-def _finding(detail: Mapping[str, Any], origins: Mapping[str, str]) -> Finding:
+def _finding(detail: ErrorDetails, origins: Mapping[str, str]) -> Finding:
     path = [str(part) for part in detail["loc"][:2]]
     key = ".".join(path)
     origin = origins.get(key) or origins.get(path[0])

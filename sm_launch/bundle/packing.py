@@ -129,7 +129,7 @@ def _manifest(plan: Plan, serving_files: dict[str, str], brought_back: list[str]
         secrets=dict(plan.secrets),
         region=plan.region if plan.secrets else None,
         brought_back=brought_back,
-        left_out=_left_out_of_data(plan) if plan.slurm and plan.task else {},
+        left_out=_left_out_of_data(plan) if plan.traits.shares_disk and plan.task else {},
         **plan.timeouts.model_dump(),
     )
 

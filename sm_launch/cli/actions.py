@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from sm_launch import api, control
+from sm_launch import control, prepare
 from sm_launch.backends import Interrupted
 from sm_launch.cli import consent
 from sm_launch.cli.output import output
@@ -26,7 +26,7 @@ from sm_launch.sweeps import sweep_record as sweep_records
 
 def train(spec: JobSpec, wait: bool, as_json: bool, yes: bool = False) -> int:
     confirm = None if yes else lambda plan: consent.ask([plan])
-    return _run(lambda console: api.start(spec, console, confirm), wait, as_json)
+    return _run(lambda console: prepare.start(spec, console, confirm), wait, as_json)
 
 
 def resume(
@@ -48,7 +48,7 @@ def resume(
 def _refuse_to_send_tokens(record: Record) -> None:
     """A new job takes the hidden variables from this shell, which may hold a newer token than the run had."""
     plan = record.plan
-    if not record.request or record.run.status == "Completed" or "secrets" in plan.skip_checks:
+    if not plan.traits.fetches_secrets or record.run.status == "Completed" or "secrets" in plan.skip_checks:
         return
     hidden = [name for name, value in plan.environment.items() if value == HIDDEN and name in os.environ]
     if names := [name for name in hidden if any(secrets_in(name, os.environ[name]))]:
@@ -77,13 +77,14 @@ def _run(start: Callable[[Console], Record], wait: bool, as_json: bool) -> int:
         else:
             started = True
             with contextlib.suppress(KeyboardInterrupt):
-                api.finish(record, console, wait)
+                control.finish(record, console, wait)
         run, plan = record.run, record.plan
         console.say(describe_run(record))
-        if run.status == "Completed" and plan.is_default_job and plan.rehearsal and not plan.is_throughput_run:
+        is_demonstration = plan.is_default_job and plan.traits.is_rehearsal and not plan.is_throughput_run
+        if run.status == "Completed" and is_demonstration and plan.python:
             from sm_launch.serving.demonstration import predict
 
-            console.say(f"  prediction   {predict(plan.rehearsal.python, Path(run.model_dir))}")
+            console.say(f"  prediction   {predict(plan.python, Path(run.model_dir))}")
         if as_json:
             print(json.dumps(dataclasses.asdict(run)), file=out)
     return 0 if run.status == "Completed" or (started and not wait) else 1

@@ -16,7 +16,7 @@ from sm_launch.plan import Plan
 
 def is_needed(plan: Plan) -> bool:
     """Whether the job is paid for and has no budget, and someone is there to answer."""
-    return plan.backend == "sagemaker" and not plan.budget and sys.stdin is not None and sys.stdin.isatty()
+    return plan.traits.is_billed and not plan.budget and sys.stdin is not None and sys.stdin.isatty()
 
 
 def ask(plans: Iterable[Plan]) -> None:

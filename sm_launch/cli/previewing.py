@@ -35,7 +35,7 @@ def preview(
     with output(as_json) as (console, out):
         plan = _checked_plan(given.spec(), console)
         examples = example_preview.examples(plan, rows)
-        console.say("\n".join([describe_data(plan), *map(str, plan.warnings)]))
+        console.say("\n".join([describe_data(plan), *map(str, plan.findings)]))
         if as_json:
             listed = [[_as_json(piece) for piece in example.pieces] for example in examples]
             print(json.dumps({"examples": listed, "rows": [example.where for example in examples]}), file=out)
@@ -50,17 +50,18 @@ def preview(
 
 def _checked_plan(spec: "JobSpec", console: "Console") -> "Plan":
     """Only what decides the examples is checked, so a job may be previewed before it has its role or its instance."""
-    from sm_launch.checks import options, review
+    from sm_launch.checks import options
     from sm_launch.checks.data.data_check import DataCheck
     from sm_launch.planning import builtin_trainer
+    from sm_launch.planning.draft import downloaded, draft
 
     if spec.script:
         raise refusal("preview shows the built-in trainer's examples, not a script's.", "Give --task and --data.")
-    job = review.draft(builtin_trainer.settle(spec))
-    found = [finding for finding in job.plan.warnings if finding.check in (None, "data")]
-    plan = review.refuse_errors(review.with_findings(job.plan, [*found, *options.findings(job)]))
+    job = draft(spec)
+    found = [finding for finding in job.plan.findings if finding.check in (None, "data")]
+    plan = job.plan.with_findings([*found, *options.findings(job)]).unless_refused()
     builtin_trainer.refuse_without_data(plan)
-    plan = review.downloaded(plan, job, console)
+    plan = downloaded(plan, job, console)
     return DataCheck(console).read(plan, plan.channels)
 
 

@@ -38,7 +38,7 @@ def sweep(given: Given, grids: Sequence[str], parallel: int | None, dry_run: boo
                 stored, points, lambda row: given.with_row(row).spec(), "dry-run" if dry_run else "start", given.file
             )
             runner = Runner(stored, entries, parallel, console)
-            paid = [budget.is_paid(entry.plan) for entry in runner.accepted]
+            paid = [entry.plan.traits.is_billed for entry in runner.accepted]
             within = f", within {money.dollars(stored.budget)}" if stored.budget and any(paid) else ""
             count = f"{len(entries)} run{'s' * (len(entries) != 1)}, {runner.parallel} at a time{within}"
             console.say(f"{'Dry run of the sweep' if dry_run else 'Sweep'} {name}: {count}")
@@ -76,7 +76,7 @@ def _run(runner: Runner, console: Console) -> dict[str, Any]:
     console.say(f"{sweep.name}: {', '.join(f'{count} {what}' for what, count in counts.items())}{spent}")
     for entry in entries:
         if entry.record and entry.is_running:
-            billed = ", and is billed" * budget.is_paid(entry.plan)
+            billed = ", and is billed" * entry.plan.traits.is_billed
             console.say(f"  {entry.row.run} goes on{billed}: `{entry.record.command('stop')}` stops it.")
     if not all(entry.is_done for entry in entries):
         console.say("  continue     run the same command again; it skips what is done")
@@ -95,7 +95,7 @@ def _refuse_budget(runner: Runner) -> None:
     """Before it is stored, since it holds for later commands. A new sweep's must give each run some time."""
     if not (total := runner.sweep.budget):
         return
-    records, plans = _records(runner), [entry.plan for entry in runner.waiting if budget.is_paid(entry.plan)]
+    records, plans = _records(runner), [entry.plan for entry in runner.waiting if entry.plan.traits.is_billed]
     for each in records:
         budget.refuse_unpriced(each)
     if not records and not all(budget.share(total, plan, plans) for plan in plans):
@@ -110,14 +110,14 @@ def _list(runner: Runner, console: Console) -> float | None:
         console.say(f"  {entry.label}  ({'refused: ' * bool(entry.findings)}{state})")
     records = _records(runner)
     plans = [each.plan for each in records] + [entry.plan for entry in runner.accepted]
-    paid = list(filter(budget.is_paid, plans))
+    paid = [plan for plan in plans if plan.traits.is_billed]
     if not all(plan.price for plan in paid):
         console.say("The ceiling is not known, since a price is not.")
         return None
-    ceilings = [money.ceiling(entry.plan) or 0 for entry in runner.waiting if budget.is_paid(entry.plan)]
+    ceilings = [money.ceiling(entry.plan) or 0 for entry in runner.waiting if entry.plan.traits.is_billed]
     used = budget.committed(records)
     # A resumed job's time limit is worked out anew from the budget.
-    resumes = any(entry.record and budget.is_paid(entry.plan) for entry in runner.waiting)
+    resumes = any(entry.record and entry.plan.traits.is_billed for entry in runner.waiting)
     most = max(used, total if resumes else min(total, used + sum(ceilings))) if total else used + sum(ceilings)
     if paid:
         console.say(f"At most {money.dollars(most)} in all.")

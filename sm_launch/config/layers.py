@@ -15,6 +15,7 @@ from sm_launch.entry_points.shared.secret_values import is_random
 from sm_launch.errors import refusal
 from sm_launch.redaction import HIDDEN, scrub
 from sm_launch.spec import JobSpec, make_spec
+from sm_launch.traits import REHEARSED_ON
 
 # In these a null is kept, to leave out a default too.
 _KEEPING_NULL = ("data", "inputs", "hyperparameters", "environment", "secrets", "nccl", "slurm")
@@ -44,7 +45,7 @@ def combine(
         _lay_over(job, layer)
     _refuse_script_over_task(job)
     if _is_from_preset(job, "instance") and not job.values.get("backend"):
-        job.values["backend"], job.origins["backend"] = "local", ONLY_A_PRESET
+        job.values["backend"], job.origins["backend"] = REHEARSED_ON, ONLY_A_PRESET
     return make_spec(job.values, job.origins)
 
 
@@ -61,7 +62,7 @@ def _base_layer(base: JobSpec | Path | None) -> Layer:
     if not isinstance(base, JobSpec):
         return Layer({}) if base is None else Layer(*read_job_file(base))
     layer = Layer(base.model_dump(exclude_unset=True), dict(base._origins))
-    if layer.origins.get("backend") == ONLY_A_PRESET and base.backend == "local":
+    if layer.origins.get("backend") == ONLY_A_PRESET and base.is_kept_local:
         # It is decided anew, since the user may name an instance this time.
         del layer.values["backend"], layer.origins["backend"]
     return layer

@@ -8,6 +8,7 @@ from typing import Any
 from sm_launch.config.preset_files import PRESET
 from sm_launch.entry_points.hf.options import extra_packages
 from sm_launch.entry_points.hf.releases import requirements, tensorboard_requirements
+from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.errors import Finding, refusal
 from sm_launch.plan import Plan
 from sm_launch.planning import default_job
@@ -15,13 +16,6 @@ from sm_launch.planning.steps import deepspeed_config
 from sm_launch.spec import JobSpec, make_spec
 
 DEFAULT_TASK = "mlm"
-_GENERATING_TASKS = ("causal-lm", "sft")
-_GENERATING_MODEL = "distilbert/distilgpt2"
-_DATA_WANTED = {
-    "sft": "prompts and completions, or chat messages",
-    "classification": "texts and their labels",
-    "token-classification": "words and their tags",
-}
 
 
 def settle(spec: JobSpec) -> JobSpec:
@@ -45,7 +39,7 @@ def settle(spec: JobSpec) -> JobSpec:
 
 def options(spec: JobSpec, is_default_job: bool) -> dict[str, Any]:
     task = spec.task or DEFAULT_TASK
-    model = spec.model or (_GENERATING_MODEL if task in _GENERATING_TASKS else default_job.MODEL)
+    model = spec.model or TASKS[task].default_model
     defaults = default_job.OPTIONS if is_default_job else {}
     if "num_train_epochs" in spec.hyperparameters:
         defaults = {key: value for key, value in defaults.items() if key != "max_steps"}
@@ -54,7 +48,7 @@ def options(spec: JobSpec, is_default_job: bool) -> dict[str, Any]:
 
 def refuse_without_data(plan: Plan) -> None:
     if plan.task and "train" not in plan.channels:
-        fix = f"Add --data PATH, with {_DATA_WANTED[plan.task]}."
+        fix = f"Add --data PATH, with {TASKS[plan.task].data_wanted}."
         raise refusal(f"the task {plan.task} needs data: the sample text serves only mlm and causal-lm.", fix)
 
 
@@ -84,7 +78,7 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: boo
     from sm_launch.entry_points.data.reader_packages import guessing_packages, packages_for
 
     python = (3, int(image.python.removeprefix("py3")))
-    if "image_uri" in plan.sagemaker:
+    if plan.sagemaker.image_uri:
         # The user's own image gets only what the job is known to need.
         lines = list(packages_for(file_names or [], python))
     else:
@@ -93,6 +87,6 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: boo
         if not (is_read or plan.options.get("encoding")):
             lines += guessing_packages(python)
     lines += [*extra_packages.requirements(plan.options, image.torch), *deepspeed_config.requirements(plan)]
-    if plan.task == "sft":
+    if TASKS[plan.task].reads_chats:
         lines.append("jinja2>=3.1")  # for chat templates
     return plan.model_copy(update={"requirements": tuple(lines)})

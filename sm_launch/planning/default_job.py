@@ -7,10 +7,7 @@ from pathlib import Path
 
 from sm_launch.home import home, write_atomically
 
-MODEL = "distilbert/distilbert-base-uncased"
 HOSTS = 2
-# The tasks that plain prose can serve.
-TASKS = ("mlm", "causal-lm")
 OPTIONS = {
     "max_steps": "24",
     "per_device_train_batch_size": "8",

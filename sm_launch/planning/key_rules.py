@@ -10,21 +10,20 @@ from sm_launch.entry_points.shared.instances import INSTANCES, Instance
 from sm_launch.errors import CheckName, Finding, suggestion
 from sm_launch.planning.survey import Survey
 from sm_launch.spec import JobSpec
+from sm_launch.traits import Traits
 
 
 def _error(message: str, fix: str, check: CheckName | None = None) -> Finding:
     return Finding("error", message, fix, check)
 
 
-def of_keys(spec: JobSpec, backend: str) -> Iterator[Finding]:
+def of_keys(spec: JobSpec, traits: Traits) -> Iterator[Finding]:
     if spec.script and (spec.task or spec.model):
         fix = "Drop the script to use the built-in trainer, or pass the script its option with --hp."
         yield _error(f"a script and {'--task' if spec.task else '--model'} were both given.", fix)
     if spec.source_dir and not spec.script:
         yield _error("a source folder was given without a script.", "Name the script in it that trains.")
-    if backend == "sagemaker" and not spec.instance:
-        yield _error("a job on SageMaker needs an instance type.", "Add --instance, such as --instance ml.g5.xlarge.")
-    if backend != "local" and spec.interrupt_after and "interrupt_after" not in spec._origins:
+    if not traits.is_rehearsal and spec.interrupt_after and "interrupt_after" not in spec._origins:
         yield _error("--interrupt-after is for rehearsals, and this job would be submitted.", "Add --backend local.")
     if spec.smtc and spec.smddp:
         yield _error("the Training Compiler does not work with SMDDP.", "Drop --smtc or --smddp.", "compiler")
@@ -41,7 +40,7 @@ def of_keys(spec: JobSpec, backend: str) -> Iterator[Finding]:
         yield _error("the built-in trainer reads the channel train, which is not given.", "Add --data train=PATH.")
     if any(set(definition) != {"Name", "Regex"} for definition in spec.metric_definitions):
         yield _error("a metric definition lacks its Name or its Regex.", "Give each one both.")
-    has_request = spec.instance and backend != "slurm"
+    has_request = spec.instance and traits.has_sagemaker_containers
     if spec.name and not (names.is_run_name(spec.name) and (names.is_job_name(spec.name) or not has_request)):
         yield _error(
             f"{spec.name!r} cannot be a job's name{spec._where('name')}.",
@@ -70,7 +69,7 @@ def of_instance(spec: JobSpec, instance: Instance) -> Iterator[Finding]:
         fix = suggestion(instance.name, INSTANCES, "Name a SageMaker training instance, such as ml.g5.xlarge.")
         yield _error(f"{spec.instance} is not a known instance type{spec._where('instance')}.", fix, "instance")
         return
-    if spec.procs and instance.gpus and spec.procs > instance.gpus and spec.backend != "local":
+    if spec.procs and instance.gpus and spec.procs > instance.gpus and not spec.is_kept_local:
         message = f"{instance.name} has {instance.gpus} GPUs, too few for {spec.procs} workers."
         yield _error(message, "Lower --procs.", "instance")
     if spec.smtc and instance.family not in COMPILER_FAMILIES:
@@ -79,7 +78,7 @@ def of_instance(spec: JobSpec, instance: Instance) -> Iterator[Finding]:
     if spec.smddp and not instance.smddp:
         fix = f"Use {', '.join(name for name, row in INSTANCES.items() if row.smddp)}, or drop --smddp."
         yield _error(f"SageMaker's data parallel library does not run on {instance.name}.", fix, "smddp")
-    elif spec.smddp and spec.procs not in (None, instance.gpus) and spec.backend != "local":
+    elif spec.smddp and spec.procs not in (None, instance.gpus) and not spec.is_kept_local:
         yield _error(f"SMDDP always uses all {instance.gpus} GPUs of an instance.", "Drop --procs.", "smddp")
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from pathlib import PurePosixPath
-from typing import Any, Literal
 
 from sm_launch import costs, names
-from sm_launch.backends.slurm import sbatch_options
 from sm_launch.catalog import images
 from sm_launch.entry_points.shared.instances import Instance
-from sm_launch.errors import Finding, collecting, refusal
-from sm_launch.plan import TRAINER, Plan, Rehearsal
+from sm_launch.errors import Finding, collecting
+from sm_launch.plan import TRAINER, Plan, SdkSettings
 from sm_launch.planning import builtin_trainer, default_job, key_rules
 from sm_launch.planning.steps import (
     deepspeed_config,
@@ -26,24 +24,24 @@ from sm_launch.planning.steps.compilation import Compiling, choose_compiling
 from sm_launch.planning.steps.image import choose_image
 from sm_launch.planning.survey import Survey, choose_backend
 from sm_launch.runs import metrics
-from sm_launch.spec import JobSpec
+from sm_launch.spec import JobSpec, SdkKeys
+from sm_launch.traits import BACKENDS, backend_package, traits_of
 
-MOST_REHEARSED_WORKERS = 32
-# Job keys that are the SDK's keywords too.
-_SDK_KEYS = """max_wait volume_size input_mode output_path checkpoint_s3_uri subnets security_group_ids
-    volume_kms_key output_kms_key keep_alive_period_in_seconds""".split()
+# Each is given the plan so far, the spec and the survey, and returns the plan with its own decision made.
+STEPS = (process_count, inputs, lr_scaling, nccl, zero_stage, deepspeed_config, throughput_run, trial_seeds)
 
 
 def resolve(spec: JobSpec, survey: Survey) -> Plan:
-    """Never refuses. What could not be decided is left out, and the cause is among the plan's ``warnings``."""
+    """Never refuses. What could not be decided is left out, and the cause is among the plan's findings."""
     backend = choose_backend(spec, survey.role)
-    instance = images.instance_named(spec.instance) if spec.instance and backend != "slurm" else None
+    traits = traits_of(backend)
+    instance = images.instance_named(spec.instance) if spec.instance and traits.has_sagemaker_containers else None
     is_default_job = survey.uses_sample and not spec.task
-    nodes = spec.nodes or (default_job.HOSTS if is_default_job and backend == "local" and not instance else 1)
+    nodes = spec.nodes or (default_job.HOSTS if is_default_job and traits.is_rehearsal and not instance else 1)
     task = None if spec.script else spec.task or builtin_trainer.DEFAULT_TASK
     options = builtin_trainer.options(spec, is_default_job) if task else spec.hyperparameters
-    found = [*survey.findings, *key_rules.of_keys(spec, backend), *key_rules.of_age(spec, instance)]
-    image, rehearsal, compiling, max_run = None, None, Compiling(), spec.max_run
+    found = [*survey.findings, *key_rules.of_keys(spec, traits), *key_rules.of_age(spec, instance)]
+    image, compiling, max_run = None, Compiling(), spec.max_run
     if instance:
         found += [*key_rules.of_instance(spec, instance), *key_rules.of_account(spec, survey)]
         with collecting(found):
@@ -52,8 +50,6 @@ def resolve(spec: JobSpec, survey: Survey) -> Plan:
         with collecting(found):
             max_run = costs.time_limit(spec, instance.name, nodes, survey.price, survey.region)
     found += key_rules.of_times(spec, max_run)
-    with collecting(found):
-        rehearsal = _rehearsal(spec, survey, nodes) if backend == "local" else None
     if survey.script or not spec.script:
         with collecting(found):
             compiling = choose_compiling(spec, survey.facts, image)
@@ -80,31 +76,22 @@ def resolve(spec: JobSpec, survey: Survey) -> Plan:
         smddp=spec.smddp,
         role=survey.role,
         region=survey.region,
-        sagemaker=_sdk_keywords(spec, max_run),
+        sagemaker=_sdk_settings(spec, max_run),
         price=survey.price,
         budget=spec.budget,
         skip_checks=spec.skip_checks,
-        rehearsal=rehearsal,
-        is_kept_local=spec.backend == "local",
+        is_kept_local=spec.is_kept_local,
         uses_sample=survey.uses_sample,
         is_default_job=is_default_job,
-        warnings=(*found, *compiling.warnings),
+        findings=(*found, *compiling.warnings),
     )
-    for step in (
-        sbatch_options,
-        process_count,
-        inputs,
-        lr_scaling,
-        nccl,
-        zero_stage,
-        deepspeed_config,
-        throughput_run,
-        trial_seeds,
-    ):
+    # Every backend sees the job, so that a rehearsal finds the mistakes in another backend's keys.
+    placing = [backend_package(name).place for name in BACKENDS]
+    for apply in (*placing, *(step.apply for step in STEPS)):
         refused: list[Finding] = []
         with collecting(refused):
-            plan = step.apply(plan, spec, survey)
-        plan = plan.adding(warnings=refused)
+            plan = apply(plan, spec, survey)
+        plan = plan.adding(findings=refused)
     plan = plan.model_copy(update={"notes": (*_notes(plan), *plan.notes)})
     return builtin_trainer.with_requirements(plan, None)
 
@@ -116,8 +103,8 @@ def _environment(spec: JobSpec, instance: Instance | None) -> dict[str, str]:
     return {**ours, **{name: value for name, value in spec.environment.items() if value is not None}}
 
 
-def _sdk_keywords(spec: JobSpec, max_run: int) -> dict[str, Any]:
-    keywords = spec.model_dump(mode="json", include=set(_SDK_KEYS), exclude_none=True) | {"max_run": max_run}
+def _sdk_settings(spec: JobSpec, max_run: int) -> SdkSettings:
+    keywords = spec.model_dump(include=set(SdkKeys.model_fields), exclude_none=True) | {"max_run": max_run}
     if spec.spot:
         keywords.update(use_spot_instances=True, max_wait=spec.max_wait or 2 * max_run)
     patterns = {} if spec.script else dict(metrics.DEFINITIONS)
@@ -127,43 +114,22 @@ def _sdk_keywords(spec: JobSpec, max_run: int) -> dict[str, Any]:
         "tags": [{"Key": key, "Value": value} for key, value in spec.tags.items()],
         "metric_definitions": [{"Name": name, "Regex": regex} for name, regex in patterns.items()],
     }
-    return {**keywords, **{key: value for key, value in optional.items() if value}}
-
-
-def _rehearsal(spec: JobSpec, survey: Survey, nodes: int) -> Rehearsal:
-    def from_flag(key: Literal["nodes", "procs"]) -> int | None:
-        return None if key in spec._origins else getattr(spec, key)
-
-    hosts, workers = from_flag("nodes") or min(nodes, 1 if survey.xla_is_single else 2), from_flag("procs") or 1
-    if survey.xla_is_single and hosts * workers > 1:
-        raise refusal("this torch-xla lacks AWS's spawners, so it rehearses one process.", "Drop --nodes and --procs.")
-    if hosts * workers > MOST_REHEARSED_WORKERS:
-        raise refusal(
-            f"a rehearsal has at most {MOST_REHEARSED_WORKERS} workers, not {hosts * workers}.",
-            "Put nodes in a job file or give it with --set nodes=N: the rehearsal is then scaled down.",
-        )
-    uses_gpus = from_flag("procs") and len(survey.gpus) >= hosts * workers
-    # A process that spreads its model or starts its own workers gets all of its host's share.
-    needs_all = workers == 1 and (survey.processes.spreads or survey.processes.spawns or survey.processes.may_spread)
-    each = len(survey.gpus) // hosts if needs_all else workers
-    gpus = survey.gpus[: hosts * each] if uses_gpus else ()
-    return Rehearsal(
-        hosts=hosts, workers=workers, python=survey.python, gpus=gpus, interrupt_after=spec.interrupt_after
-    )
+    return SdkSettings.model_validate(keywords | {key: value for key, value in optional.items() if value})
 
 
 def _notes(plan: Plan) -> tuple[str, ...]:
-    notes, rehearsal = [], plan.rehearsal
+    notes = []
     kept_back = [key for key in plan.options if key.startswith("sagemaker_")]
     if kept_back:
         notes.append(f"{', '.join(kept_back)} will not reach the script: such names are for AWS's toolkit.")
     if plan.uses_sample:
         notes.append("No data was given, so this trains on Python's language reference. Add yours with --data.")
-    if rehearsal and (rehearsal.hosts, rehearsal.workers) != (plan.nodes, plan.workers):
+    if plan.running_size != (plan.nodes, plan.workers):
+        hosts, workers = plan.running_size
         notes.append(
             f"The rehearsal is scaled down from {plan.nodes} x {plan.workers} workers to "
-            f"{rehearsal.hosts} x {rehearsal.workers}; the flags --nodes and --procs change that."
+            f"{hosts} x {workers}; the flags --nodes and --procs change that."
         )
-    if rehearsal and plan.smddp:
+    if plan.traits.is_rehearsal and plan.smddp:
         notes.append("SMDDP exists only in AWS's images, so the rehearsal uses plain DDP.")
     return tuple(notes)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from sm_launch import names
 from sm_launch.analysis.facts import ScriptFacts, has_handlers, read_script
@@ -20,13 +21,16 @@ from sm_launch.catalog import prices
 from sm_launch.catalog.images import instance_named
 from sm_launch.catalog.model_shapes import shape_for
 from sm_launch.entry_points.manifest import input_channel
+from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.entry_points.startup.supervised_host import visible_gpus, xla_spawners
 from sm_launch.errors import Finding, collecting, refusal, suggestion
 from sm_launch.plan import MODEL_CHANNEL, Price
 from sm_launch.planning import default_job
 from sm_launch.planning.memory_estimate import ModelShape
 from sm_launch.spec import BackendName, JobSpec, local_path
+from sm_launch.traits import REHEARSED_ON, SUBMITTED_TO, Traits, traits_of
 
+Purpose = Literal["dry-run", "check", "check-online", "start"]
 _FIND_XLA = "import importlib.util as u; print(u.find_spec('torch_xla').submodule_search_locations[0])"
 
 
@@ -60,11 +64,12 @@ class Survey:
     findings: tuple[Finding, ...] = ()
 
 
-def survey(spec: JobSpec, ask_price: bool | None = False) -> Survey:
-    """Never refuses: what is wrong is in ``findings``. With ``ask_price`` None, AWS is asked for a SageMaker job."""
+def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
+    """Never refuses: what is wrong is in ``findings``."""
     found: list[Finding] = []
+    is_for_sagemaker = traits_of(choose_backend(spec, spec.role)).has_sagemaker_containers
     places = {name: (place, f"data.{name}") for name, place in spec.data.items() if place}
-    uses_sample = not spec.script and not places and spec.task in (None, *default_job.TASKS)
+    uses_sample = not spec.script and not places and not (spec.task and TASKS[spec.task].data_wanted)
     if spec.model and not spec.script and is_place(spec.model):
         places[MODEL_CHANNEL] = spec.model, "model"
     inputs = {option: place for option, place in spec.inputs.items() if place}
@@ -86,20 +91,20 @@ def survey(spec: JobSpec, ask_price: bool | None = False) -> Survey:
             root, script = _find_script(spec)
             program = read_program(script, root)
     with collecting(found):
-        in_image = spec.backend == "slurm" and spec.image
+        in_image = spec.image and not is_for_sagemaker
         python = spec.python or "python3" if in_image else _find_python(spec)
     with collecting(found):
         output_dir = _check_output_dir(spec)
     price = None
-    if spec.instance and spec.backend != "slurm":
+    if spec.instance and is_for_sagemaker:
         with collecting(found):
             role, region = role or configuration.configured_role(), configuration.configured_region()
-        online = choose_backend(spec, role) == "sagemaker" if ask_price is None else ask_price
+        online = may_ask_aws(purpose, traits_of(choose_backend(spec, role)))
         price = prices.find(instance_named(spec.instance).name, spec.region or region, "training", online)
     return Survey(
         stamp=names.new_stamp(),
         python=python,
-        xla_is_single=spec.smtc and spec.backend != "slurm" and _xla_is_single(python),
+        xla_is_single=spec.smtc and is_for_sagemaker and _xla_is_single(python),
         source_dir=str(root) if root else None,
         script=script.relative_to(root).as_posix() if root and script else None,
         handlers=_find_handlers(root, script) if root and script else None,
@@ -123,7 +128,11 @@ def survey(spec: JobSpec, ask_price: bool | None = False) -> Survey:
 
 
 def choose_backend(spec: JobSpec, role: str | None) -> BackendName:
-    return spec.backend or ("sagemaker" if spec.instance and role else "local")
+    return spec.backend or (SUBMITTED_TO if spec.instance and role else REHEARSED_ON)
+
+
+def may_ask_aws(purpose: Purpose, traits: Traits) -> bool:
+    return purpose == "check-online" or (purpose == "start" and traits.is_billed)
 
 
 def channel_place(place: str, channel: str) -> str:

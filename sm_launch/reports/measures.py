@@ -7,7 +7,6 @@ import json
 import math
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
@@ -85,7 +84,7 @@ def from_metrics(record: Record, more: dict[str, Any] | None = None) -> Measures
 
 def measure(record: Record, console: Console) -> Measures:
     """Raises a refusal if AWS cannot be asked."""
-    files = _output(record)
+    files = backend_of(record.plan).output_files(record, _FILES, MOST_FILE_BYTES)
     found = from_metrics(record, _object(files.get("metrics.json")))
     if record.plan.task:
         curves = _object(files.get("curves.json"))
@@ -102,25 +101,7 @@ def finished_trials(record: Record) -> list[trials.Trial]:
     plan, run = record.plan, record.run
     if not plan.trials or len(run.trials) == len(plan.trials.seeds):
         return run.trials
-    if plan.backend == "sagemaker":
-        from sm_launch.backends.sagemaker import s3_results
-
-        found = s3_results.finished_trials(record, has_ended=run.status != "InProgress")
-    else:
-        found = trials.in_folders(plan, run.checkpoint_dir, *record.folder.glob("hosts/*/checkpoints"))
-    return max(found, run.trials, key=len)
-
-
-def _output(record: Record) -> dict[str, bytes]:
-    if record.plan.backend == "sagemaker":
-        from sm_launch.backends.sagemaker import s3_results
-
-        return s3_results.output_files(record, _FILES, MOST_FILE_BYTES)
-    files = {}
-    for name in _FILES:
-        with contextlib.suppress(OSError), Path(record.run.output_dir, name).open("rb") as file:
-            files[name] = file.read(MOST_FILE_BYTES)
-    return files
+    return max(backend_of(plan).finished_trials(record), run.trials, key=len)
 
 
 def _add_log(found: Measures, record: Record, console: Console) -> None:

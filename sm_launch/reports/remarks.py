@@ -19,7 +19,7 @@ def compiler_verdicts(rows: list[Row]) -> list[str]:
         differing = [key for key, value in on.settings.items() if value != off.settings[key]]
         if len(differing) == 1 and (key := differing[0]) in _COMPILERS and _uses(on, key) and not _uses(off, key):
             verdicts.append(_verdict(off, on, _COMPILERS[key]))
-            rehearsed.update([key] if on.plan and on.plan.rehearsal else [])
+            rehearsed.update([key] if on.plan and on.plan.traits.is_rehearsal else [])
     if "smtc" in rehearsed:
         verdicts.append("A rehearsal without XLA compiles nothing, and so proves nothing about the Training Compiler.")
     if rehearsed:

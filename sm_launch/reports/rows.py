@@ -99,7 +99,7 @@ def _row(wanted: sweeps.Row, started: bool, unreachable: set[str | None], consol
         record = records.load(name)
     except JobError as error:
         return Row(name, settings, "Unreadable", str(error))
-    measures, finished, remote = None, None, record.plan.backend == "sagemaker"
+    measures, finished, remote = None, None, record.plan.traits.keeps_files_in_s3
     try:
         if not (remote and record.plan.region in unreachable):
             backend_of(record.plan).refresh(record)
@@ -128,20 +128,21 @@ def _status(record: Record, measures: Measures) -> str:
 
 
 def _settings(plan: Plan) -> dict[str, str]:
+    nodes, procs = plan.running_size
     job = {
         "backend": plan.backend,
         "task": plan.task,
         "script": None if plan.task else f"{plan.source_dir}/{plan.script}",
         "instance": plan.instance,
-        "nodes": plan.rehearsal.hosts if plan.rehearsal else plan.nodes,
-        "procs": plan.rehearsal.workers if plan.rehearsal else plan.workers,
+        "nodes": nodes,
+        "procs": procs,
         "smtc": plan.launcher == "smtc",
         "compile": plan.compile,
         "smddp": plan.smddp,
         "trials": len(plan.trials.seeds) if plan.trials else None,
         "zero": plan.zero,
         "offload": plan.offload,
-        "spot": bool(plan.sagemaker.get("use_spot_instances")),
+        "spot": plan.sagemaker.use_spot_instances,
     }
     settings = {
         **{key: shlex.join(value) if isinstance(value, tuple) else value or "" for key, value in plan.options.items()},

@@ -35,7 +35,7 @@ _COMMAND_BEGAN = time.time()
 
 
 def take(plan: Plan, ask_aws: bool = True) -> Channels:
-    ask_aws = ask_aws and plan.backend == "sagemaker"
+    ask_aws = ask_aws and plan.traits.keeps_files_in_s3
     places = {name: place for name, place in plan.channels.items() if ask_aws or not _is_in_s3(place)}
     found = {name: _in_s3(plan, place) if _is_in_s3(place) else _on_disk(plan, place) for name, place in places.items()}
     return {name: prints for name, prints in found.items() if prints is not None}
@@ -43,7 +43,8 @@ def take(plan: Plan, ask_aws: bool = True) -> Channels:
 
 def for_next_job(record: Record) -> Channels:
     """What a resumed job would read anew. On SageMaker it keeps the copies that were uploaded for the first."""
-    channels = {name: place for name, place in record.plan.channels.items() if _is_in_s3(place) or not record.request}
+    is_uploaded = record.plan.traits.keeps_files_in_s3
+    channels = {name: place for name, place in record.plan.channels.items() if _is_in_s3(place) or not is_uploaded}
     return take(record.plan.model_copy(update={"channels": channels}))
 
 
@@ -81,8 +82,8 @@ def since_start(record: Record, now: Channels, until: float | None = None) -> li
 
 
 def without_caches(plan: Plan, before: Channels, now: Channels, began: float, ended: float) -> Channels:
-    """On Slurm a script works in the user's own folder, and what appeared there while it ran is taken for its own."""
-    if not plan.slurm or plan.task:
+    """On a shared disk, what appeared in the user's folder while a script ran is taken for that script's cache."""
+    if not plan.traits.shares_disk or plan.task:
         return now
 
     def is_cache(channel: str, name: str) -> bool:
@@ -112,7 +113,7 @@ def check_resume(record: Record, console: Console) -> None:
     plan, before = record.plan, remembered(record)
     if before is None:
         return
-    if record.request and (changes := differences(plan, before, take(plan, ask_aws=False))):
+    if plan.traits.keeps_files_in_s3 and (changes := differences(plan, before, take(plan, ask_aws=False))):
         console.say(
             f"warning: {fingerprints.told(changes)}, but the job reads the copy that was uploaded when the run began. "
             "To train on the data as it is now, start a new run."
@@ -167,7 +168,7 @@ def _is_allowed(plan: Plan) -> bool:
 
 def _has_checkpoints(record: Record) -> bool:
     """Whether the run has kept anything to go on from: a checkpoint of any kind, or a trial's result."""
-    if record.request:
+    if record.plan.traits.keeps_files_in_s3:
         names = list(_list(record.plan, record.run.checkpoint_dir.rstrip("/") + "/") or {})
     else:
         # A rehearsal that was killed has left them with its hosts.

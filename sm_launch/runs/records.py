@@ -76,6 +76,13 @@ class Record:
         """Whether the built-in trainer's loss left the finite numbers. Such a run has failed, and has a model."""
         return bool(self.plan.task) and self.run.status == "Failed" and self.run.metrics.get("diverged") is not None
 
+    @property
+    def seconds_spent(self) -> int:
+        """On each instance of the run's finished jobs. A pool that is still warm may be billed to its end."""
+        keep_alive = self.plan.sagemaker.keep_alive_period_in_seconds or 0
+        bills = self.jobs.bills.values()
+        return sum(each.billed + (keep_alive if each.still_warm else each.warm_pool) for each in bills)
+
     def command(self, verb: str) -> str:
         return f"sm-launch {verb} {shlex.quote(self.run.name)}"
 
@@ -84,7 +91,7 @@ class Record:
         self.run = dataclasses.replace(self.run, **changes)
         if self.run.status != "InProgress":
             self._stop_clock(time.time())
-        elif self.plan.rehearsal and self.jobs.since is None:
+        elif self.plan.traits.is_rehearsal and self.jobs.since is None:
             self.jobs.since = time.time()
         text = self._as_json()
         write_atomically(self.folder / _RECORD, text)
@@ -140,7 +147,7 @@ class Record:
 
     def restore_secrets(self, given: dict[str, str] | None = None) -> None:
         """Take the values that the record does not hold from those given, or else this process's environment."""
-        if self.plan.backend != "sagemaker":
+        if not self.plan.traits.fetches_secrets:
             from_shell(self.plan.secrets)
         known = {**os.environ, **(given or {})}
         hidden = [name for name, value in self.plan.environment.items() if value == HIDDEN]
@@ -165,7 +172,7 @@ class Record:
         data = {
             "version": VERSION,
             **dataclasses.asdict(self.run),
-            "plan": self.plan.without_secrets().model_dump(mode="json"),
+            "plan": self.plan.as_json(),
             "request": self.request and without_secrets(self.request),
             "jobs": self.jobs.model_dump(),
         }
@@ -255,7 +262,7 @@ def _parse(path: Path) -> Record:
         bundle = path.with_name(_BUNDLE)
         run = dataclasses.replace(run, created=timestamp((bundle if bundle.exists() else path).stat().st_mtime))
     datetime.fromisoformat(run.created or "")
-    latest = request["TrainingJobName"] if plan.backend == "sagemaker" else plan.name
+    latest = request["TrainingJobName"] if plan.traits.is_billed else plan.name
     # A record without `jobs` tells of the first job and the latest.
     jobs = data.get("jobs") or {"earlier": [plan.name] * (latest != plan.name), "confirmed": run.status != "InProgress"}
     return Record(run, plan, request, Jobs.model_validate(jobs), _stored=text)

@@ -25,12 +25,13 @@ _NOT_DEPLOYED = "nothing was deployed"
 
 def dry_run(name: str, wishes: Wishes, console: Console) -> dict[str, Any]:
     record = records.load(name)
-    if record.request and not record.archive.exists():
+    is_in_s3 = record.plan.traits.keeps_files_in_s3
+    if is_in_s3 and not record.archive.exists():
         console.say("The archive is in S3, so it is not checked.")
         framework = record.plan.image.framework if record.plan.image else "pytorch"
         found = archive_check.Contents(record.plan.entry_point, framework, None)
     else:
-        archive = record.archive if record.request else control.archive(control.current(name), console)
+        archive = record.archive if is_in_s3 else control.archive(control.current(name), console)
         found = archive_check.check(archive, record.plan)
     proposal = propose(record, found, wishes)
     parts = proposal.role.split(":")
@@ -113,7 +114,7 @@ def invoke(name: str, body: bytes, headers: dict[str, str]) -> Answer:
 def _refuse_unrecorded(run: str) -> None:
     """A job on SageMaker may have been deployed under its name by the SDK, or from another machine."""
     record, endpoint = records.load(run), names.tidy(run)
-    if not record.request:
+    if not record.plan.traits.keeps_files_in_s3:
         return
     with clients.refusing(f"it is not known whether there is an endpoint named {endpoint}"):
         found = hosting.look_up(clients.client("sagemaker", record.plan.region), endpoint)

@@ -46,25 +46,25 @@ class Proposal:
     @property
     def uploads(self) -> bool:
         """An endpoint reads its archive from S3 in its own region."""
-        return not (self.record.request and self.region == self.record.plan.region)
+        return not (self.record.plan.traits.keeps_files_in_s3 and self.region == self.record.plan.region)
 
     @property
     def output_path(self) -> str | None:
         """The job's own place in S3, if the endpoint can use it."""
         plan = self.record.plan
-        return plan.sagemaker.get("output_path") if plan.region in (None, self.region) else None
+        return plan.sagemaker.output_path if plan.region in (None, self.region) else None
 
     def setting(self, key: str) -> Any:
         """A part of the job's request, which SageMaker's defaults file may have added to, or else of its plan."""
         if self.record.request:
             return {**self.record.request, **self.record.request["OutputDataConfig"]}.get(key)
         given = self.record.plan.sagemaker
-        vpc = {"Subnets": given.get("subnets"), "SecurityGroupIds": given.get("security_group_ids")}
+        vpc = {"Subnets": given.subnets, "SecurityGroupIds": given.security_group_ids}
         return {
             "VpcConfig": vpc if all(vpc.values()) else None,
-            "Tags": given.get("tags"),
-            "KmsKeyId": given.get("output_kms_key"),
-            "ResourceConfig": {"VolumeKmsKeyId": given.get("volume_kms_key")},
+            "Tags": given.tags or None,
+            "KmsKeyId": given.output_kms_key,
+            "ResourceConfig": {"VolumeKmsKeyId": given.volume_kms_key},
         }.get(key)
 
     def deployment(self, account: str, usd_per_hour: float | None) -> Deployment:
@@ -109,9 +109,9 @@ class Proposal:
 
 def propose(record: Record, contents: Contents, wishes: Wishes) -> Proposal:
     plan = record.plan
-    is_known = plan.image and plan.image.framework == contents.framework and not plan.sagemaker.get("image_uri")
+    is_known = plan.image and plan.image.framework == contents.framework and not plan.sagemaker.image_uri
     version = plan.image.transformers or plan.image.torch if plan.image and is_known else None
-    had_gpus = bool((nodes := plan.slurm or plan.hardware) and nodes.gpus)
+    had_gpus = bool(plan.gpus)
     image, instance = images.endpoint_choice(contents.framework, version, had_gpus, bool(plan.task))
     role = wishes.role or (record.request or {}).get("RoleArn") or plan.role or configuration.configured_role()
     region = wishes.region or plan.region or configuration.configured_region()

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterable, Sequence
 
 from sm_launch import control, costs
-from sm_launch.backends.sagemaker.bills import seconds_spent
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import records
@@ -15,7 +14,7 @@ from sm_launch.sweeps.sweep_record import Sweep
 
 
 def spent(record: Record) -> float:
-    return _cost(record, seconds_spent(record))
+    return _cost(record, record.seconds_spent)
 
 
 def committed(records: Iterable[Record]) -> float:
@@ -35,7 +34,7 @@ def used_by_others(sweep: Sweep, run: str) -> float:
 
 def share(left: float, plan: Plan, waiting: Sequence[Plan]) -> float | None:
     """The part of what is left that gives all waiting runs the same time. None if that is no time at all."""
-    rates = sum(costs.cost(each.price, each.nodes, 1) for each in waiting if each.price and is_paid(each))
+    rates = sum(costs.cost(each.price, each.nodes, 1) for each in waiting if each.price and each.traits.is_billed)
     if not (plan.price and rates):
         return None
     usd = left * costs.cost(plan.price, plan.nodes, 1) / rates
@@ -49,13 +48,9 @@ def too_small(left: float, total: float, count: int) -> JobError:
 
 
 def refuse_unpriced(record: Record) -> None:
-    if is_paid(record.plan) and not record.plan.price:
+    if record.plan.traits.is_billed and not record.plan.price:
         message = f"the price of the run {record.run.name} is not known, so no budget can be kept."
         raise refusal(message, "Leave out --budget, or start another sweep with --name.")
-
-
-def is_paid(plan: Plan) -> bool:
-    return plan.backend == "sagemaker"
 
 
 def _cost(record: Record, seconds: float) -> float:
@@ -73,4 +68,4 @@ def _latest(name: str) -> Record:
 
 
 def _keep_alive(plan: Plan) -> int:
-    return plan.sagemaker.get("keep_alive_period_in_seconds") or 0
+    return plan.sagemaker.keep_alive_period_in_seconds or 0

@@ -12,19 +12,19 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from sm_launch import api, control, names
-from sm_launch.checks.draft import Draft
-from sm_launch.checks.review import Purpose, draft
+from sm_launch import control, names
 from sm_launch.console import Console
 from sm_launch.entry_points.shared import fingerprints
 from sm_launch.errors import Finding, JobError, refusal
 from sm_launch.plan import Plan
-from sm_launch.planning import builtin_trainer
+from sm_launch.planning.draft import Draft, draft
+from sm_launch.planning.survey import Purpose
+from sm_launch.prepare import Prepared, prepare
 from sm_launch.redaction import hide_secrets
 from sm_launch.runs import data_changes, records
 from sm_launch.runs.records import Record
 from sm_launch.spec import JobSpec, local_path
-from sm_launch.sweeps import budget, source_files
+from sm_launch.sweeps import source_files
 from sm_launch.sweeps.grid import Point
 from sm_launch.sweeps.sweep_record import Row, Sweep
 
@@ -38,7 +38,7 @@ class Entry:
     # Without the sweep's budget. None if the row's values make no job.
     spec: JobSpec | None = None
     record: Record | None = None
-    prepared: api.Prepared | None = None
+    prepared: Prepared | None = None
     # A budget that the row sets for itself.
     cap: float | None = None
     findings: tuple[Finding, ...] = ()
@@ -65,7 +65,7 @@ class Entry:
     @property
     def goes_on(self) -> bool:
         """Whether its run needs nothing of this machine, as on SageMaker or a cluster."""
-        return self.plan.backend != "local"
+        return not self.plan.traits.is_rehearsal
 
     @property
     def label(self) -> str:
@@ -83,7 +83,7 @@ def sweep_name(base: JobSpec, points: list[Point]) -> str:
         raise refusal(f"{base.name[:80]!r} cannot name a sweep.", fix)
     if base.name:
         return base.name
-    job = draft(builtin_trainer.settle(base))
+    job = draft(base)
     stem = names.tidy(job.plan.task or PurePosixPath(job.plan.script).stem)[:30].rstrip("-")
     return f"{stem}-sweep-{_digest([_job_digest(base, job), sorted({key for p in points for key in p.values})])[:6]}"
 
@@ -110,8 +110,8 @@ def lay_out(
         except JobError as error:
             entry.refuse(error)
             continue
-        job = draft(builtin_trainer.settle(spec))
-        is_paid = budget.is_paid(job.plan)
+        job = draft(spec)
+        is_paid = job.plan.traits.is_billed
         entry.cap = spec.budget if is_paid and "budget" in point.values else None
         try:
             # Most rows share their data, which is then read once.
@@ -128,8 +128,8 @@ def lay_out(
         try:
             if not entry.record:
                 limited = entry.spec.model_copy(update={"budget": (entry.cap or sweep.budget) if is_paid else None})
-                entry.prepared = api.prepare(limited, quiet(), purpose)
-                warnings += entry.plan.warnings
+                entry.prepared = prepare(limited, quiet(), purpose)
+                warnings += entry.plan.findings
         except JobError as error:
             entry.refuse(error)
     if all(entry.findings for entry in entries):
@@ -171,7 +171,7 @@ def _what_changed(entry: Entry, old: Row, plan: Plan, record: Record, sweep: Swe
     before = source_files.of_bundle(record, now) if old.source is None else old.source
     if files := source_files.differences(plan, before, now, has_failed=record.run.status == "Failed"):
         return "code", files
-    files = data_changes.since_start(record, entry.data, sweep.last_logged if plan.slurm else None)
+    files = data_changes.since_start(record, entry.data, sweep.last_logged if plan.traits.shares_disk else None)
     return "data" if files else None, files
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sm_launch import api, control, costs
+from sm_launch import control, costs
 from sm_launch.console import Console
 from sm_launch.entry_points.shared import fingerprints
 from sm_launch.errors import refusal
@@ -13,15 +13,15 @@ from sm_launch.sweeps.sweep_record import Sweep
 
 
 def restart(name: str, console: Console, asked: float | None, allow_changed_data: bool = False) -> Record:
-    """As ``api.restart``, and within the budget of the run's sweep unless another is ``asked`` for."""
+    """As ``control.restart``, and within the budget of the run's sweep unless another is ``asked`` for."""
     stored, sweep = records.load(name), sweep_record.of_run(name)
     if sweep and not allow_changed_data:
         _refuse_other_data(stored, sweep)
-    if not (sweep and sweep.budget and budget.is_paid(stored.plan)):
-        return api.restart(name, console, asked, allow_changed_data=allow_changed_data)
+    if not (sweep and sweep.budget and stored.plan.traits.is_billed):
+        return control.restart(name, console, asked, allow_changed_data=allow_changed_data)
     with sweep_record.held(sweep.name):
         limit = _limit(control.current(name), sweep_record.load(sweep.name), asked, console)
-        return api.restart(name, console, limit, allow_changed_data=allow_changed_data)
+        return control.restart(name, console, limit, allow_changed_data=allow_changed_data)
 
 
 def _refuse_other_data(stored: Record, sweep: Sweep) -> None:

@@ -6,11 +6,12 @@ import dataclasses
 import time
 from pathlib import Path
 
-from sm_launch import api, control, costs
+from sm_launch import control, costs
 from sm_launch.backends import backend_of
 from sm_launch.console import Console
 from sm_launch.entry_points.shared import fingerprints
 from sm_launch.errors import JobError, refusal
+from sm_launch.prepare import prepare
 from sm_launch.runs import data_changes
 from sm_launch.runs import records as runs
 from sm_launch.runs.records import Record
@@ -67,7 +68,7 @@ class Runner:
     def _start(self, entry: Entry) -> None:
         verb, limit = "resumed" if entry.record else "started", entry.cap
         try:
-            if self.sweep.budget and budget.is_paid(entry.plan):
+            if self.sweep.budget and entry.plan.traits.is_billed:
                 limit = self._allowance(entry, self.sweep.budget)
                 if limit is None:
                     self._held.add(entry)
@@ -109,7 +110,7 @@ class Runner:
         assert entry.prepared
         prepared = entry.prepared
         if limit:
-            prepared = api.prepare(entry.spec.model_copy(update={"budget": limit}), quiet(), "start")
+            prepared = prepare(entry.spec.model_copy(update={"budget": limit}), quiet(), "start")
         plan = prepared.plan
         changes = source_files.differences(
             plan, entry.row.source or {}, source_files.take(prepared.contents, plan, entry.job_file)
@@ -125,7 +126,7 @@ class Runner:
         assert entry.spec
         # The record lacks the secrets, and the command has them.
         given = {name: value for name, value in entry.spec.environment.items() if value is not None}
-        return api.restart(entry.row.run, quiet(), limit, given)
+        return control.restart(entry.row.run, quiet(), limit, given)
 
     def _look(self) -> bool:
         """Report the runs that have ended, or pause. False once they have been out of sight for too long."""
@@ -163,7 +164,7 @@ class Runner:
         self._hand_over(entry)
 
     def _waits_for_quota(self, entry: Entry) -> bool:
-        if not (budget.is_paid(entry.plan) and any(budget.is_paid(other.plan) for other in self.running)):
+        if not (entry.plan.traits.is_billed and any(other.plan.traits.is_billed for other in self.running)):
             return False
         self._held.add(entry)
         self._say("waiting", entry, "the account's quota is in use")
@@ -172,7 +173,7 @@ class Runner:
     def _hand_over(self, entry: Entry) -> None:
         """The other backends put the model there themselves."""
         folder = entry.plan.output_dir
-        if entry.record and entry.is_done and budget.is_paid(entry.plan) and folder and not Path(folder).exists():
+        if entry.record and entry.is_done and entry.plan.traits.is_billed and folder and not Path(folder).exists():
             try:
                 control.fetch(entry.record, Path(folder), quiet())
             except (JobError, OSError) as error:

@@ -92,8 +92,7 @@ import gc, json, os, sys
 gc.set_threshold(200_000)
 from sm_launch import JobError
 from sm_launch.catalog import images as catalog
-from sm_launch.checks.review import draft, refuse_errors
-from sm_launch.planning.builtin_trainer import settle
+from sm_launch.planning.draft import draft
 from sm_launch.estimators.image_uris import inference_uri
 from sm_launch.estimators.request import render
 from sm_launch.spec import make_spec
@@ -106,7 +105,7 @@ for label, job in json.load(open("jobs.json")).items():
         if "defaults" in job:
             json.dump({"SchemaVersion": "1.0", "SageMaker": job.pop("defaults")}, file)
     try:
-        made[label] = render(refuse_errors(draft(settle(make_spec(job))).plan), upload_folder="upload")
+        made[label] = render(draft(make_spec(job)).plan.unless_refused(), upload_folder="upload")
     except JobError as error:
         made[label] = str(error)
 made["inference"] = [

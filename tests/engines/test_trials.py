@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from mlperf_logging.compliance_checker.mlp_parser import parse_file
 
-from sm_launch import api
 from sm_launch.bundle import packing
+from sm_launch.prepare import prepare
 from sm_launch.spec import JobSpec
 from tests.support import make_hosts, run_json, sm_launch, start, wait_until, write
 
@@ -133,7 +133,7 @@ def test_a_stopped_set_goes_on_with_its_unfinished_trial_and_a_bug_ends_it(scrip
 
 
 def test_hosts_that_share_checkpoints_stop_between_trials_and_go_on(script, tmp_path):
-    prepared = api.prepare(JobSpec(script=script, trials=2, clear_caches=True, hyperparameters={"acts": "bare,bare"}))
+    prepared = prepare(JobSpec(script=script, trials=2, clear_caches=True, hyperparameters={"acts": "bare,bare"}))
     packing.stage(prepared.contents, code := tmp_path / "code")
     state = tmp_path / "shared" / "trials.json"
 

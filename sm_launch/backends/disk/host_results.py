@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -13,7 +14,8 @@ from typing import Any
 
 from sm_launch.bundle import archives
 from sm_launch.entry_points.shared import model_files
-from sm_launch.runs import finished_trials, metrics
+from sm_launch.runs import metrics
+from sm_launch.runs.finished_trials import Trial, in_folders
 from sm_launch.runs.records import Record
 
 _MOST_METRICS_BYTES = 1 << 20
@@ -47,7 +49,7 @@ def collect(record: Record, hosts: list[Path], log: Callable[[bytes], object], c
     # Packing would hold a Slurm job's GPUs, so there it waits until the archive is wanted or the model is moved.
     if record.plan.rehearsal or record.plan.output_dir:
         packed(record)
-    results["trials"] = finished_trials.in_folders(record.plan, record.run.checkpoint_dir, output)
+    results["trials"] = in_folders(record.plan, record.run.checkpoint_dir, output)
     diverged = record.plan.task and found.get("diverged") is not None and _has_weights(model)
     if (completed or diverged) and record.plan.output_dir and any(model.iterdir()):
         results["model_dir"] = str(archives.hand_over(model, Path(record.plan.output_dir), record.run.name))
@@ -86,3 +88,15 @@ def _read_metrics(path: Path) -> dict[str, Any]:
 def _finite(text: str) -> float | None:
     """NaN and infinity are not JSON, and would break whoever reads --json."""
     return float(text) if math.isfinite(float(text)) else None
+
+
+def finished_trials(record: Record) -> list[Trial]:
+    return in_folders(record.plan, record.run.checkpoint_dir, *record.folder.glob("hosts/*/checkpoints"))
+
+
+def output_files(record: Record, names: tuple[str, ...], most_bytes: int) -> dict[str, bytes]:
+    files = {}
+    for name in names:
+        with contextlib.suppress(OSError), Path(record.run.output_dir, name).open("rb") as file:
+            files[name] = file.read(most_bytes)
+    return files

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sm_launch.backends.disk.disk_backend import first_failure
+from sm_launch.backends.disk.disk_runs import first_failure
 from sm_launch.backends.local.container import Container
 from sm_launch.entry_points.host import process_tree
 from sm_launch.entry_points.host.attempt import STOPPED

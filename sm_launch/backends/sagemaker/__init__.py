@@ -1,1 +1,16 @@
-"""A training job on SageMaker."""
+"""The job on SageMaker."""
+
+from sm_launch.errors import refusal
+from sm_launch.plan import Plan
+from sm_launch.planning.survey import Survey
+from sm_launch.spec import JobSpec
+from sm_launch.traits import Traits
+
+# AWS's toolkit does not pass SIGTERM on, so a job that is stopped cannot save.
+TRAITS = Traits("SageMaker", is_billed=True, keeps_files_in_s3=True, fetches_secrets=True, saves_when_stopped=False)
+
+
+def place(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
+    if plan.backend == "sagemaker" and not spec.instance:
+        raise refusal("a job on SageMaker needs an instance type.", "Add --instance, such as --instance ml.g5.xlarge.")
+    return plan

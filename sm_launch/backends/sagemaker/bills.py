@@ -32,17 +32,11 @@ def totals(record: Record) -> dict[str, Any]:
     found["cost_usd"] = round(costs.cost(price, nodes, seconds), 4) if price else None
     trained = sum(bill.trained for bill in bills)
     found["seconds"] = float(trained)
-    if record.plan.sagemaker.get("use_spot_instances") and trained:
+    if record.plan.sagemaker.use_spot_instances and trained:
         saved = max(trained - sum(bill.billed for bill in bills), 0)
         found["spot_savings_percent"] = round(100 * saved / trained, 1)
         found["spot_savings_usd"] = round(costs.cost(price, nodes, saved), 4) if price else None
     return found
-
-
-def seconds_spent(record: Record) -> int:
-    """On each instance of the run's finished jobs. A pool that is still warm may be billed to its end."""
-    keep_alive = record.plan.sagemaker.get("keep_alive_period_in_seconds") or 0
-    return sum(each.billed + (keep_alive if each.still_warm else each.warm_pool) for each in record.jobs.bills.values())
 
 
 def next_limits(record: Record, budget: float) -> dict[str, int]:
@@ -51,8 +45,8 @@ def next_limits(record: Record, budget: float) -> dict[str, int]:
     if not price:
         message = f"the price of {plan.instance} was not known when the run began, so no budget can be kept."
         raise refusal(message, "Resume without --budget.")
-    keep_alive = plan.sagemaker.get("keep_alive_period_in_seconds") or 0
-    spent = costs.cost(price, plan.nodes, seconds_spent(record))
+    keep_alive = plan.sagemaker.keep_alive_period_in_seconds or 0
+    spent = costs.cost(price, plan.nodes, record.seconds_spent)
     seconds = costs.seconds_within(budget - spent, price, plan.nodes, keep_alive)
     if seconds < 1:
         raise refusal(
@@ -60,7 +54,7 @@ def next_limits(record: Record, budget: float) -> dict[str, int]:
             "which leaves no time to train.",
             f"Give a larger total for all of its jobs: {record.command('resume')} --budget USD",
         )
-    first_run, first_wait = plan.sagemaker["max_run"], plan.sagemaker.get("max_wait")
+    first_run, first_wait = plan.sagemaker.max_run, plan.sagemaker.max_wait
     # A limit below the one that the first budget allowed is the user's own, and so is a wait that is not the default.
     if plan.budget is None or first_run < costs.seconds_within(plan.budget, price, plan.nodes, keep_alive):
         seconds = min(seconds, first_run)

@@ -11,7 +11,7 @@ from botocore.exceptions import ClientError
 from sm_launch.aws import clients
 from sm_launch.backends import Unreachable
 from sm_launch.entry_points.trials.trial_results import RESULTS
-from sm_launch.runs import finished_trials as trials
+from sm_launch.runs.finished_trials import MOST_BYTES, Trial, parse
 from sm_launch.runs.records import Record
 
 MOST_OUTPUT_BYTES = 64 << 20
@@ -32,15 +32,15 @@ def output_files(record: Record, names: tuple[str, ...], most_bytes: int) -> dic
     return found
 
 
-def finished_trials(record: Record, has_ended: bool) -> list[trials.Trial]:
+def finished_trials(record: Record, has_ended: bool) -> list[Trial]:
     """The copy among the checkpoints is there while the job runs, and may lag behind the output's when it has ended."""
     if not record.plan.trials:
         return []
     kept = f"{record.run.checkpoint_dir.rstrip('/')}/{RESULTS}"
-    found = trials.parse(_read(record, kept, trials.MOST_BYTES), record.plan)
+    found = parse(_read(record, kept, MOST_BYTES), record.plan)
     if has_ended and len(found) < len(record.plan.trials.seeds):
-        final = output_files(record, (RESULTS,), trials.MOST_BYTES).get(RESULTS, b"")
-        return max(found, trials.parse(final, record.plan), key=len)
+        final = output_files(record, (RESULTS,), MOST_BYTES).get(RESULTS, b"")
+        return max(found, parse(final, record.plan), key=len)
     return found
 
 

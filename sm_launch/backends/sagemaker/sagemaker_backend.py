@@ -1,4 +1,4 @@
-"""The job on SageMaker. Once it is submitted, boto3 alone watches it, stops it and fetches its model."""
+"""SageMaker's verbs. Once a job is submitted, boto3 alone watches it, stops it and fetches its model."""
 
 from __future__ import annotations
 
@@ -12,13 +12,17 @@ from botocore.exceptions import ClientError
 
 from sm_launch.aws import clients
 from sm_launch.backends import Unreachable
+from sm_launch.backends.sagemaker import s3_results
 from sm_launch.backends.sagemaker.cloudwatch import LogReader
+from sm_launch.backends.sagemaker.rendering import render as render
+from sm_launch.backends.sagemaker.s3_results import output_files as output_files
 from sm_launch.backends.sagemaker.training_jobs import CloudJobs
 from sm_launch.bundle import archives, packing
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import locks
+from sm_launch.runs.finished_trials import Trial
 from sm_launch.runs.records import Record, Run
 
 POLL_SECONDS = 5.0
@@ -107,6 +111,10 @@ def stop(record: Record) -> None:
             cloud.refresh(record)
             if record.run.status == "InProgress" and record.run.stage != "Stopping":
                 raise
+
+
+def finished_trials(record: Record) -> list[Trial]:
+    return s3_results.finished_trials(record, has_ended=record.run.status != "InProgress")
 
 
 def archive(record: Record, console: Console) -> Path | None:

@@ -134,7 +134,7 @@ def _reason(job: dict[str, Any], record: Record) -> str | None:
 
 
 def _lacking(record: Record) -> str:
-    spot = "spot " * bool(record.plan.sagemaker.get("use_spot_instances"))
+    spot = "spot " * bool(record.plan.sagemaker.use_spot_instances)
     return f"AWS has too few {spot}{record.plan.instance} instances free in {record.plan.region}"
 
 

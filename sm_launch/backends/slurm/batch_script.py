@@ -86,9 +86,13 @@ echo "$status $why" >"$note.end"
 
 def render(plan: Plan, bundled: Collection[str]) -> str:
     """``bundled`` holds the names in the job's bundle."""
-    assert plan.slurm
+    assert plan.allocation
     folder = records.run_folder(plan.name)
-    options = {**plan.slurm.options, "output": as_file_pattern(folder / records.LOG), "open-mode": "append"}.items()
+    options = {
+        **plan.allocation.options,
+        "output": as_file_pattern(folder / records.LOG),
+        "open-mode": "append",
+    }.items()
     command = " ".join(for_bash(scrub(word, plan.environment, plan.options)) for word in [plan.script, *plan.arguments])
     lines = [
         "#!/bin/bash",
@@ -97,9 +101,9 @@ def render(plan: Plan, bundled: Collection[str]) -> str:
         "# Written by sm-launch. Each worker runs this, which the launcher reads from the bundle's manifest:",
         f"#   {command}",
         f"run={for_bash(str(folder))}",
-        f"most_seconds={plan.slurm.most_seconds}",
+        f"most_seconds={plan.allocation.most_seconds}",
         _START,
-        *(_container(plan, bundled) if plan.slurm.image else ()),
+        *(_container(plan, bundled) if plan.allocation.image else ()),
         'touch "$note.training"',
         " \\\n  ".join(_launch(plan, bundled)),
         _END,
@@ -111,9 +115,10 @@ def render(plan: Plan, bundled: Collection[str]) -> str:
 
 
 def _container(plan: Plan, bundled: Collection[str]) -> Iterator[str]:
-    assert plan.slurm
-    assert plan.slurm.image
-    mounts, python = pyxis.mounts(plan), for_bash(plan.slurm.python)
+    assert plan.allocation
+    assert plan.allocation.image
+    image = for_bash(pyxis.image_name(plan.allocation.image))
+    mounts, python = pyxis.mounts(plan), for_bash(plan.allocation.python)
     yield from (
         "give_up() {",
         '  [[ -e $note.signalled ]] || { echo "' + REASON_MARK + '$1"; echo 1 >"$note.end"; }',
@@ -123,7 +128,7 @@ def _container(plan: Plan, bundled: Collection[str]) -> Iterator[str]:
         "",
         "# The container is made once on each node, and every later step finds it by its name.",
         'name="sm-launch-$SLURM_JOB_ID"',
-        f'each_node --container-image={for_bash(pyxis.image_name(plan.slurm.image))} --container-name="$name" true ||',
+        f'each_node --container-image={image} --container-name="$name" true ||',
         "  give_up 'The container could not be made. Check the image, and that the nodes may pull it.'",
         *(f"# {mount.source} is a link to {for_bash(mount.place)}" for mount in mounts if mount.source != mount.place),
         f"mounts={for_bash(str(mounts[0]))}",
@@ -146,26 +151,26 @@ def _container(plan: Plan, bundled: Collection[str]) -> Iterator[str]:
 
 def _launch(plan: Plan, bundled: Collection[str]) -> Iterator[str]:
     """The lines of the command that trains."""
-    assert plan.slurm
+    assert plan.allocation
     folder, places, renamed = records.run_folder(plan.name), dict(plan.channels), {}
     ours = {"SM_LAUNCH_CACHE_DIR": os.environ.get("SM_LAUNCH_CACHE_DIR") or str(token_cache())}
-    if plan.slurm.image:
+    if plan.allocation.image:
         root, checkpoints, ours = pyxis.RUN, pyxis.CHECKPOINTS, {}
         places = {channel: mount.target for channel, mount in pyxis.data_mounts(plan).items()}
         names = {channel: os.path.basename(place) for channel, place in plan.channels.items() if os.path.isfile(place)}
         renamed = {channel: name for channel, name in names.items() if name != os.path.basename(places[channel])}
     else:
         root, checkpoints = '"$run"', '"$run"/checkpoints'
-    has_overlay = not (plan.slurm.image or plan.task) and ("requirements.txt" in bundled or "setup.py" in bundled)
-    python = '"$run"/environment/bin/python' if has_overlay else for_bash(plan.slurm.python)
+    has_overlay = not (plan.allocation.image or plan.task) and ("requirements.txt" in bundled or "setup.py" in bundled)
+    python = '"$run"/environment/bin/python' if has_overlay else for_bash(plan.allocation.python)
     # A node that has ended must leave the others time to save.
     patience = f"--kill-on-bad-exit=0 --wait={int(plan.timeouts.stop_timeout) + 10}"
-    yield f"each_node {patience}" + ' "${inside[@]}"' * bool(plan.slurm.image)
+    yield f"each_node {patience}" + ' "${inside[@]}"' * bool(plan.allocation.image)
     yield f"{python} {root}/code/{plan.entry_point} {SLURM_FLAG}"
     yield f'--name={for_bash(plan.name)} --nodes="$nodes" --checkpoints={checkpoints}'
     yield from (f"--data={channel}={for_bash(place)}" for channel, place in places.items())
     yield from (f"--file-name={channel}={for_bash(name)}" for channel, name in renamed.items())
-    ours[TENSORBOARD_VARIABLE] = f"{pyxis.RUN if plan.slurm.image else folder}/output/tensorboard"
+    ours[TENSORBOARD_VARIABLE] = f"{pyxis.RUN if plan.allocation.image else folder}/output/tensorboard"
     variables = {**(ours if plan.task else {}), **plan.without_secrets().environment}
     variables.update(dict.fromkeys(plan.secrets, HIDDEN))
     for name, value in variables.items():

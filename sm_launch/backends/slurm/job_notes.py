@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from sm_launch.backends.disk import disk_backend
+from sm_launch.backends.disk import disk_runs
 from sm_launch.backends.disk.host_results import collect
 from sm_launch.backends.slurm.slurm_commands import State
 from sm_launch.entry_points.host.launcher_log import MOST_REASON, REASON_MARK
@@ -81,7 +81,7 @@ class Notes:
         if code == "143" or why:
             return "Stopped", _NOT_REQUEUED.get(why, _NOT_REQUEUED[""])
         if code:
-            return "Failed", disk_backend.first_failure(hosts) or self._last_words(f"srun exited with status {code}")
+            return "Failed", disk_runs.first_failure(hosts) or self._last_words(f"srun exited with status {code}")
         if state and state.name in _BY_SLURM:
             return _BY_SLURM[state.name]
         if self.has("signalled"):

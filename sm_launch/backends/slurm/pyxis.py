@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from sm_launch.backends.disk.disk_backend import needed_modules
+from sm_launch.backends.disk.disk_runs import needed_modules
 from sm_launch.bundle.selection import data_files
 from sm_launch.entry_points.data.reader_packages import packages_for
 from sm_launch.entry_points.manifest import DATA_ROOT

@@ -11,7 +11,7 @@ from sm_launch.entry_points.manifest import input_channel
 from sm_launch.entry_points.shared.arguments import FALSE_WORDS, TRUE_WORDS
 from sm_launch.entry_points.shared.instances import INSTANCES
 from sm_launch.errors import Finding, collecting, refusal, suggestion
-from sm_launch.plan import Plan, Slurm
+from sm_launch.plan import Allocation, Plan
 from sm_launch.planning.survey import Survey
 from sm_launch.spec import DAY, JobSpec
 
@@ -42,7 +42,7 @@ _CPUS_A_GPU = 4
 _MOST_ALLOCATIONS = 10
 
 
-def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
+def place(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     """The keys are checked on any backend, so that a rehearsal finds their mistakes."""
     found: list[Finding] = []
     given: dict[str, str | None] = {}
@@ -50,7 +50,7 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
         with collecting(found):
             given.update(_option(key, value, spec._where(f"slurm.{key}"), found))
     if plan.backend != "slurm":
-        return plan.adding(warnings=found)
+        return plan.adding(findings=found)
     instance = INSTANCES.get(instance_named(spec.instance).name) if spec.instance else None
     ways = [key for key in ("gpus", "gpus-per-node") if key in given] + ["gres"] * ("gpu" in (given.get("gres") or ""))
     if len(ways) > 1:
@@ -80,7 +80,7 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
         **({} if "no-requeue" in given else {"requeue": None}),
         "signal": f"B:USR1@{notice}",
     }
-    slurm = Slurm(
+    allocation = Allocation(
         options=options,
         python=survey.python,
         image=survey.image_file or spec.image,
@@ -89,8 +89,8 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
         # Slurm may give notice a minute early.
         most_seconds=spec.max_run - notice - 60 if has_max_run else max(DAY, _MOST_ALLOCATIONS * (limit or DAY)),
     )
-    plan = plan.model_copy(update={"slurm": slurm, "procs": workers})
-    return plan.adding(warnings=[*found, *_conflicts(plan, spec)], notes=list(_notes(spec, slurm, bool(ways))))
+    plan = plan.model_copy(update={"allocation": allocation, "procs": workers})
+    return plan.adding(findings=[*found, *_conflicts(plan, spec)], notes=list(_notes(spec, allocation, bool(ways))))
 
 
 def _option(key: str, value: str | None, where: str, found: list[Finding]) -> dict[str, str | None]:
@@ -138,9 +138,9 @@ def _seconds(time: str) -> int | None:
 
 def _conflicts(plan: Plan, spec: JobSpec) -> Iterator[Finding]:
     flags = {input_channel(option): f"--input {option}=" for option in spec.inputs}
-    for name, place in plan.channels.items():
-        if place.startswith("s3://"):
-            flag = "--model " if place == spec.model else flags.get(name, f"--data {name}=")
+    for name, uri in plan.channels.items():
+        if uri.startswith("s3://"):
+            flag = "--model " if uri == spec.model else flags.get(name, f"--data {name}=")
             fix = f"Copy it to the cluster, and give it with {flag}PATH."
             yield Finding("error", f"the channel {name} is in S3, and Slurm's nodes read files.", fix)
     for flag, what in (("smtc", "the Training Compiler"), ("smddp", "SMDDP")):
@@ -148,10 +148,10 @@ def _conflicts(plan: Plan, spec: JobSpec) -> Iterator[Finding]:
             yield Finding("error", f"{what} runs only on SageMaker{spec._where(flag)}.", f"Add --no-{flag}.")
 
 
-def _notes(spec: JobSpec, slurm: Slurm, names_gpus: bool) -> Iterator[str]:
-    if slurm.instance:
-        yield f"The nodes are taken to be like {slurm.instance}; slurm.gpus sets how many GPUs are asked for."
-    elif not (slurm.gpus or names_gpus):
+def _notes(spec: JobSpec, allocation: Allocation, names_gpus: bool) -> Iterator[str]:
+    if allocation.instance:
+        yield f"The nodes are taken to be like {allocation.instance}; slurm.gpus sets how many GPUs are asked for."
+    elif not (allocation.gpus or names_gpus):
         yield "No GPUs are asked for. For each node's, add --set slurm.gpus=N."
     if spec.budget:
         yield "The budget does not apply on Slurm; slurm.time and max_run limit the job."

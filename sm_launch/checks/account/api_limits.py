@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from sm_launch.checks.draft import Draft
 from sm_launch.errors import Finding
+from sm_launch.planning.draft import Draft
 
 # Java's classes of letters, separators and numbers, as the pattern for tags has them.
 _JAVA_CLASSES = {r"\p{L}": r"\w", r"\p{Z}": r" \u00a0\u2000-\u200a\u3000", r"\p{N}": r"\d"}
@@ -20,14 +20,14 @@ _JAVA_ONLY = re.compile(r"\\[pPhHRQEzGXek]|[*+?}]\+|\(\?>|\(\?<[=!]|.\(\?[a-z-]+
 def findings(job: Draft) -> Iterator[Finding]:
     """The SDK takes seconds to import, so the parts of the request that a user decides are laid out here."""
     plan, given = job.plan, job.plan.sagemaker
-    for definition in given.get("metric_definitions", ()):
+    for definition in given.metric_definitions:
         yield from _of_metric(definition["Name"], definition["Regex"], job.where("metric_definitions"))
     if not plan.instance or "limits" in plan.skip_checks:
         return
     yield from of_request(
         {
             "Environment": plan.environment,
-            "Tags": given.get("tags"),
+            "Tags": given.tags or None,
             "InputDataConfig": [
                 {
                     "ChannelName": name,
@@ -37,16 +37,16 @@ def findings(job: Draft) -> Iterator[Finding]:
             ]
             or None,
             "AlgorithmSpecification": {
-                "MetricDefinitions": given.get("metric_definitions"),
-                "TrainingImage": given.get("image_uri"),
+                "MetricDefinitions": given.metric_definitions or None,
+                "TrainingImage": given.image_uri,
             },
-            "OutputDataConfig": {"S3OutputPath": given.get("output_path"), "KmsKeyId": given.get("output_kms_key")},
-            "CheckpointConfig": {"S3Uri": given.get("checkpoint_s3_uri")},
+            "OutputDataConfig": {"S3OutputPath": given.output_path, "KmsKeyId": given.output_kms_key},
+            "CheckpointConfig": {"S3Uri": given.checkpoint_s3_uri},
             "ResourceConfig": {
-                "VolumeKmsKeyId": given.get("volume_kms_key"),
-                "KeepAlivePeriodInSeconds": given.get("keep_alive_period_in_seconds"),
+                "VolumeKmsKeyId": given.volume_kms_key,
+                "KeepAlivePeriodInSeconds": given.keep_alive_period_in_seconds,
             },
-            "VpcConfig": {"Subnets": given.get("subnets"), "SecurityGroupIds": given.get("security_group_ids")},
+            "VpcConfig": {"Subnets": given.subnets, "SecurityGroupIds": given.security_group_ids},
         }
     )
 

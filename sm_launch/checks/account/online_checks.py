@@ -13,13 +13,13 @@ from sm_launch import names
 from sm_launch.aws import probes
 from sm_launch.catalog.prices import DEFAULT_REGION
 from sm_launch.checks.account import buckets, quotas, roles
-from sm_launch.checks.draft import Draft
 from sm_launch.checks.hardware import storage
 from sm_launch.checks.leaks import exposed_secrets
 from sm_launch.entry_points.host.secrets_manager import region_in
 from sm_launch.entry_points.shared.instances import INSTANCES
 from sm_launch.errors import Finding
 from sm_launch.plan import MODEL_CHANNEL
+from sm_launch.planning.draft import Draft
 
 # SageMaker takes no more, and each is a thread here.
 _MOST_CHANNELS = 20
@@ -111,8 +111,8 @@ def _places(job: Draft) -> list[buckets.Place]:
         if uri.startswith("s3://") and len(places) < _MOST_CHANNELS:
             places.append(buckets.Place(uri, what + job.where(f"data.{name}"), is_input=True))
     for key in ("checkpoint_s3_uri", "output_path"):
-        if key in job.plan.sagemaker:
-            places.append(buckets.Place(job.plan.sagemaker[key], key + job.where(key), is_input=False))
+        if uri := getattr(job.plan.sagemaker, key):
+            places.append(buckets.Place(uri, key + job.where(key), is_input=False))
     return places
 
 

@@ -35,8 +35,8 @@ _CODES = """
 
 
 def quota_names(plan: Plan) -> list[str]:
-    kinds = [_SPOT if plan.sagemaker.get("use_spot_instances") else _ON_DEMAND]
-    kinds += [_WARM] * bool(plan.sagemaker.get("keep_alive_period_in_seconds"))
+    kinds = [_SPOT if plan.sagemaker.use_spot_instances else _ON_DEMAND]
+    kinds += [_WARM] * bool(plan.sagemaker.keep_alive_period_in_seconds)
     return [f"{plan.instance}{kind}" for kind in kinds]
 
 

@@ -99,13 +99,13 @@ class DataCheck:
             )
             for channel, r in readings.items()
         }
-        warnings = (*plan.warnings, *(each for r in readings.values() for each in r.warnings), *label_warnings)
+        warnings = (*plan.findings, *(each for r in readings.values() for each in r.warnings), *label_warnings)
         are_known = readings and all(reading.file_names is not None for reading in readings.values())
         names = [name for reading in readings.values() for name in reading.file_names or ()] if are_known else None
         generated = {name: text for name, text in plan.generated.items() if name != _GUESSES}
         if guesses := {key: name for reading in readings.values() for key, name in reading.guesses.items()}:
             generated[_GUESSES] = json.dumps(guesses)
-        plan = plan.model_copy(update={"data": data, "warnings": warnings, "generated": generated})
+        plan = plan.model_copy(update={"data": data, "findings": warnings, "generated": generated})
         return builtin_trainer.with_requirements(
             plan, names, bool(readings) and all(r.is_whole for r in readings.values())
         )

@@ -10,10 +10,10 @@ from typing import Literal
 from sm_launch.analysis import flow
 from sm_launch.analysis.program import Program
 from sm_launch.analysis.training_arguments import CLASS_NAME
-from sm_launch.checks.draft import Draft
 from sm_launch.checks.hardware import gpu_memory
 from sm_launch.entry_points.shared.arguments import TRUE_WORDS
 from sm_launch.errors import Finding
+from sm_launch.planning.draft import Draft
 
 _FIRST_WITH_BF16 = (8, 0)
 _SWITCH = re.compile(r"(\w+\.)*((use|enable|amp)_)?(bf16|bfloat16)(_full_eval|_mixed)?(\.enabled)?")

@@ -9,10 +9,10 @@ import os
 import stat
 from collections.abc import Iterator
 
-from sm_launch.checks.draft import Draft
 from sm_launch.entry_points.shared.instances import INSTANCES
 from sm_launch.errors import Finding
 from sm_launch.plan import Plan
+from sm_launch.planning.draft import Draft
 
 DEFAULT_VOLUME_GB = 30
 # Of a channel's files and folders. Past them its size is a lower bound.
@@ -23,7 +23,7 @@ _NEARLY_FULL = 0.9
 
 
 def findings(job: Draft) -> Iterator[Finding]:
-    instance, asked = INSTANCES.get(job.plan.instance or ""), job.plan.sagemaker.get("volume_size")
+    instance, asked = INSTANCES.get(job.plan.instance or ""), job.plan.sagemaker.volume_size
     if instance and instance.nvme_gb and asked and asked > instance.nvme_gb:
         message = (
             f"volume_size is {asked:,}{job.where('volume_size')}, and SageMaker refuses more than the "
@@ -36,13 +36,13 @@ def findings(job: Draft) -> Iterator[Finding]:
 
 def holds_copy(plan: Plan) -> bool:
     """Whether each instance downloads all of the data, to storage of a known size."""
-    is_copied = plan.sagemaker.get("input_mode", "File") == "File"
+    is_copied = plan.sagemaker.input_mode in (None, "File")
     return is_copied and plan.instance in INSTANCES and "volume" not in plan.skip_checks
 
 
 def of_size(job: Draft, size: int) -> Iterator[Finding]:
     instance = INSTANCES[job.plan.instance or ""]
-    room = instance.nvme_gb or job.plan.sagemaker.get("volume_size", DEFAULT_VOLUME_GB)
+    room = instance.nvme_gb or job.plan.sagemaker.volume_size or DEFAULT_VOLUME_GB
     if size <= _NEARLY_FULL * room * _GB:
         return
     if instance.nvme_gb:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from sm_launch.checks.draft import Draft
 from sm_launch.entry_points.data.charsets import decode
 from sm_launch.errors import Finding
 from sm_launch.plan import Plan
+from sm_launch.planning.draft import Draft
 from sm_launch.redaction import secrets_in
 
 _INSIST = "--skip-check secrets"
@@ -34,7 +34,6 @@ def of_settings(
     deferred: frozenset[str] = frozenset(),
     needed_by_pip: frozenset[str] = frozenset(),
 ) -> Iterator[Finding]:
-    viewer = "each node's list of processes" if plan.slurm else "SageMaker's console"
     for key, value in plan.options.items():
         secret = next(secrets_in(key, value), None)
         if secret and key not in deferred:
@@ -42,11 +41,11 @@ def of_settings(
             yield Finding(
                 "error",
                 f"the hyperparameter {key} holds a token, key or password{where(f'hyperparameters.{key}')}, "
-                f"which {viewer} and the logs would show.",
+                f"which {plan.traits.arguments_shown_in} and the logs would show.",
                 f"Read it from the variable {name} instead. {_how_to_give(name, plan)}",
                 "secrets",
             )
-    for tag in plan.sagemaker.get("tags", ()):
+    for tag in plan.sagemaker.tags:
         if any(secrets_in(tag["Key"], tag["Value"])):
             message = f"the tag {tag['Key']} holds a token, key or password{where('tags.' + tag['Key'])}."
             yield Finding("error", message, "Drop it: tags are shown in the console and on the bill.", "secrets")
@@ -65,7 +64,7 @@ def _of_environment(plan: Plan, where: Callable[[str], str], needed_by_pip: froz
             )
         else:
             fix = f"{_how_to_store(name, plan)} To send it as it is, add {_INSIST}."
-        if plan.backend == "sagemaker":
+        if not plan.traits.is_rehearsal:
             yield Finding("error", f"{message}, which anyone who may describe the job could read.", fix, "secrets")
         else:
             yield Finding("warning", f"{message}. A rehearsal takes it, and a submission will not.", fix, "secrets")

@@ -13,12 +13,12 @@ from pathlib import Path
 from sm_launch.analysis.program import read_program
 from sm_launch.bundle import packing
 from sm_launch.bundle import selection as sources
-from sm_launch.checks.draft import Draft
 from sm_launch.entry_points.data.charsets import decode
 from sm_launch.entry_points.manifest import MANIFEST
 from sm_launch.entry_points.shared.credential_files import BY_NAME, Credential
 from sm_launch.errors import Finding, JobError
 from sm_launch.plan import Plan
+from sm_launch.planning.draft import Draft
 
 _MOST_NAMED = 40
 _MOST_SEARCHED_BYTES = 32 << 20
@@ -29,8 +29,8 @@ _READS = re.compile(r"open|load|read(_\w+)?|from_\w*file|parse_\w+_file|add_argu
 def findings(job: Draft) -> Iterator[Finding]:
     if job.plan.source_dir and job.contents:
         yield from _of_source(job)
-    # On Slurm data stays where it is, and only the built-in trainer is kept from reading all of it.
-    if job.plan.task or not job.plan.slurm:
+    # On a shared disk data stays where it is, and only the built-in trainer is kept from reading all of it.
+    if job.plan.task or not job.plan.traits.shares_disk:
         for channel, place in job.plan.channels.items():
             if "://" not in place and os.path.exists(place):
                 try:

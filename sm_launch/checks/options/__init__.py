@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sm_launch.checks.draft import Draft
 from sm_launch.checks.options import quotes, script_options, trainer_options
 from sm_launch.errors import Finding
+from sm_launch.planning.draft import Draft
 
 
 def findings(job: Draft) -> Iterator[Finding]:

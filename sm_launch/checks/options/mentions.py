@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sm_launch.analysis.flow import last_name
 from sm_launch.analysis.program import Program
-from sm_launch.checks.draft import Draft
+from sm_launch.planning.draft import Draft
 
 _MOST_CONFIGS = 200
 _MOST_CONFIG_CHARACTERS = 100_000

@@ -5,8 +5,8 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
-from sm_launch.checks.draft import Draft
 from sm_launch.errors import Finding
+from sm_launch.planning.draft import Draft
 from sm_launch.redaction import secrets_in
 
 _MOST_SHOWN = 200

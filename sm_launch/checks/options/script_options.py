@@ -10,13 +10,13 @@ from sm_launch.analysis.parsers import Option, Parse, Parser
 from sm_launch.analysis.program import Program
 from sm_launch.analysis.trace import trace
 from sm_launch.analysis.training_arguments import releases_with
-from sm_launch.checks.draft import Draft
 from sm_launch.checks.options.mentions import Mentions
 from sm_launch.checks.options.option_values import fault_of, may_be_default, stray_flag
 from sm_launch.checks.options.transformers_release import of_least_version, release_of
 from sm_launch.entry_points.hf.options.renames import RENAMED
 from sm_launch.entry_points.shared.arguments import RANK_FLAGS, is_for_script, to_words
 from sm_launch.errors import CheckName, Finding
+from sm_launch.planning.draft import Draft
 
 _OTHER_NAMES = {a: b for old, new, _ in RENAMED for a, b in ((old, new), (new, old))} | {"warmup_ratio": "warmup_steps"}
 _HYDRA_FLAGS = re.compile(r"--(config-(name|path|dir)|cfg|resolve|package|run|multirun|info|experimental-rerun)")
@@ -141,7 +141,7 @@ class _Reading:
             message += ", which this job gets." if self.release.is_sure else ", which this job may get."
             fix = f"Leave it out, or use a release that has it, such as {others[-1]}."
             fix = f"There it is {successor}." if successor in declared else fix
-            return _finding(is_sure and bool(self.job.plan.instance or self.job.plan.slurm), message, fix)
+            return _finding(is_sure and self.job.plan.has_full_size, message, fix)
         if any(inner.matches(flag) for parser in parsers for inner in _with_subparsers(parser)[1:]):
             message = f"{flag}{where} belongs to a subcommand of {self.script}, and a job passes only options."
             return _finding(False, message, "Give the script an option that chooses the subcommand.")
@@ -195,7 +195,7 @@ class _Reading:
                 fix = f"Declare it as --{name}, or give it a default."
                 yield _finding(True, f"{message}, and a job passes only options.", fix)
         elif not RANK_FLAGS & set(option.flags):
-            is_folder = name == "--output_dir" and not self.job.plan.slurm
+            is_folder = name == "--output_dir" and self.job.plan.traits.has_sagemaker_containers
             value = "true" if option.nargs == 0 else "/opt/ml/model" if is_folder else "VALUE"
             message = f"{self.script} needs the option {name} ({option.place})."
             yield _finding(True, message, f"Add --hp {name.lstrip('-')}={value}.")

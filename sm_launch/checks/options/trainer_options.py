@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Iterator
 
 from sm_launch.analysis.training_arguments import Release
-from sm_launch.checks.draft import Draft
 from sm_launch.checks.options.transformers_release import release_of
 from sm_launch.entry_points.hf.options import extra_packages
 from sm_launch.entry_points.hf.options.parsing import Options, parse_for
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.shared.arguments import to_words
 from sm_launch.errors import Finding, suggestion
+from sm_launch.planning.draft import Draft
 
 # TrainingArguments itself refuses other values for these. The rest of its choices are only its parser's.
 _ENUMS = ("eval_strategy", "evaluation_strategy", "logging_strategy", "save_strategy", "lr_scheduler_type", "optim")

@@ -14,9 +14,9 @@ from sm_launch.analysis.flow import last_name, surely_run, text_of
 from sm_launch.analysis.program import Program
 from sm_launch.analysis.training_arguments import Release
 from sm_launch.analysis.training_arguments_table import RELEASES
-from sm_launch.checks.draft import Draft
 from sm_launch.entry_points.hf.releases import release as numbers
 from sm_launch.errors import Finding
+from sm_launch.planning.draft import Draft
 
 # Any other package may bring a newer Transformers with it.
 _LEAVE_IT_ALONE = """accelerate boto3 datasets deepspeed einops evaluate jiwer matplotlib nltk numpy pandas pillow
@@ -27,12 +27,12 @@ _STARTERS = ("system", "run", "call", "check_call", "check_output", "Popen")
 
 def release_of(job: Draft) -> Release:
     plan = job.plan
-    version, is_sure = plan.image.transformers if plan.image else None, "image_uri" not in plan.sagemaker
+    version, is_sure = plan.image.transformers if plan.image else None, not plan.sagemaker.image_uri
     if not plan.instance:
         with contextlib.suppress(metadata.PackageNotFoundError):
             version = metadata.version("transformers") if plan.python else None
         is_sure = plan.python == sys.executable
-    has_last_word = not ((plan.slurm and plan.slurm.image) or _installs_more(job))
+    has_last_word = not ((plan.allocation and plan.allocation.image) or _installs_more(job))
     for line in _requirements(job):
         if pin := re.fullmatch(r"transformers(\[.*])?==(\d{1,4}\.\d{1,4}\.\d{1,4})", line):
             return Release.nearest(pin[2], has_last_word)

@@ -13,11 +13,11 @@ from sm_launch.analysis import flow
 from sm_launch.analysis.program import Program
 from sm_launch.bundle.packing import Bundle, select
 from sm_launch.catalog.images import Image
-from sm_launch.checks.draft import Draft
 from sm_launch.checks.script import requirements_file
 from sm_launch.entry_points.hf.releases import release
 from sm_launch.errors import Finding
 from sm_launch.plan import Plan
+from sm_launch.planning.draft import Draft
 from sm_launch.redaction import scrub
 
 LARGE_BUNDLE_BYTES = 100_000_000
@@ -25,7 +25,7 @@ _MOST_FAULTS = 10
 
 
 def findings(job: Draft) -> Iterator[Finding]:
-    yield from _of_size(job.contents, not job.plan.slurm)
+    yield from _of_size(job.contents, not job.plan.traits.shares_disk)
     if job.program and job.contents:
         yield from _of_modules(job.program, job.contents, job.plan)
     if not job.plan.task:  # the built-in trainer's requirements are ours
@@ -67,7 +67,7 @@ def _of_modules(program: Program, contents: Bundle, plan: Plan) -> Iterator[Find
 
 
 def _of_requirements(job: Draft) -> Iterator[Finding]:
-    image = None if "image_uri" in job.plan.sagemaker else job.plan.image
+    image = None if job.plan.sagemaker.image_uri else job.plan.image
     faults = 0
 
     def shown(text: str) -> str:

@@ -10,8 +10,8 @@ from typing import Literal
 
 from sm_launch.analysis import flow
 from sm_launch.analysis.flow import last_name, text_of
-from sm_launch.checks.draft import Draft
 from sm_launch.errors import Finding
+from sm_launch.planning.draft import Draft
 
 _PREFIX = "SM_CHANNEL_"
 _FOLDER = re.compile(r"/opt/ml/input/data/([\w.-]+)(/[^*?{%]*)?")

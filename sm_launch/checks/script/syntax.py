@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 from sm_launch.analysis import flow
 from sm_launch.analysis.program import MOST_MODULES, MOST_SOURCE_BYTES
-from sm_launch.checks.draft import Draft
 from sm_launch.errors import Finding
 from sm_launch.plan import Plan
+from sm_launch.planning.draft import Draft
 
 Version = tuple[int, int]
 _OLDEST, _NEWEST = (3, 7), (3, 14)
@@ -60,7 +60,13 @@ def findings(job: Draft) -> Iterator[Finding]:
         sure = sure or flow.surely_imported(program)
         place, fix = program.place(path, fault.line), "Mend it."
         if fault.since and target:
-            whose = "the image has" if job.plan.instance else "the job has" if job.plan.slurm else "the rehearsal has"
+            whose = (
+                "the image has"
+                if job.plan.instance
+                else "the job has"
+                if job.plan.has_full_size
+                else "the rehearsal has"
+            )
             message = f"{place}: {fault.text} needs Python {fault.since}, and {whose} Python 3.{target[1]}."
             other = "choose a newer image" if job.plan.instance else "name another with --python"
             future = "Start the file with `from __future__ import annotations`"
@@ -86,7 +92,7 @@ def _sources(job: Draft) -> Iterator[tuple[Path, bytes]]:
 def _target(plan: Plan) -> Version | None:
     """The Python that the job is for, if it is known."""
     if plan.instance:
-        known = plan.image and "image_uri" not in plan.sagemaker
+        known = plan.image and not plan.sagemaker.image_uri
         return (3, int(plan.image.python.removeprefix("py3"))) if plan.image and known else None
     if not plan.python:
         return None

@@ -11,11 +11,11 @@ from pathlib import Path
 from sm_launch.analysis.flow import last_name, text_of
 from sm_launch.analysis.process_model import read_processes, unread_code
 from sm_launch.analysis.program import Program
-from sm_launch.checks.draft import Draft
 from sm_launch.checks.script import channels
 from sm_launch.entry_points.shared.arguments import TRUE_WORDS
 from sm_launch.errors import Finding
 from sm_launch.plan import Plan
+from sm_launch.planning.draft import Draft
 
 _CHECKPOINTS = re.compile(
     r"(?<!gradient[_-])(?<!activation[_-])(?<!model[_-])checkpoint|ckpt|resum|snapshot(?!_download)", re.IGNORECASE
@@ -25,7 +25,6 @@ _MODEL_PATH = re.compile(r"opt/ml/model|opt/ml/?$|^/opt/?$", re.MULTILINE)
 _WRITES = re.compile(
     r"save|dump|write|open|copy|move|rename|replace|link|export|extract|download|^to_?\w|Trainer", re.M
 )
-_ON_SPOT, _ON_SLURM = ("a spot interruption", "drop --spot"), ("a requeue", "add --set slurm.no-requeue=true")
 _SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
 _MOST_SETTINGS, _MOST_SETTINGS_BYTES = 200, 1 << 16
 
@@ -33,7 +32,7 @@ _MOST_SETTINGS, _MOST_SETTINGS_BYTES = 200, 1 << 16
 def findings(job: Draft) -> Iterator[Finding]:
     yield from channels.findings(job)
     plan, program = job.plan, job.program
-    if not (program and (plan.instance or plan.slurm) and program.is_whole):
+    if not (program and plan.has_full_size and program.is_whole):
         return
     if plan.nodes * plan.workers > 1:
         yield from _distribution(plan, program)
@@ -45,21 +44,24 @@ def findings(job: Draft) -> Iterator[Finding]:
     if not job.is_complete or job.deferred:  # an option that is yet to come may name either folder
         return
     everything = "\n".join([code, *plan.arguments, *plan.environment.values(), *_settings(job)])
-    may_restart = "requeue" in plan.slurm.options if plan.slurm else plan.sagemaker.get("use_spot_instances")
-    if may_restart and not _CHECKPOINTS.search(everything):
-        cause, otherwise = _ON_SLURM if plan.slurm else _ON_SPOT
+    traits = plan.traits
+    if plan.may_restart and not _CHECKPOINTS.search(everything):
+        cause, otherwise = traits.restart_cause, traits.restart_remedy
         yield Finding(
             "warning",
             f"{plan.script} never checkpoints, so {cause} would start it from the beginning.",
             f"Save to and resume from $SM_LAUNCH_CHECKPOINT_DIR, as sm_launch.Checkpoints does, or {otherwise}.",
             "checkpoints",
         )
-    names_folder = _MODEL_VARIABLE.search(everything) or (not plan.slurm and _MODEL_PATH.search(everything))
+    names_folder = _MODEL_VARIABLE.search(everything) or (
+        traits.has_sagemaker_containers and _MODEL_PATH.search(everything)
+    )
     if not (names_folder and _WRITES.search("\n".join(names))):
+        caution = "" if traits.has_sagemaker_containers else f", which on {traits.title} is not /opt/ml/model"
         yield Finding(
             "warning",
             f"{plan.script} never saves to the model folder, so the job would end without a model.",
-            f'Save it in os.environ["SM_MODEL_DIR"]{", which on Slurm is not /opt/ml/model" * bool(plan.slurm)}.',
+            f'Save it in os.environ["SM_MODEL_DIR"]{caution}.',
             "model-saved",
         )
 

@@ -48,7 +48,7 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
 
 def configuration(plan: Plan) -> dict[str, Any]:
     """Transformers or Accelerate fills in each ``auto`` from the job's own arguments."""
-    on_cpu = bool(plan.rehearsal and not plan.rehearsal.gpus)
+    on_cpu = plan.is_rehearsed_on_cpu
     bucket = _REHEARSED_BUCKET if on_cpu else _BUCKET
     zero: dict[str, Any] = {"stage": plan.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     if plan.zero == 3:
@@ -74,7 +74,7 @@ def configuration(plan: Plan) -> dict[str, Any]:
         "zero_optimization": zero,
         # The job's own optimizer also runs in host memory. DeepSpeed's would be compiled on the paid instance.
         "zero_force_ds_cpu_optimizer": False,
-        "checkpoint": {"use_node_local_storage": not plan.slurm},
+        "checkpoint": {"use_node_local_storage": not plan.traits.shares_disk},
     }
 
 
@@ -82,7 +82,7 @@ def requirements(plan: Plan) -> list[str]:
     """What the built-in trainer's container has to install for it."""
     if plan.zero is None:
         return []
-    return ["deepspeed"] if "image_uri" in plan.sagemaker else [_PIN]
+    return ["deepspeed"] if plan.sagemaker.image_uri else [_PIN]
 
 
 def _refuse_conflicts(plan: Plan) -> None:
@@ -105,7 +105,7 @@ def _refuse_conflicts(plan: Plan) -> None:
             f"the optimizer {optimizer} needs each layer's weights whole, and DeepSpeed gives it flat pieces.",
             "Leave out --zero, or use --hp optim=adamw_torch.",
         )
-    if plan.image and "image_uri" not in plan.sagemaker and release(plan.image.torch) < _OLDEST_TORCH:
+    if plan.image and not plan.sagemaker.image_uri and release(plan.image.torch) < _OLDEST_TORCH:
         raise refusal(
             f"{flag} needs torch 2.1 or later, and the image has {plan.image.torch}.", "Choose a newer image."
         )
@@ -119,7 +119,7 @@ def _refuse_script(plan: Plan, survey: Survey) -> None:
             "Drop --zero. A script that calls deepspeed.initialize itself runs without it.",
         )
     image = plan.image
-    if image and not (survey.has_requirements or "image_uri" in plan.sagemaker):
+    if image and not (survey.has_requirements or plan.sagemaker.image_uri):
         raise refusal(
             f"--zero needs DeepSpeed, which the image ({image}) lacks.",
             f"Put {_PIN} in a requirements.txt beside the script.",

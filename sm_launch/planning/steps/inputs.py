@@ -23,4 +23,4 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
             found.append(Finding("error", f"{what} needs the channel {channel}, which holds data.", "Rename that."))
         if spec.input_mode == "Pipe":
             found.append(Finding("error", f"{what} is a file, and input_mode is Pipe.", "Set it to File."))
-    return plan.adding(options=paths, inputs={option: input_channel(option) for option in paths}, warnings=found)
+    return plan.adding(options=paths, inputs={option: input_channel(option) for option in paths}, findings=found)

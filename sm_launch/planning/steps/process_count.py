@@ -16,8 +16,8 @@ def decide(plan: Plan, spec: JobSpec, script: Processes) -> Plan:
     """May be called again on its own result, for a script or options that have changed."""
     one_process = None if _asks_for_workers(plan, spec, script) else _one_process(plan, spec, script)
     procs = 1 if one_process else spec.procs
-    if plan.slurm:
-        procs = procs or plan.slurm.gpus or 1
+    if plan.allocation:
+        procs = procs or plan.gpus or 1
     return plan.model_copy(update={"one_process": one_process, "procs": procs})
 
 

@@ -13,7 +13,7 @@ from sm_launch.spec import JobSpec
 def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     if not spec.throughput_run:
         # Only speed does not depend on the starting weights.
-        return plan.adding(warnings=builtin_trainer.missing_checkpoint(plan, spec))
+        return plan.adding(findings=builtin_trainer.missing_checkpoint(plan, spec))
     if not plan.task:
         raise refusal(
             f"a throughput run{spec._where('throughput_run')} needs the built-in trainer: "

@@ -85,7 +85,7 @@ def _notes(plan: Plan, trials: Trials) -> list[str]:
     if not option:
         notes.append(f"No seed option was found in {plan.script}, so only ${_SEED_VARIABLE} differs between trials.")
     if trials.clears_caches:
-        where = "This machine's" if plan.rehearsal else "Each host's"
+        where = "This machine's" if plan.traits.is_rehearsal else "Each host's"
         notes.append(f"{where} page caches are dropped before each trial, which takes root or `sudo -n`.")
     if count > 1 and plan.instance:
         notes.append("The time limit, and so any budget, is for all trials together.")

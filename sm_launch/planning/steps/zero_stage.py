@@ -18,7 +18,7 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     if spec.zero != "auto":
         choice = None if spec.zero is None else int(spec.zero), offload
         plan = _with(plan, choice)
-        return plan.adding(warnings=list(_doubts(work, choice))) if work and spec.zero else plan
+        return plan.adding(findings=list(_doubts(work, choice))) if work and spec.zero else plan
     what = f"zero: auto{spec._where('zero')}"
     if spec.script:
         raise refusal(f"{what} cannot tell the size of a script's model.", "Name a stage: --zero 0, 1, 2 or 3.")
@@ -36,7 +36,7 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
         return _with(plan, lowest).adding(notes=[note])
     # If the check is skipped, the job runs with the most sparing choice.
     message = f"no ZeRO stage fits. At stage 3{_offloading(choices[-1])}, {_parts(work, choices[-1])}."
-    return _with(plan, choices[-1]).adding(warnings=[Finding("error", message, advice(work, choices), "zero")])
+    return _with(plan, choices[-1]).adding(findings=[Finding("error", message, advice(work, choices), "zero")])
 
 
 def advice(work: Workload, choices: tuple[Choice, ...], with_zero: bool = True) -> str:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from sm_launch.checks import options
-from sm_launch.checks.review import draft
+from sm_launch.planning.draft import draft
 from sm_launch.spec import make_spec
 from tests.real_training_arguments import types_kept
 from tests.support import write

@@ -2,8 +2,9 @@
 
 import pytest
 
-from sm_launch.checks.review import draft, offline_findings
+from sm_launch.checks.review import offline_findings
 from sm_launch.describe_plans import describe_plan
+from sm_launch.planning.draft import draft
 from sm_launch.spec import make_spec
 from tests.support import EXAMPLE, write
 
@@ -209,7 +210,7 @@ def test_the_compiler_and_slurm(job):
     assert "xla_spawn" not in command
     assert job("def _mp_fn(index): pass\n" + spawns, smtc=True).plan.workers == 4
     plan = job(AUTO + TRAINER, backend="slurm").plan
-    assert (plan.procs, plan.slurm.options["gres"], plan.slurm.options["cpus-per-task"]) == (1, "gpu:4", "16")
+    assert (plan.procs, plan.allocation.options["gres"], plan.allocation.options["cpus-per-task"]) == (1, "gpu:4", "16")
     assert job(TRAINER, backend="slurm").plan.procs == 4
 
 

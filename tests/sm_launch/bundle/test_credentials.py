@@ -11,12 +11,12 @@ import boto3
 import pytest
 
 from sm_launch import JobError, make_estimator, train
-from sm_launch.api import prepare
 from sm_launch.bundle import selection
 from sm_launch.entry_points.host.credential_removal import purge
 from sm_launch.entry_points.manifest import MANIFEST
 from sm_launch.entry_points.shared import credential_files
 from sm_launch.entry_points.startup import slurm_node
+from sm_launch.prepare import prepare
 from sm_launch.spec import make_spec
 from tests.support import ROLE, write
 
@@ -95,7 +95,7 @@ def checked(tmp_path, files, **job):
 
 
 def told(prepared):
-    return " ".join(str(finding) for finding in prepared.plan.warnings if finding.check == "credentials")
+    return " ".join(str(finding) for finding in prepared.plan.findings if finding.check == "credentials")
 
 
 @pytest.mark.parametrize("files", [dict.fromkeys(BY_NAME, "a"), BY_CONTENT], ids=["by name", "by content"])
@@ -104,7 +104,7 @@ def test_credentials_are_left_out_and_named_and_nothing_else_is(tmp_path, files)
     prepared = checked(tmp_path, {**files, **HARMLESS}, data={"train": data})
     assert {name for name in [*files, *HARMLESS] if name in prepared.contents} == set(HARMLESS)
     assert set(selection.data_files(data)) == set(HARMLESS)
-    of_bundle, of_data = (str(finding) for finding in prepared.plan.warnings)
+    of_bundle, of_data = (str(finding) for finding in prepared.plan.findings)
     assert [name for name in files if name not in of_bundle or name not in of_data] == []
     assert " .git," in of_data
     assert not any(secret in of_bundle + of_data for secret in (RANDOM, HEX, "sesame"))

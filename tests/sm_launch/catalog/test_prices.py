@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from sm_launch import costs
 from sm_launch.catalog import prices
 from sm_launch.catalog.price_table import LISTINGS
-from sm_launch.checks.review import errors, review
+from sm_launch.checks.review import review
 from sm_launch.cli import app
 from sm_launch.console import Console
 from sm_launch.describe_plans import describe_cost
 from sm_launch.entry_points.shared.instances import INSTANCES
 from sm_launch.plan import Price
+from sm_launch.planning.draft import draft
 from sm_launch.spec import MOST_RUN_SECONDS, make_spec
 from tests.support import ROLE, write
 
@@ -37,7 +38,7 @@ def asked(region, **more):
 @pytest.fixture
 def plan(tmp_path):
     job = {"script": write(tmp_path / "train.py", "print()"), "instance": G5, "role": ROLE}
-    return lambda purpose="check", **keys: review(make_spec(job | keys), purpose, Console(io.StringIO())).plan
+    return lambda purpose="check", **keys: review(draft(make_spec(job | keys), purpose), Console(io.StringIO())).plan
 
 
 def test_the_table_has_each_price_once_and_only_for_known_types():
@@ -124,8 +125,8 @@ def test_a_budget_becomes_the_requests_time_limit(tmp_path, capsys):
 )
 def test_the_time_limit_is_the_least_that_any_key_allows(plan, keys, seconds):
     planned = plan(**keys)
-    assert not errors(planned.warnings)
-    assert planned.sagemaker["max_run"] == pytest.approx(seconds, abs=1)
+    assert not planned.errors
+    assert planned.sagemaker.max_run == pytest.approx(seconds, abs=1)
 
 
 @given(st.floats(0.01, 1e5), st.floats(0.05, 200), st.integers(1, 1000), st.integers(0, 3600))
@@ -135,15 +136,15 @@ def test_a_job_never_costs_more_than_its_budget(budget, usd, nodes, keep_alive):
 
 
 def test_a_budget_is_refused_if_it_buys_no_time_or_the_price_is_not_known(plan):
-    (error,) = errors(plan(budget=0.04).warnings)
+    (error,) = plan(budget=0.04).errors
     assert "leaves no time to train" in error.message
-    (error,) = errors(plan(budget=5, region="ap-south-2").warnings)
+    (error,) = plan(budget=5, region="ap-south-2").errors
     assert f"the price of {G5} in ap-south-2 is not known" in error.message
     unlimited = plan(region="ap-south-2")
-    assert not errors(unlimited.warnings)
+    assert not unlimited.errors
     assert describe_cost(unlimited).startswith("not known")
 
 
 def test_online_a_budget_is_kept_by_the_apis_price(plan, stub):
     stub("pricing", "ap-south-1").add_response("get_products", {"PriceList": [product(f"APS5-Train:{G5}", 2)]})
-    assert plan("check-online", budget=2, region="ap-south-2", skip_checks=["quota"]).sagemaker["max_run"] == 3480
+    assert plan("check-online", budget=2, region="ap-south-2", skip_checks=["quota"]).sagemaker.max_run == 3480

@@ -4,6 +4,7 @@ import pytest
 
 from sm_launch.checks.review import review
 from sm_launch.console import Console
+from sm_launch.planning.draft import draft
 from sm_launch.spec import make_spec
 from tests.support import write
 
@@ -19,7 +20,7 @@ def check(tmp_path):
             write(folder / name, text)
         if script is not None:
             keys["script"] = write(folder / "train.py", script)
-        job = review(make_spec(keys), "check-online" if online else "check", Console(io.StringIO()))
-        return list(job.plan.warnings)
+        job = review(draft(make_spec(keys), "check-online" if online else "check"), Console(io.StringIO()))
+        return list(job.plan.findings)
 
     return run

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from sm_launch import JobError, api, make_estimator
+from sm_launch import JobError, make_estimator
 from sm_launch.errors import CHECK_NAMES
+from sm_launch.prepare import prepare
 from sm_launch.spec import make_spec
 from tests.support import ROLE, ROOT, sm_launch, write
 
@@ -103,7 +104,7 @@ def test_check_runs_nothing_and_imports_nothing_heavy(tmp_path, home):
 
 def test_an_instance_that_is_newer_than_the_table_can_be_used(tmp_path):
     job = {"script": write(tmp_path / "a.py", ""), "instance": "g9.2xlarge", "skip_checks": "instance"}
-    request = api.prepare(make_spec(job)).request
+    request = prepare(make_spec(job)).request.documents["request"]
     assert request["ResourceConfig"]["InstanceType"] == "ml.g9.2xlarge"
     assert "-gpu-" in request["AlgorithmSpecification"]["TrainingImage"]
 

@@ -10,14 +10,16 @@ import boto3
 import pytest
 from botocore.exceptions import EndpointConnectionError
 
-from sm_launch import JobError, api, make_estimator, train
+from sm_launch import JobError, make_estimator, train
 from sm_launch.bundle import packing
 from sm_launch.config.layers import combine
 from sm_launch.console import Console
+from sm_launch.control import restart
 from sm_launch.entry_points.host.secrets_manager import set_secrets
 from sm_launch.entry_points.manifest import Manifest
 from sm_launch.entry_points.shared.launch_error import LaunchError
 from sm_launch.entry_points.shared.secret_values import own_mask
+from sm_launch.prepare import prepare
 from sm_launch.runs import records
 from sm_launch.spec import make_spec
 from tests.cloud import command, failure, faults, submitted
@@ -127,7 +129,7 @@ def test_an_online_check_finds_a_missing_secret_and_reads_none(aws, script, monk
     monkeypatch.setattr("sm_launch.aws.probes.DEADLINE_SECONDS", 60)
     spec = make_spec({"script": script, **CLOUD, "secrets": {"A": "there", "B": "tehre", "C": "going"}})
     with pytest.raises(JobError) as refused:
-        api.prepare(spec, purpose="check-online")
+        prepare(spec, purpose="check-online")
     assert [each.message for each in refused.value.findings if each.check == "secrets"] == [
         "Secrets Manager in us-east-1 has no secret tehre, which is named for B.",
         "the secret going, for C, is being deleted.",
@@ -148,7 +150,7 @@ def test_a_rehearsal_takes_the_secret_from_the_shell_each_time(script, home, mon
     assert VALUE not in stored(home)
     monkeypatch.delenv(NAME)
     with pytest.raises(JobError, match=f"export {NAME}="):
-        api.restart("job", Console())
+        restart("job", Console())
 
 
 def test_a_sweep_starts_nothing_without_its_secret(script, capsys):
@@ -159,12 +161,12 @@ def test_a_sweep_starts_nothing_without_its_secret(script, capsys):
 
 def test_a_slurm_node_gets_the_secret_and_the_batch_script_only_its_name(script, tmp_path, monkeypatch):
     monkeypatch.setenv(NAME, VALUE)
-    prepared = api.prepare(make_spec({"script": script, "backend": "slurm", "secrets": {NAME: "team/phrase"}}))
-    assert f"--secret={NAME}" in prepared.batch_script
-    assert VALUE not in prepared.batch_script
+    prepared = prepare(make_spec({"script": script, "backend": "slurm", "secrets": {NAME: "team/phrase"}}))
+    assert f"--secret={NAME}" in prepared.request.documents["batch_script"]
+    assert VALUE not in prepared.request.documents["batch_script"]
     packing.stage(prepared.contents, code := tmp_path / "run" / "code")
     words = ["--sm_launch_slurm", "--name=job", "--nodes=n1 127.0.0.1", f"--checkpoints={tmp_path}", f"--secret={NAME}"]
-    assert words[0] in prepared.batch_script
+    assert words[0] in prepared.request.documents["batch_script"]
     node = {**os.environ, "SLURM_JOB_ID": str(os.getpid()), "SLURMD_NODENAME": "n1"}
     result = subprocess.run(
         [sys.executable, code / "ddp_launcher.py", *words], env=node, capture_output=True, text=True
@@ -199,7 +201,7 @@ def test_a_mistaken_secret_is_refused_without_being_shown(script, capsys, monkey
 
 def findings(script, **job):
     try:
-        found = api.prepare(make_spec({"script": script, **job}), purpose="check").plan.warnings
+        found = prepare(make_spec({"script": script, **job}), purpose="check").plan.findings
     except JobError as error:
         found = error.findings
     return [each for each in found if each.check == "secrets"]

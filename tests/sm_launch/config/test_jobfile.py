@@ -3,8 +3,8 @@ import codecs
 import pytest
 
 from sm_launch import JobError
-from sm_launch.api import prepare
 from sm_launch.config.layers import combine
+from sm_launch.prepare import prepare
 from tests.support import write
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from sm_launch import JobError
-from sm_launch.api import prepare
 from sm_launch.config.layers import combine
+from sm_launch.prepare import prepare
 from sm_launch.runs import metrics
 from tests.support import write
 
@@ -19,7 +19,7 @@ def plan_of(preset, *settings, **flags):
 
 
 def asks_for_weights(plan):
-    return any("--input checkpoint=" in finding.fix for finding in plan.warnings)
+    return any("--input checkpoint=" in finding.fix for finding in plan.findings)
 
 
 def test_the_presets_figures_and_packages():

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from sm_launch import JobError, JobSpec
-from sm_launch.api import prepare
 from sm_launch.cli import planning
 from sm_launch.cli.presets import presets
 from sm_launch.config.layers import combine
 from sm_launch.config.preset_files import OURS
+from sm_launch.prepare import prepare
 from tests.support import ROLE, ROOT, write
 
 SCALES = ("single-gpu", "single-node", "multi-node")

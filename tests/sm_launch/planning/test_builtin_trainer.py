@@ -1,14 +1,14 @@
 """The built-in trainer's jobs: tasks, models, packages, metrics and logs."""
 
 import re
-from typing import get_args
 
 import pytest
 
 from sm_launch import JobError, JobSpec, make_estimator
-from sm_launch.api import prepare
+from sm_launch.backends import Request
 from sm_launch.backends.local.container import Container
 from sm_launch.entry_points.data import TASKS
+from sm_launch.prepare import prepare
 from sm_launch.runs import metrics
 from sm_launch.spec import make_spec
 from tests.support import ROLE, write
@@ -21,7 +21,7 @@ def plan(**job):
 
 
 def test_the_job_key_takes_the_readers_tasks():
-    assert set(get_args(get_args(JobSpec.model_fields["task"].annotation)[0])) == set(TASKS)
+    assert set(JobSpec.model_json_schema()["properties"]["task"]["anyOf"][0]["enum"]) == set(TASKS)
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -57,7 +57,9 @@ def test_an_estimators_task_cannot_change(aws):
 
 
 def test_a_container_installs_only_what_the_job_needs(tmp_path, monkeypatch):
-    monkeypatch.setattr("sm_launch.estimators.request.render", lambda plan: None)  # slow, and beside the point
+    monkeypatch.setattr(
+        "sm_launch.backends.sagemaker.rendering.render", lambda *_: Request([])
+    )  # slow, and beside the point
 
     def installed(**job):
         lines = prepare(make_spec({"instance": "ml.g5.xlarge", **job})).contents.get("requirements.txt", b"")
@@ -83,12 +85,15 @@ def test_the_patterns_find_what_the_trainer_prints(capsys):
 
 def test_event_files_go_to_s3_or_stay_with_the_run(tmp_path, home):
     prepared = prepare(make_spec({"instance": "ml.g5.xlarge"}))
-    synced = prepared.request["TensorBoardOutputConfig"]
-    assert synced["S3OutputPath"] == prepared.request["OutputDataConfig"]["S3OutputPath"]
-    assert prepared.request["Environment"] == {"SM_LAUNCH_TENSORBOARD_DIR": synced["LocalPath"]}
+    synced = prepared.request.documents["request"]["TensorBoardOutputConfig"]
+    assert synced["S3OutputPath"] == prepared.request.documents["request"]["OutputDataConfig"]["S3OutputPath"]
+    assert prepared.request.documents["request"]["Environment"] == {"SM_LAUNCH_TENSORBOARD_DIR": synced["LocalPath"]}
     rehearsal = prepared.plan.rehearsal
     variables = Container(prepared.plan, rehearsal, tmp_path, 0).environment(rehearsal.python, (1, 2))
     assert variables["SM_LAUNCH_TENSORBOARD_DIR"] == str(tmp_path / "output" / "tensorboard")
     assert variables["SM_LAUNCH_CACHE_DIR"].startswith(str(home / "cache"))
     script = write(tmp_path / "a.py", "")
-    assert "TensorBoardOutputConfig" not in prepare(make_spec({"instance": "ml.g5.xlarge", "script": script})).request
+    assert (
+        "TensorBoardOutputConfig"
+        not in prepare(make_spec({"instance": "ml.g5.xlarge", "script": script})).request.documents["request"]
+    )

@@ -6,12 +6,11 @@ from sagemaker.pytorch import TrainingCompilerConfig
 
 from sm_launch import JobError, names
 from sm_launch.analysis.facts import ScriptFacts
-from sm_launch.api import prepare
 from sm_launch.catalog import images
-from sm_launch.checks.review import refuse_errors
 from sm_launch.entry_points.shared.instances import INSTANCES
 from sm_launch.planning.resolve import resolve
 from sm_launch.planning.survey import Survey
+from sm_launch.prepare import prepare
 from sm_launch.spec import make_spec
 from tests import service_model
 from tests.support import ROLE, write
@@ -19,7 +18,7 @@ from tests.support import ROLE, write
 
 def plan(origins=None, found=None, **job):
     survey = Survey(stamp="0", script=job.get("script"), role=job.get("role"), **found or {})
-    return refuse_errors(resolve(make_spec(job, origins), survey))
+    return resolve(make_spec(job, origins), survey).unless_refused()
 
 
 @pytest.mark.parametrize(
@@ -40,9 +39,9 @@ def test_the_role_may_come_from_the_environment_or_the_defaults_file(tmp_path, m
     spec = make_spec({"instance": "ml.g5.xlarge"})
     write(tmp_path / "config.yaml", f'SchemaVersion: "1.0"\nSageMaker: {{TrainingJob: {{RoleArn: "{ROLE}"}}}}')
     monkeypatch.setenv("SAGEMAKER_USER_CONFIG_OVERRIDE", str(tmp_path))
-    assert prepare(spec).request["RoleArn"] == ROLE
+    assert prepare(spec).request.documents["request"]["RoleArn"] == ROLE
     monkeypatch.setenv("SAGEMAKER_ROLE", f"{ROLE}2")
-    assert prepare(spec).request["RoleArn"] == f"{ROLE}2"
+    assert prepare(spec).request.documents["request"]["RoleArn"] == f"{ROLE}2"
 
 
 def test_only_flags_enlarge_a_rehearsal():
@@ -77,7 +76,7 @@ def test_the_framework_follows_the_scripts_imports():
     found = {"facts": ScriptFacts(uses_transformers=True)}
     assert plan(script="a.py", instance="ml.g5.xlarge").image.framework == "pytorch"
     assert plan(found=found, script="a.py", instance="ml.g5.xlarge").image.framework == "huggingface"
-    assert "image lacks" in plan(found=found, script="a.py", instance="ml.m5.large").warnings[0].message
+    assert "image lacks" in plan(found=found, script="a.py", instance="ml.m5.large").findings[0].message
 
 
 def test_every_instance_is_one_of_the_apis_and_gets_an_image_with_kernels():

@@ -79,7 +79,7 @@ def test_a_record_of_the_first_format_opens_whole_and_resumes(aws, cli, jobs):
     write(records.run_folder("old") / "run.json", OLD.read_text())
     record = records.load("old")
     assert record.request == stored["request"]
-    assert stored["plan"].items() <= record.plan.model_dump(mode="json").items()
+    assert stored["plan"].items() <= record.plan.as_json().items()
     assert all(getattr(record.run, key) == stored[key] for key in stored.keys() - {"version", "plan", "request"})
     boto3.client("sagemaker").create_training_job(**stored["request"])
     jobs["old"] = ended("Stopped", 60)

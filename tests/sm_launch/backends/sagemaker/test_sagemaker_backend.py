@@ -12,11 +12,12 @@ import pytest
 from botocore.exceptions import ClientError
 from moto.sagemaker.models import sagemaker_backends
 
-from sm_launch import JobError, api, train
+from sm_launch import JobError, control, train
 from sm_launch.backends.sagemaker import sagemaker_backend as backend
 from sm_launch.backends.sagemaker import submission
 from sm_launch.cli import actions
 from sm_launch.console import Console
+from sm_launch.prepare import prepare
 from sm_launch.runs import records
 from sm_launch.spec import make_spec
 from tests.cloud import failure, faults, uploads_of, without_upload_id
@@ -38,7 +39,7 @@ def in_moto(name):
 
 
 def finish(name="job"):
-    return api.finish(records.load(name), Console(), wait=True)
+    return control.finish(records.load(name), Console(), wait=True)
 
 
 def test_make_train_submits_a_compiler_job(aws):
@@ -57,7 +58,7 @@ def test_make_train_submits_a_compiler_job(aws):
 
 
 def test_the_dry_run_shows_the_request_that_is_sent(aws, job):
-    shown = api.prepare(make_spec(job)).request
+    shown = prepare(make_spec(job)).request.documents["request"]
     assert not aws
     run = train(**job)
     assert without_upload_id(aws["CreateTrainingJob"]) == without_upload_id(shown)
@@ -118,7 +119,7 @@ def test_the_reason_and_metrics_come_from_the_job(job, monkeypatch):
         "FinalMetricDataList": [{"MetricName": "loss", "Value": 0.5}],
     }
     monkeypatch.setattr(type(in_moto("job")), "response_object", {**described, **ending})
-    run = api.finish(api.restart("job", Console()), Console(), wait=True)
+    run = control.finish(control.restart("job", Console()), Console(), wait=True)
     assert (run.status, run.failure_reason, run.metrics) == ("Failed", "AlgorithmError: boom", {"loss": 0.5})
 
 
@@ -170,19 +171,19 @@ def test_resume_starts_a_new_job_on_the_same_checkpoints(aws, job, home, monkeyp
     first = aws["CreateTrainingJob"]
     assert "hf_abc" not in (home / "runs" / "job" / "run.json").read_text()
     with pytest.raises(JobError, match="had the secret HF_TOKEN"):
-        api.restart("job", Console())
+        control.restart("job", Console())
     monkeypatch.setenv("HF_TOKEN", "hf_abc")
     in_moto("job").training_job_status = "InProgress"
     with pytest.raises(JobError, match="still going"):
-        api.restart("job", Console())
+        control.restart("job", Console())
     in_moto("job").training_job_status = "Stopped"
-    api.restart("job", Console())
+    control.restart("job", Console())
     second = aws["CreateTrainingJob"]
     assert second["TrainingJobName"] != "job"
     assert {key for key in first if first[key] != second[key]} == {"TrainingJobName", "HyperParameters"}
     assert finish().status == "Completed"
     with pytest.raises(JobError, match="has completed"):
-        api.restart("job", Console())
+        control.restart("job", Console())
 
 
 def test_a_refused_submission_leaves_no_run(job, home, monkeypatch):
@@ -208,11 +209,11 @@ def test_a_name_that_sagemaker_has_is_refused_before_any_upload(job, tmp_path, m
 
 
 def test_two_machines_that_race_for_a_name_keep_their_own_files(aws, job, tmp_path, monkeypatch):
-    upload, winner = submission.storage.upload, {}
+    upload, winner = submission.s3.upload, {}
 
     def overtaken(*arguments):
         """The other machine submits its whole job while this one is about to upload."""
-        monkeypatch.setattr(submission.storage, "upload", upload)
+        monkeypatch.setattr(submission.s3, "upload", upload)
         with monkeypatch.context() as patch:
             patch.setenv("SM_LAUNCH_HOME", str(tmp_path / "another laptop"))
             theirs = write(tmp_path / "theirs" / "train.py", "# theirs"), write(tmp_path / "b" / "rows.txt", "theirs")
@@ -223,7 +224,7 @@ def test_two_machines_that_race_for_a_name_keep_their_own_files(aws, job, tmp_pa
         upload(*arguments)
 
     errors = faults(monkeypatch, "before-call.sagemaker.CreateTrainingJob")
-    monkeypatch.setattr(submission.storage, "upload", overtaken)
+    monkeypatch.setattr(submission.s3, "upload", overtaken)
     with pytest.raises(JobError, match="already has a job named job"):
         train(**job)
     assert uploads_of(winner) == {"train.py": b"# theirs", "train/rows.txt": b"theirs"}
@@ -238,7 +239,7 @@ def test_missing_credentials_are_a_refusal(job, monkeypatch):
 
 
 def test_ctrl_c_during_the_upload_frees_the_name_and_its_leftovers_are_never_trained_on(aws, job, home, monkeypatch):
-    upload = submission.storage.upload
+    upload = submission.s3.upload
 
     def interrupted(session, files, *rest):
         upload(session, files, *rest)
@@ -246,7 +247,7 @@ def test_ctrl_c_during_the_upload_frees_the_name_and_its_leftovers_are_never_tra
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(submission.storage, "upload", interrupted)
+        patch.setattr(submission.s3, "upload", interrupted)
         train(**job)
     assert "CreateTrainingJob" not in aws
     assert not list((home / "runs").iterdir())

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sm_launch import JobError, api
+from sm_launch import JobError
 from sm_launch.backends.slurm import pyxis
 from sm_launch.backends.slurm.quoting import for_bash
 from sm_launch.config.layers import combine
+from sm_launch.prepare import prepare as prepare_spec
 from tests import pyxis as documented
 from tests.cloud import command
 from tests.support import EXAMPLE, ROLE, write
@@ -21,11 +22,11 @@ SCRIPT = str(EXAMPLE / "train.py")
 
 
 def prepare(**job):
-    return api.prepare(combine(None, {"script": SCRIPT, "backend": "slurm", **job}))
+    return prepare_spec(combine(None, {"script": SCRIPT, "backend": "slurm", **job}))
 
 
 def directives(**job):
-    return re.findall(r"(?m)^#SBATCH --(.*)", prepare(**job).batch_script)
+    return re.findall(r"(?m)^#SBATCH --(.*)", prepare(**job).request.documents["batch_script"])
 
 
 def steps(script, folder):
@@ -112,7 +113,7 @@ def test_keys_become_options(job, wanted, unwanted):
 )
 def test_mistakes_are_refused(job, words):
     with pytest.raises(JobError, match=re.escape(words)):
-        api.prepare(combine(None, {"script": SCRIPT, "backend": "slurm", **job}), purpose="check")
+        prepare_spec(combine(None, {"script": SCRIPT, "backend": "slurm", **job}), purpose="check")
 
 
 def test_a_plugins_option_passes_when_the_check_is_skipped():
@@ -138,7 +139,7 @@ def test_any_text_is_one_word_on_one_line(texts):
 
 def test_secrets_stay_out_of_the_script():
     token = "hf_" + "a1" * 17
-    script = prepare(environment={"HF_TOKEN": token}, skip_checks=["secrets"]).batch_script
+    script = prepare(environment={"HF_TOKEN": token}, skip_checks=["secrets"]).request.documents["batch_script"]
     assert token not in script
     assert "--secret=HF_TOKEN" in script
 
@@ -149,7 +150,7 @@ def test_pyxis_gets_only_its_documented_flags_and_every_channel(tmp_path, home):
     model = write(tmp_path / "model" / "config.json", '{"model_type": "bert"}').parent
     job = {"script": None, "model": str(model), "data": {"train": train, "validation": validation}, "name": "run"}
     prepared = prepare(**job, image="nvcr.io/nvidia/pytorch:24.01-py3", hyperparameters={"optim": "lamb"})
-    made, installed, trained = steps(prepared.batch_script, home / "runs" / "run")
+    made, installed, trained = steps(prepared.request.documents["batch_script"], home / "runs" / "run")
     assert documented.parse(made) == {
         "--container-image": "nvcr.io#nvidia/pytorch:24.01-py3",
         "--container-name": "sm-launch-7",
@@ -183,7 +184,7 @@ def test_images_are_named_as_pyxis_wants(image, name):
 
 
 def test_a_job_that_meets_no_pyxis_on_its_node_says_so(home):
-    script = prepare(image="ubuntu", name="run").batch_script
+    script = prepare(image="ubuntu", name="run").request.documents["batch_script"]
     (home / "runs" / "run" / "slurm").mkdir(parents=True)
     commands = "srun() { :; }; scontrol() { :; }; SLURM_JOB_ID=7\n"
     ended = subprocess.run(["bash", "-c", commands + script], capture_output=True, text=True)

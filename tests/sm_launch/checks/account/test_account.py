@@ -8,8 +8,8 @@ import pytest
 from sm_launch import JobError, train
 from sm_launch.aws import probes
 from sm_launch.checks.account import online_checks
-from sm_launch.checks.review import draft
 from sm_launch.errors import CHECK_NAMES
+from sm_launch.planning.draft import draft
 from sm_launch.spec import make_spec
 from tests.support import ROLE, write
 

@@ -97,7 +97,7 @@ def test_of_large_data_the_beginning_is_checked(aws, monkeypatch):
     assert [line for line in plan.requirements if line.startswith("pyarrow")]
     # Cut inside a quoted field, a sound file looks broken.
     plan = check(in_s3(a_csv='text,label\nfine,no\n"' + "line\n" * 50 + '",yes\n'))
-    assert "in the part that was read" in plan.warnings[0].message
+    assert "in the part that was read" in plan.findings[0].message
 
 
 def test_data_that_cannot_be_read_from_here_is_left_to_the_job(aws, monkeypatch):
@@ -112,7 +112,7 @@ def test_data_that_cannot_be_read_from_here_is_left_to_the_job(aws, monkeypatch)
     monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)
     plan = check(uri)
     assert "AccessDenied" in plan.data["train"].notes[0]
-    assert not plan.warnings
+    assert not plan.findings
 
 
 def test_a_folder_and_a_prefix_bring_their_splits(aws, tmp_path):
@@ -138,7 +138,7 @@ def test_the_job_takes_the_encoding_that_the_check_showed_and_needs_no_library(a
     rows = tmp_path / "rows.csv"
     rows.write_bytes("text,label\nzgubiłem kartę,karta\nprzelew nie doszedł,płatność\n".encode("cp1250"))
     plan = check(str(rows))
-    assert "Guessed the encoding cp1250" in plan.warnings[0].message
+    assert "Guessed the encoding cp1250" in plan.findings[0].message
     assert not plan.requirements
     packing.stage(packing.collect(plan), tmp_path / "code")
     program = "import sys; from sm_launch.entry_points.data.examples import Reader as R\n"

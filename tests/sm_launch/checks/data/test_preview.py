@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from sm_launch import JobError, JobSpec, api
+from sm_launch import JobError, JobSpec
+from sm_launch.prepare import prepare
 from tests.entry_points.hf.running import write_records
 from tests.published_templates import make_chat_model
 from tests.support import run_json, sm_launch
@@ -31,13 +32,13 @@ def test_a_late_row_that_the_template_cannot_express_is_refused_before_the_job_s
     data = write_records(tmp_path / "chats.jsonl", [*[{"messages": HELLO}] * 40, {"messages": [HELLO[0], CALL]}])
     spec = JobSpec(task="sft", model=str(make_chat_model(tmp_path / "base", "smollm2")), data={"train": str(data)})
     with pytest.raises(JobError, match=f"{data}, line 41: the model's chat template drops a tool call of message 2"):
-        api.prepare(spec)
+        prepare(spec)
 
 
 def test_chats_that_cannot_be_checked_here_are_left_to_the_job_with_a_note(tmp_path):
     data = write_records(tmp_path / "chats.jsonl", [{"messages": HELLO}] * 2)
     spec = JobSpec(task="sft", model="s3://bucket/model.tar.gz", data={"train": str(data)}, instance="g5.xlarge")
-    assert any("Only the job can hold the chats" in note for note in api.prepare(spec, purpose="check").plan.notes)
+    assert any("Only the job can hold the chats" in note for note in prepare(spec, purpose="check").plan.notes)
 
 
 def test_a_script_has_no_preview(tmp_path):

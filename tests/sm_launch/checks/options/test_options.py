@@ -10,8 +10,9 @@ import pytest
 from sm_launch.analysis.training_arguments_table import RELEASES
 from sm_launch.catalog.images import TRAINING_IMAGES
 from sm_launch.checks import options
-from sm_launch.checks.review import draft, review
+from sm_launch.checks.review import review
 from sm_launch.console import Console
+from sm_launch.planning.draft import draft
 from sm_launch.spec import make_spec
 from tests import real_training_arguments
 from tests.support import write
@@ -227,8 +228,8 @@ def test_no_script_makes_it_crash_or_hang(said, script):
 def test_the_example_passes():
     script = Path(__file__).parents[4] / "examples" / "ddp" / "train.py"
     keys = {"script": str(script), "hyperparameters": {"steps": "3", "quiet": "true", "global_btach": "8"}}
-    job = review(make_spec(keys), "check", Console(io.StringIO()))
-    assert [each.fix for each in job.plan.warnings] == ["Did you mean --global_batch?"]
+    job = review(draft(make_spec(keys), "check"), Console(io.StringIO()))
+    assert [each.fix for each in job.plan.findings] == ["Did you mean --global_batch?"]
 
 
 def test_the_table_has_every_image_and_agrees_with_the_installed_release():

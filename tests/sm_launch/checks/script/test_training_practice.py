@@ -2,8 +2,8 @@ import dataclasses
 
 import pytest
 
-from sm_launch.checks.review import draft
 from sm_launch.checks.script import training_practice
+from sm_launch.planning.draft import draft
 from sm_launch.spec import make_spec
 from tests.support import EXAMPLE, write
 

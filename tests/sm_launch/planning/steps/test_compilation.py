@@ -1,7 +1,7 @@
 import pytest
 
 from sm_launch import JobError
-from sm_launch.api import prepare
+from sm_launch.prepare import prepare
 from sm_launch.spec import make_spec
 from tests.support import write
 
@@ -36,12 +36,12 @@ def test_the_built_in_trainer_gets_its_option(plan):
 )
 def test_a_script_gets_what_it_can_take(plan, source, arguments, environment):
     made = plan(source)
-    assert (made.arguments, made.environment, made.warnings) == (arguments, environment, ())
+    assert (made.arguments, made.environment, made.findings) == (arguments, environment, ())
 
 
 def test_a_scripts_own_choice_stands(plan):
     assert plan(CHOICES, hyperparameters={"compile": "max-autotune"}).arguments == ["--compile", "max-autotune"]
-    assert "changes nothing" in plan("import torch\ntorch.compile(model)").warnings[0].message
+    assert "changes nothing" in plan("import torch\ntorch.compile(model)").findings[0].message
 
 
 @pytest.mark.parametrize(

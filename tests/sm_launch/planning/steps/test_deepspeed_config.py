@@ -6,8 +6,7 @@ import pytest
 from sm_launch import JobError
 from sm_launch.analysis.facts import ScriptFacts, read_script
 from sm_launch.analysis.program import read_program
-from sm_launch.backends.local import rehearsal
-from sm_launch.checks.review import refuse_errors
+from sm_launch.backends.local import local_backend
 from sm_launch.entry_points.shared import failure_reasons
 from sm_launch.entry_points.worker.deepspeed_hooks import changes
 from sm_launch.planning.resolve import resolve
@@ -23,7 +22,7 @@ CLOUD = {"instance": "ml.g5.12xlarge", "role": ROLE}
 
 def plan(found=None, **job):
     survey = Survey(stamp="0", script=job.get("script"), role=job.get("role"), **found or {})
-    return refuse_errors(resolve(make_spec(job), survey))
+    return resolve(make_spec(job), survey).unless_refused()
 
 
 def test_a_job_without_a_stage_gets_nothing_of_deepspeed():
@@ -110,7 +109,7 @@ def test_an_old_image_is_refused():
 def test_a_rehearsal_without_deepspeed_names_the_extra(tmp_path):
     venv.create(tmp_path, symlinks=True)
     with pytest.raises(JobError, match="`deepspeed`"):
-        rehearsal.check(plan({"python": str(tmp_path / "bin" / "python")}, task="mlm", zero=1))
+        local_backend.check(plan({"python": str(tmp_path / "bin" / "python")}, task="mlm", zero=1))
 
 
 def test_running_out_of_gpu_memory_names_the_flags():

@@ -6,9 +6,10 @@ from pathlib import Path
 import boto3
 import pytest
 
-from sm_launch import JobError, api, make_estimator, train
+from sm_launch import JobError, make_estimator, train
 from sm_launch.bundle import downloads
 from sm_launch.console import Console
+from sm_launch.prepare import prepare
 from sm_launch.spec import make_spec
 from tests.support import ROLE, run_json, write
 
@@ -113,10 +114,14 @@ def test_a_dry_run_downloads_nothing_and_shows_the_paths_on_sagemaker(server, tm
     server.asked.clear()
     inputs = {"a": f"{server.url}/gone.pt", "b": "s3://bucket/x/state.pt", "c": "s3://bucket/x/", "d": None}
     job = {"script": write(tmp_path / "train.py", ""), "instance": "g5.xlarge", "inputs": inputs}
-    prepared = api.prepare(make_spec(job))
+    prepared = prepare(make_spec(job))
     paths = [f"/opt/ml/input/data/input_{end}" for end in ("a/gone.pt", "b/state.pt", "c")]
     assert prepared.plan.arguments == ["--a", paths[0], "--b", paths[1], "--c", paths[2]]
-    assert [each["ChannelName"] for each in prepared.request["InputDataConfig"]] == ["input_a", "input_b", "input_c"]
+    assert [each["ChannelName"] for each in prepared.request.documents["request"]["InputDataConfig"]] == [
+        "input_a",
+        "input_b",
+        "input_c",
+    ]
     assert server.asked == []
 
 
@@ -141,4 +146,4 @@ def test_an_estimator_uploads_its_inputs_beside_the_data_of_fit(aws, server):
 )
 def test_mistakes(job, words):
     with pytest.raises(JobError, match=words):
-        api.prepare(make_spec(job), purpose="check")
+        prepare(make_spec(job), purpose="check")

@@ -1,8 +1,8 @@
 import pytest
 
 from sm_launch import JobError, JobSpec
-from sm_launch.api import prepare
 from sm_launch.config.layers import combine
+from sm_launch.prepare import prepare
 from tests.support import write
 
 OWN = {"base_batch": 32, "batch_key": "batch_size", "lr_key": "lr", "min_lr_key": "eta_min", "min_lr_ratio": 0.1}

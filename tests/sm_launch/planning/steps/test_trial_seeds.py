@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlperf_logging.result_summarizer.result_summarizer import _compute_olympic_average
 
-from sm_launch.checks.review import draft
 from sm_launch.config.layers import combine
 from sm_launch.entry_points.trials import trial_results
+from sm_launch.planning.draft import draft
 from sm_launch.runs.finished_trials import Score, Trial
 from sm_launch.sweeps.entries import sweep_name
 from tests.cloud import command, descriptions, failure, faults, submitted
@@ -68,7 +68,7 @@ def test_how_many_trials_a_job_has(tmp_path):
     ],
 )
 def test_what_cannot_be_repeated_is_refused(keys, said):
-    assert any(said in each.message for each in planned(trials=2, **keys).warnings if each.severity == "error")
+    assert any(said in each.message for each in planned(trials=2, **keys).findings if each.severity == "error")
 
 
 def result(number, seconds, **more):

@@ -20,7 +20,7 @@ def decide(model, instance, zero="auto", hp=None, **keys):
     job = {"task": "sft", "model": model, "instance": instance, "hyperparameters": {**OPTIONS, **(hp or {})}, **keys}
     spec = make_spec({**job, "zero": zero})
     survey = Survey("stamp", model_shape=shape_for(spec, None))
-    plan = resolve(make_spec({**job, "offload": None}), survey).model_copy(update={"notes": (), "warnings": ()})
+    plan = resolve(make_spec({**job, "offload": None}), survey).model_copy(update={"notes": (), "findings": ()})
     return zero_stage.apply(plan, spec, survey)
 
 
@@ -40,7 +40,7 @@ def decide(model, instance, zero="auto", hp=None, **keys):
 )
 def test_auto_takes_the_lowest_stage_that_fits(model, instance, keys, choice):
     plan = decide(model, instance, **keys)
-    assert (plan.zero, plan.offload, plan.warnings) == (*choice, ())
+    assert (plan.zero, plan.offload, plan.findings) == (*choice, ())
     (note,) = plan.notes
     assert note.startswith(f"ZeRO stage {choice[0]}")
 
@@ -55,33 +55,33 @@ def test_auto_takes_the_lowest_stage_that_fits(model, instance, keys, choice):
     ],
 )
 def test_each_way_out_of_a_refusal_fits(model, instance, hp, expected):
-    (finding,) = decide(model, instance, hp=hp).warnings
+    (finding,) = decide(model, instance, hp=hp).findings
     assert (finding.severity, finding.check) == ("error", "zero")
     assert all(part in finding.message for part in ("weights", "gradients", "optimizer", "activations", "headroom"))
     assert all(words in finding.fix for words in expected)
     for way in finding.fix.removesuffix(".").split(", or "):
         keys = {"instance": instance, **dict(re.findall(r"--(zero|offload|nodes|instance) (\S+)", way))}
-        assert not decide(model, hp={**hp, **dict(re.findall(r"--hp (\w+)=(\S+)", way))}, **keys).warnings, way
+        assert not decide(model, hp={**hp, **dict(re.findall(r"--hp (\w+)=(\S+)", way))}, **keys).findings, way
 
 
 def test_the_host_has_to_hold_what_is_loaded_and_offloaded():
-    (finding,) = decide("facebook/opt-6.7b", A10G, hp={"lora_r": 8}).warnings
+    (finding,) = decide("facebook/opt-6.7b", A10G, hp={"lora_r": 8}).findings
     assert "each host needs 25 GiB" in finding.message
-    (finding,) = decide("facebook/opt-2.7b", A10G, offload="all").warnings
+    (finding,) = decide("facebook/opt-2.7b", A10G, offload="all").findings
     assert "each host needs" in finding.message
-    assert not decide("facebook/opt-2.7b", "ml.g5.8xlarge", offload="all").warnings
+    assert not decide("facebook/opt-2.7b", "ml.g5.8xlarge", offload="all").findings
     assert all(each.host_memory_gb for each in INSTANCES.values() if each.gpus and each.family != "p2")
 
 
 @pytest.mark.parametrize(("stage", "words"), [(0, "may run out of memory"), (3, "more than this job needs")])
 def test_a_named_stage_is_kept_with_a_warning(stage, words):
     plan = decide("facebook/opt-6.7b", A100S, zero=stage)
-    (finding,) = plan.warnings
+    (finding,) = plan.findings
     assert (plan.zero, finding.severity, finding.check) == (stage, "warning", "zero")
     assert words in finding.message
     assert "--zero 2" in finding.fix
-    assert not decide("facebook/opt-6.7b", A100S, zero=2).warnings
-    assert not decide("me/unknown", A100S, zero=stage).warnings
+    assert not decide("facebook/opt-6.7b", A100S, zero=2).findings
+    assert not decide("me/unknown", A100S, zero=stage).findings
 
 
 @pytest.mark.parametrize(("model", "keys"), [("me/unknown", {}), ("me/mistral-7b", {}), (None, {"script": "train.py"})])

@@ -1,8 +1,9 @@
-"""The rehearsal: the real bundle and the real launchers on this machine, with no Docker, no root and no AWS."""
+"""A rehearsal's verbs. The process that follows a rehearsal also runs it."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import signal
@@ -11,13 +12,19 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from sm_launch.backends.disk import disk_backend
+from sm_launch.backends import Request
+from sm_launch.backends.disk import disk_runs
 from sm_launch.backends.disk.host_results import collect, packed, sync_checkpoints
+from sm_launch.backends.disk.host_results import finished_trials as finished_trials
+from sm_launch.backends.disk.host_results import output_files as output_files
 from sm_launch.backends.local import overlay
 from sm_launch.backends.local.container import Container
 from sm_launch.backends.local.hosts import Ending, Signals, run_hosts
+from sm_launch.backends.sagemaker import rendering
 from sm_launch.bundle import packing
 from sm_launch.console import Console
+from sm_launch.describe_plans import describe_commands
+from sm_launch.entry_points.shared.wording import plural
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import data_changes, locks, records
@@ -39,18 +46,31 @@ def check(plan: Plan) -> None:
             flag = next((f"--input {key}" for key in plan.inputs if plan.inputs[key] == name), f"--data {name}")
             fix = f"Rehearse on a local sample with {flag}=PATH, or submit with --instance and --role."
             raise refusal(f"the channel {name} is in S3, and a rehearsal never contacts AWS.", fix)
-    disk_backend.refuse_missing_data(plan)
+    disk_runs.refuse_missing_data(plan)
     if plan.task and plan.compile and not plan.rehearsal.gpus:
         compiler = plan.environment.get("CXX") or os.environ.get("CXX") or _CXX
         if not shutil.which(compiler):
             fix = "Install it, name another in CXX, or rehearse with --no-compile."
             raise refusal(f"torch.compile on the CPU needs the C++ compiler {compiler}, which is not here.", fix)
-    disk_backend.refuse_missing_modules(plan, plan.rehearsal.python, "a rehearsal")
+    disk_runs.refuse_missing_modules(plan, plan.rehearsal.python, "a rehearsal")
+
+
+def render(plan: Plan, contents: packing.Bundle, briefly: bool) -> Request:
+    """A job with an instance has its request made too, so that the rehearsal finds what SageMaker would refuse."""
+    assert plan.rehearsal
+    if plan.instance:
+        request = rendering.render(plan, contents, briefly)
+    else:
+        cost = "none on this machine; the budget applies with --instance" if plan.budget else "none on this machine"
+        request = Request([("cost", cost)], describe_commands(plan))
+    hosts, workers = plural(plan.rehearsal.hosts, "host"), plural(plan.rehearsal.workers, "worker")
+    size = f"{hosts}, {workers} each, {'on GPUs' if plan.rehearsal.gpus else 'on the CPU'}"
+    return dataclasses.replace(request, rows=[*request.rows, ("rehearsal", size)])
 
 
 def submit(plan: Plan, contents: packing.Bundle, console: Console) -> Record:
     with records.reserved(plan.name) as lock:
-        record = disk_backend.new_record(plan, contents, lock)
+        record = disk_runs.new_record(plan, contents, lock)
         record.update()
     return record
 
@@ -63,7 +83,7 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
         console.say("warning: --budget does nothing for a rehearsal, which costs nothing.")
     unbroken = record.plan.rehearsal.model_copy(update={"interrupt_after": None})
     record.plan = record.plan.model_copy(update={"rehearsal": unbroken})
-    disk_backend.forget_metrics(record)
+    disk_runs.forget_metrics(record)
     (record.folder / _STOP).unlink(missing_ok=True)
     record.update(status="InProgress", failure_reason=None)
 
@@ -126,7 +146,7 @@ def refresh(record: Record) -> None:
 
 
 def logs(record: Record, write: Callable[[bytes], None], console: Console, following: bool) -> None:
-    disk_backend.tail(record, write, refresh if following else None, POLL_SECONDS)
+    disk_runs.tail(record, write, refresh if following else None, POLL_SECONDS)
 
 
 def stop(record: Record) -> None:

@@ -1,0 +1,51 @@
+"""A job as far as it can be decided before it is checked. This is what every check is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from sm_launch.analysis.program import Program
+from sm_launch.bundle import downloads, packing
+from sm_launch.console import Console
+from sm_launch.errors import collecting
+from sm_launch.plan import Plan
+from sm_launch.planning import builtin_trainer
+from sm_launch.planning.resolve import resolve
+from sm_launch.planning.survey import Purpose, survey
+from sm_launch.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class Draft:
+    # It may have faults already: with an instance its image can be None, and a channel's path need not exist.
+    plan: Plan
+    # None for the built-in trainer, and for a script that is not there.
+    program: Program | None
+    # Empty if it could not be collected.
+    contents: packing.Bundle
+    # Given a dotted job key, " (job.yaml, line 9)" or nothing.
+    where: Callable[[str], str]
+    # The channels that are not downloaded yet, as the survey has them.
+    urls: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # False for an estimator before its ``fit``: more options and channels may come, so none counts as missing.
+    is_complete: bool = True
+    # Options whose values only a pipeline's execution will give.
+    deferred: frozenset[str] = frozenset()
+    purpose: Purpose = "dry-run"
+
+
+def draft(spec: JobSpec, purpose: Purpose = "dry-run") -> Draft:
+    """Whatever stood in the way of a decision is among the plan's findings."""
+    spec = builtin_trainer.settle(spec)
+    surveyed = survey(spec, purpose)
+    plan = resolve(spec, surveyed)
+    found, contents = list(plan.findings), {}
+    with collecting(found):
+        contents = packing.collect(plan)
+    return Draft(plan.with_findings(found), surveyed.program, contents, spec._where, surveyed.urls, purpose=purpose)
+
+
+def downloaded(plan: Plan, job: Draft, console: Console) -> Plan:
+    """The plan with the job's web addresses fetched, and their files as its channels."""
+    return plan.adding(channels={name: str(downloads.fetch(*url, console)) for name, url in job.urls.items()})
