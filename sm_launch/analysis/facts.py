@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sm_launch.analysis.flow import last_name, text_of
+from sm_launch.analysis.ast_nodes import argument, last_name, text_of
 from sm_launch.analysis.parsers_argparse import SWITCH_ACTIONS
-from sm_launch.analysis.program import Program, parse
+from sm_launch.analysis.program import Program, parse, read_bytes
 from sm_launch.analysis.trace import trace
-from sm_launch.analysis.training_arguments import CLASS_NAME, Release
-from sm_launch.analysis.training_arguments_table import RELEASES
+from sm_launch.analysis.training_arguments import CLASS_NAME
 from sm_launch.entry_points.shared.arguments import Declared
 
 _HANDLERS = ("model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn")
@@ -27,7 +26,7 @@ class ScriptFacts:
     compile_option: tuple[str, str | None] | None = None
     # Whether it takes TrainingArguments' names on its command line.
     parses_training_arguments: bool = False
-    # Directly, or through a Trainer.
+    # Whether it uses Accelerate, directly or through a Trainer.
     uses_accelerate: bool = False
     calls_compile: bool = False
     # The norm at which a loop of its own clips gradients: 0 if it does not, and None if the source does not say.
@@ -37,22 +36,15 @@ class ScriptFacts:
 def read_script(program: Program) -> ScriptFacts:
     """An option's declaration in the parser that runs counts, or else its nearest one."""
     options: dict[str, Declared] = {}
-    calls_compile = False
     compile_option = None
-    imported = program.imported
-    used: set[str] = set()
-    for node in program.nodes():
-        if isinstance(node, ast.Call):
-            for key, declared in _declarations(node):
-                options.setdefault(key, declared)
-                if key in _COMPILE_OPTIONS and not compile_option:
-                    compile_option = key, _value_for_on(node)
-        elif isinstance(node, ast.Name):
-            used.add(node.id)
-        elif isinstance(node, ast.Attribute):
-            used.add(node.attr)
-            calls_compile |= node.attr == "compile" and getattr(node.value, "id", None) != "re"
+    for call in program.calls("add_argument", "add_option", "option"):
+        for key, declared in _declarations(call):
+            options.setdefault(key, declared)
+            if key in _COMPILE_OPTIONS and not compile_option:
+                compile_option = key, _value_for_on(call)
     options.update(_traced(program))
+    imported, used = program.imported, program.names
+    compilers = [node.value for node in program.nodes() if isinstance(node, ast.Attribute) and node.attr == "compile"]
     unusual = {key: declared for key, declared in options.items() if declared != Declared(f"--{key}")}
     has_trainer = bool(imported & {"transformers", "trl"}) and any(map(CLASS_NAME.fullmatch, used))
     return ScriptFacts(
@@ -61,17 +53,14 @@ def read_script(program: Program) -> ScriptFacts:
         compile_option=compile_option,
         parses_training_arguments=has_trainer and bool(used & {"HfArgumentParser", "TrlParser"}),
         uses_accelerate=has_trainer or ("accelerate" in imported and "Accelerator" in used),
-        calls_compile=calls_compile and "torch" in imported,
+        calls_compile="torch" in imported and any(getattr(each, "id", None) != "re" for each in compilers),
         clips_at=None if has_trainer else _clips_at(program),
     )
 
 
 def _clips_at(program: Program) -> float | None:
-    norms: set[object] = set()
-    for node in program.nodes():
-        if isinstance(node, ast.Call) and last_name(node) == "clip_grad_norm_":
-            given = [*node.args[1:2], *(keyword.value for keyword in node.keywords if keyword.arg == "max_norm")]
-            norms.add(given[0].value if given and isinstance(given[0], ast.Constant) else None)
+    given = (argument(call, "max_norm", 1) for call in program.calls("clip_grad_norm_"))
+    norms = {each.value if isinstance(each, ast.Constant) else None for each in given}
     norm = norms.pop() if norms else 0
     return float(norm) if isinstance(norm, int | float) and not norms else None
 
@@ -79,7 +68,7 @@ def _clips_at(program: Program) -> float | None:
 def has_handlers(path: Path, is_script: bool) -> bool:
     """Whether a module's top level binds a handler's name. In a training script only ``model_fn`` is a sure sign."""
     names = set()
-    for node in (parse(path) or ast.Module([], [])).body:
+    for node in (parse(read_bytes(path)) or ast.Module([], [])).body:
         if isinstance(node, ast.FunctionDef):
             names.add(node.name)
         elif isinstance(node, ast.ImportFrom):
@@ -91,7 +80,7 @@ def has_handlers(path: Path, is_script: bool) -> bool:
 
 def _traced(program: Program) -> dict[str, Declared]:
     found: dict[str, Declared] = {}
-    for reading in trace(program, release=Release(RELEASES[-1], is_sure=False)):
+    for reading in trace(program):
         for option in reading.parser.options:
             for flag in option.spellings if option.is_read and not option.is_positional else ():
                 off_flag = option.off_flag if flag != option.off_flag else None
@@ -100,7 +89,7 @@ def _traced(program: Program) -> dict[str, Declared]:
 
 
 def _keywords(call: ast.Call) -> dict[str | None, str]:
-    """Each one's constant or last name: store_true, True, BooleanOptionalAction."""
+    """Each keyword's constant or last name, such as store_true, True or BooleanOptionalAction."""
     values = {keyword.arg: keyword.value for keyword in call.keywords}
     return {key: repr(v.value).strip("'") if isinstance(v, ast.Constant) else last_name(v) for key, v in values.items()}
 
@@ -114,8 +103,6 @@ def _value_for_on(call: ast.Call) -> str | None:
 
 def _declarations(call: ast.Call) -> Iterator[tuple[str, Declared]]:
     """The options that an argparse ``add_argument`` or a click ``option`` declares."""
-    if last_name(call) not in ("add_argument", "add_option", "option"):
-        return
     given = _keywords(call)
     negatable = given.get("action") == "BooleanOptionalAction"
     switch = negatable or given.get("action") in SWITCH_ACTIONS or "True" in (given.get("is_flag"), given.get("count"))

@@ -8,22 +8,14 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from sm_launch.analysis.ast_nodes import FUNCTIONS, bound_name, bound_names, is_generator, last_name
+from sm_launch.analysis.ast_nodes import text_of as text_of
 from sm_launch.analysis.program import Program
 
 # Decorators that call their function, and let its exceptions through.
 _PLAIN_DECORATORS = {"command", "option", "argument", "main", "record", "no_grad", "inference_mode", "cache", "wrap"}
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 Place = tuple[Path, ast.AST]
-
-
-def last_name(node: ast.AST | None) -> str:
-    """``c`` for ``c``, ``a.b.c`` and a call of either."""
-    node = node.func if isinstance(node, ast.Call) else node
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
-
-
-def text_of(node: ast.AST | None) -> str | None:
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+_Scope = tuple[Path, ast.Module | ast.FunctionDef]
 
 
 def unconditional(body: list[ast.stmt], is_main: bool = False) -> Iterator[ast.AST]:
@@ -35,7 +27,7 @@ def unconditional(body: list[ast.stmt], is_main: bool = False) -> Iterator[ast.A
         inside = _evaluated(node, is_main)
         if isinstance(node, ast.Return | ast.Raise) or (isinstance(node, ast.Expr) and _is_exit(node.value)):
             stack.clear()
-        elif isinstance(node, ast.stmt) and not isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+        elif isinstance(node, ast.stmt) and not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             skipped = (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
             entered = set(inside)
             if any(_may_leave(child) for child in skipped if child not in entered):
@@ -46,28 +38,26 @@ def unconditional(body: list[ast.stmt], is_main: bool = False) -> Iterator[ast.A
 def surely_run(program: Program, through_calls: bool = True) -> Iterator[Place]:
     """The unconditional nodes of the script, of the modules that they import and of the functions that they call."""
     script = program.trees[program.script]
-    queue: list[tuple[Path, ast.Module | ast.FunctionDef]] = [(program.script, script)]
+    queue: list[_Scope] = [(program.script, script)]
     seen: set[ast.AST] = {script}
     functions = _Functions(program)
     for path, scope in queue:
         for node in unconditional(scope.body, is_main=path == program.script):
             yield path, node
-            reached: list[tuple[Path, ast.Module | ast.FunctionDef]] = []
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                reached += [(file, program.trees[file]) for file in _imported_files(program, path, node)]
-            elif through_calls and isinstance(node, ast.Call):
+            reached: list[_Scope] = [(file, program.trees[file]) for file in _imported_files(program, path, node)]
+            if through_calls and isinstance(node, ast.Call):
                 reached += functions.called(path, node.func)
             queue += [each for each in reached if each[1] not in seen]
             seen.update(each[1] for each in reached)
 
 
 def perhaps_run(program: Program) -> Iterator[Place]:
-    """Also what a library may call: the unconditional nodes of all functions but those called only under a guard."""
+    """The unconditional nodes of every function that is not called only under a guard, since a library may call it."""
     called = {last_name(node) for node in program.nodes() if isinstance(node, ast.Call)}
     waiting: dict[str, list[tuple[Path, list[ast.stmt]]]] = {}
     for path, tree in program.trees.items():
         for node in ast.walk(tree):
-            if isinstance(node, _FUNCTIONS):
+            if isinstance(node, FUNCTIONS):
                 waiting.setdefault(node.name, []).append((path, node.body))
     queue = [(path, tree.body) for path, tree in program.trees.items()]
     queue += [each for name in list(waiting) if name not in called or name == "__init__" for each in waiting.pop(name)]
@@ -81,13 +71,14 @@ def perhaps_run(program: Program) -> Iterator[Place]:
 def surely_imported(program: Program) -> set[Path]:
     """The script, and the files that it imports before it calls anything."""
     places = surely_run(program, through_calls=False)
-    imports = ((path, node) for path, node in places if isinstance(node, ast.Import | ast.ImportFrom))
-    return {program.script}.union(*(_imported_files(program, path, node) for path, node in imports))
+    return {program.script}.union(*(_imported_files(program, path, node) for path, node in places))
 
 
-def _imported_files(program: Program, importer: Path, node: ast.Import | ast.ImportFrom) -> list[Path]:
+def _imported_files(program: Program, importer: Path, node: ast.AST) -> list[Path]:
     if isinstance(node, ast.Import):
         return [file for alias in node.names for file in _files(program, importer, alias.name, 0)]
+    if not isinstance(node, ast.ImportFrom):
+        return []
     files = _files(program, importer, node.module or "", node.level)
     # A name that the package binds itself is not looked for among its files.
     bound = bound_names(program.trees[files[-1]]) if files and files[-1].name == "__init__.py" else set()
@@ -95,20 +86,6 @@ def _imported_files(program: Program, importer: Path, node: ast.Import | ast.Imp
         if alias.name not in bound:
             files += _files(program, importer, f"{node.module or ''}.{alias.name}", node.level)
     return files
-
-
-def bound_names(tree: ast.AST) -> set[str]:
-    return {name for name in map(_bound_name, ast.walk(tree)) if name}
-
-
-def _bound_name(node: ast.AST) -> str | None:
-    if isinstance(node, ast.alias):
-        return node.asname or node.name
-    if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
-        return node.name
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        return node.id
-    return node.arg if isinstance(node, ast.arg) else None
 
 
 def _files(program: Program, importer: Path, module: str, level: int) -> list[Path]:
@@ -141,7 +118,7 @@ class _Functions:
         owner = callee.value if isinstance(callee, ast.Attribute) else callee
         name, binding = last_name(callee), self._bindings(path).get(getattr(owner, "id", ""))
         if isinstance(binding, ast.Import | ast.ImportFrom):
-            alias = next(each for each in binding.names if _bound_name(each) == last_name(owner))
+            alias = next(each for each in binding.names if bound_name(each) == last_name(owner))
             level, module = getattr(binding, "level", 0), getattr(binding, "module", None) or ""
             if owner is callee:
                 name = alias.name
@@ -160,18 +137,14 @@ class _Functions:
     def _bindings(self, path: Path) -> dict[str, ast.stmt]:
         if path not in self._known:
             tree = self._program.trees[path]
-            counts = Counter(map(_bound_name, ast.walk(tree)))
+            counts = Counter(map(bound_name, ast.walk(tree)))
             self._known[path] = {
                 name: node
                 for node in tree.body
-                for name in map(_bound_name, node.names if isinstance(node, ast.Import | ast.ImportFrom) else [node])
-                if name and counts[name] == 1 and not _is_generator(node)
+                for name in map(bound_name, node.names if isinstance(node, ast.Import | ast.ImportFrom) else [node])
+                if name and counts[name] == 1 and not is_generator(node)
             }
         return self._known[path]
-
-
-def _is_generator(node: ast.AST) -> bool:
-    return any(isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(node))
 
 
 def _evaluated(node: ast.AST, is_main: bool) -> list[ast.AST]:
@@ -213,6 +186,6 @@ def _may_leave(node: ast.AST) -> bool:
     for each in stack:
         if isinstance(each, ast.Return) or _is_exit(each):
             return True
-        if not isinstance(each, (*_FUNCTIONS, ast.Lambda)):
+        if not isinstance(each, (*FUNCTIONS, ast.Lambda)):
             stack += ast.iter_child_nodes(each)
     return False

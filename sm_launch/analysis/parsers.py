@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 # "bool" is argparse's type=bool, which takes any text for true. "truth" is HfArgumentParser's, and "yes-no" is click's.
 Kind = Literal["str", "int", "float", "bool", "truth", "yes-no", "any"]
@@ -14,11 +14,11 @@ class Option:
     # A positional argument has its name here.
     flags: tuple[str, ...]
     kind: Kind = "any"
-    # As argparse has it, with 0 for a switch.
+    # It means what it does in argparse, and is 0 for a switch.
     nargs: int | str | None = None
-    choices: tuple[Any, ...] | None = None
+    choices: tuple[object, ...] | None = None
     required: bool = False
-    default: Any = None
+    default: object = None
     off_flag: str | None = None
     place: str = ""
     # False if it may not be declared when the job runs.
@@ -81,3 +81,8 @@ class Parse:
     is_sure: bool
     # The parsers that have taken their options out of the words before.
     earlier: tuple[Parser, ...] = ()
+
+
+def dest_of(flag: str) -> str:
+    """The name under which argparse stores an option: ``batch_size`` for ``--batch-size``."""
+    return flag.lstrip("-").replace("-", "_")

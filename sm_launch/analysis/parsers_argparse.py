@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import re
-from typing import Any
 
-from sm_launch.analysis.parsers import Exclusive, Option
-from sm_launch.analysis.parsers_dataclasses import KINDS, add_dataclass
-from sm_launch.analysis.trace_state import State
-from sm_launch.analysis.trace_values import MISSING, UNKNOWN, Call, Handle, Instance, Outside, name_of
+from sm_launch.analysis.parsers import Exclusive, Kind, Option, Parser
+from sm_launch.analysis.trace_state import MISSING, UNKNOWN, Call, Class, Handle, Instance, State, name_of, without_none
+from sm_launch.analysis.training_arguments import TRL_CLASSES
 
 SWITCH_ACTIONS = ("store_true", "store_false", "store_const", "append_const", "count", "help", "version")
 _CLASSES = re.compile(r"argparse\.ArgumentParser|transformers\.(.*\.)?HfArgumentParser|trl\.(.*\.)?TrlParser")
 _STRICT = ("parse_args", "parse_intermixed_args")
 _LENIENT = ("parse_known_args", "parse_known_intermixed_args")
 _IDLE = re.compile(r"set_defaults|get_default|(print|format)_\w+|error|parse_(dict|json_file|yaml_file)")
+_KINDS: dict[str, Kind] = {"str": "str", "int": "int", "float": "float", "bool": "bool"}
+_STOCK = re.compile(r"transformers\.(.*\.)?(Seq2Seq)?TrainingArguments")
+_TRL = re.compile(rf"trl\.(.*\.)?{TRL_CLASSES}")
+_PLAIN_METADATA = {"help", "choices", "aliases", "metavar"}
 
 
 def is_parser(name: str) -> bool:
@@ -30,7 +33,7 @@ def changes_rules(names: set[str]) -> bool:
 
 
 def initialize(state: State, handle: Handle, call: Call) -> Handle:
-    parser, is_plain = handle.parser, handle.role in ("argparse.ArgumentParser", "parser")
+    parser, is_plain = handle.parser, handle.role == "argparse.ArgumentParser"
     parser.abbreviates = call.get("allow_abbrev") is not False
     parser.resolves = call.get("conflict_handler", default="error") != "error"
     parser.reads_files = call.get("fromfile_prefix_chars") is not None
@@ -51,12 +54,12 @@ def initialize(state: State, handle: Handle, call: Call) -> Handle:
     if not is_plain:
         classes = state.fresh(call.get("dataclass_types", 0, []))
         for each in classes if isinstance(classes, list | tuple) else [classes]:
-            add_dataclass(state, parser, each)
+            _add_dataclass(state, parser, each)
         parser.reads_files |= state.program.script.with_suffix(".args").exists()
     return handle
 
 
-def method(state: State, handle: Handle, name: str, call: Call) -> Any:
+def method(state: State, handle: Handle, name: str, call: Call) -> object:
     parser = handle.parser
     if name == "add_argument":
         return _add_argument(state, handle, call)
@@ -92,17 +95,17 @@ def method(state: State, handle: Handle, name: str, call: Call) -> Any:
     return MISSING
 
 
-def _add_argument(state: State, handle: Handle, call: Call) -> Any:
+def _add_argument(state: State, handle: Handle, call: Call) -> object:
     flags = tuple(flag for flag in call.args if isinstance(flag, str) and flag)
     if not flags or len(flags) < len(call.args) or (not call.is_whole and len(flags[0]) <= 2):
         state.lose(handle)
     if not flags:
         return UNKNOWN
     action, nargs, choices = call.get("action", default="store"), call.get("nargs"), call.get("choices")
-    converter = call.get("type", default=Outside("str"))
+    converter = call.get("type", default=MISSING)
     option = Option(
         flags,
-        kind=KINDS.get(name_of(converter), "any"),
+        kind="str" if converter is MISSING else _KINDS.get(name_of(converter), "any"),
         nargs=nargs if isinstance(nargs, int | str) else None,
         choices=tuple(choices) if isinstance(choices, list | tuple | dict) and state.is_plain(choices) else None,
         required=call.get("required") is True,
@@ -114,8 +117,8 @@ def _add_argument(state: State, handle: Handle, call: Call) -> Any:
     if option.choices is not None:
         state.choosers.setdefault(id(choices), []).append(option)
     if name_of(action) == "argparse.BooleanOptionalAction":
-        option.nargs, option.off_flag = 0, next((f"--no-{flag[2:]}" for flag in flags if flag[:2] == "--"), None)
-        option.flags += tuple(f"--no-{flag[2:]}" for flag in flags if flag[:2] == "--")[1:]
+        negations = [f"--no-{flag[2:]}" for flag in flags if flag.startswith("--")]
+        option.nargs, option.off_flag, option.flags = 0, next(iter(negations), None), (*flags, *negations[1:])
     elif action in SWITCH_ACTIONS:
         option.nargs = 0
     elif action not in ("store", "append", "extend"):
@@ -130,3 +133,90 @@ def _add_argument(state: State, handle: Handle, call: Call) -> Any:
     if handle.exclusive:
         handle.exclusive.options.append(option)
     return option
+
+
+def _add_dataclass(state: State, parser: Parser, value: object) -> None:
+    """Declare the options that HfArgumentParser makes of a dataclass's fields."""
+    fields: dict[str, Option] = {}
+    for each in reversed(value.lineage if isinstance(value, Class) else [value]):
+        name = name_of(each)
+        if isinstance(each, Class) and not each.is_changed:
+            for key in each.scope.annotations if each.is_dataclass else ():
+                fields[key] = _field(state, each, key, fields.get(key))
+        elif stock := _STOCK.fullmatch(name) or _TRL.fullmatch(name):
+            is_trl = name.startswith("trl.")
+            for key, option in state.release.options(seq2seq=stock[2] == "Seq2Seq").items():
+                fields[key] = dataclasses.replace(option, is_sure=False) if is_trl else option
+            parser.has_training_arguments = True
+            parser.is_open |= is_trl or not state.release.is_sure
+        else:
+            parser.is_open = True
+            for option in fields.values():
+                option.is_read = False
+    for key, option in fields.items():
+        negation = option.off_flag
+        option.flags, option.off_flag = (*_spellings(state, key), *option.flags[1:]), None
+        parser.add(option)
+        if negation:
+            parser.add(Option(_spellings(state, f"no_{key}"), nargs=0, place=option.place, is_sure=option.is_sure))
+
+
+def _spellings(state: State, name: str) -> tuple[str, ...]:
+    has_dashes = "_" in name and (state.release.has_dashes or not state.release.is_sure)
+    return (f"--{name}", f"--{name.replace('_', '-')}") if has_dashes else (f"--{name}",)
+
+
+def _field(state: State, owner: Class, name: str, inherited: Option | None) -> Option:
+    node, default = owner.scope.annotations[name], owner.scope.get(name)
+    metadata: object = {}
+    option = Option((f"--{name}",), place=state.program.place(owner.scope.path, node.lineno))
+    if isinstance(default, Call):
+        given, default = default, default.get("default", default=MISSING)
+        metadata = state.fresh(given.get("metadata", default={}))
+        if isinstance(metadata, dict) and "aliases" in given.keywords:
+            metadata = {**metadata, "aliases": given.keywords["aliases"]}
+        option.is_read = given.is_whole and "init" not in given.keywords
+        default = UNKNOWN if "default_factory" in given.keywords else default
+    elif default is MISSING and (
+        inherited or any(name in getattr(c, "scope", owner.scope).names for c in owner.lineage)
+    ):
+        default = UNKNOWN
+    metadata = metadata if isinstance(metadata, dict) else {"aliases": UNKNOWN}
+    aliases, choices = metadata.get("aliases", ()), metadata.get("choices")
+    if state.is_plain(aliases) and isinstance(aliases, str | list | tuple):
+        option.flags += (aliases,) if isinstance(aliases, str) else tuple(map(str, aliases))
+    else:
+        state.is_lost = True
+    option.is_read &= metadata.keys() <= _PLAIN_METADATA
+    option.required = default is MISSING
+    option.choices = tuple(choices) if isinstance(choices, list | tuple) and state.is_plain(choices) else None
+    # In a class's own scope, a field named like a type would hide it.
+    annotation = state.evaluate(node.annotation, owner.scope.parent or owner.scope)
+    inner = without_none(annotation)
+    if name_of(inner) == "bool":
+        takes_none = inner is not annotation and default in (None, MISSING)
+        option.kind, option.nargs = "truth", None if takes_none else "?"
+        option.required = False
+    elif name_of(inner) in ("List", "list") and isinstance(inner, Call) and len(inner.args) == 1:
+        option.kind, option.nargs = _KINDS.get(name_of(inner.args[0]), "any"), "+"
+    elif (listed := _choices_of(state, inner)) is not None:
+        option.kind, option.choices = "str", listed
+    elif name_of(inner) in _KINDS:
+        option.kind = _KINDS[name_of(inner)]
+    else:
+        option.is_read = False
+    may_be_true = default is True or not (default is MISSING or state.is_plain(default))
+    if may_be_true and (option.kind == "truth" or not option.is_read):
+        option.off_flag = f"--no_{name}"
+    return option
+
+
+def _choices_of(state: State, annotation: object) -> tuple[str, ...] | None:
+    """Those of a ``Literal`` or an ``Enum``, if they are all text."""
+    values: list[object] = []
+    if isinstance(annotation, Call) and annotation.name == "Literal":
+        values = annotation.args
+    elif isinstance(annotation, Class) and any(name_of(base).startswith("enum.") for base in annotation.bases):
+        values = [value for value, _ in annotation.scope.names.values()]
+    texts = tuple(value for value in values if isinstance(value, str))
+    return texts if texts and len(texts) == len(values) else None

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from typing import Any
 
+from sm_launch.analysis.ast_nodes import parameters
 from sm_launch.analysis.parsers import Kind, Option
-from sm_launch.analysis.parsers_dataclasses import without_none
-from sm_launch.analysis.trace_state import State
-from sm_launch.analysis.trace_values import MISSING, UNKNOWN, Call, Function, Handle, Outside, name_of
+from sm_launch.analysis.trace_state import (
+    MISSING,
+    UNKNOWN,
+    Call,
+    Function,
+    Handle,
+    Outside,
+    State,
+    name_of,
+    without_none,
+)
 
 _KINDS: dict[str, Kind] = {
     "str": "str", "int": "int", "float": "float", "bool": "yes-no", "click.STRING": "str", "click.INT": "int",
@@ -20,7 +28,7 @@ _PLAIN = {"type", "default", "required", "help", "show_default", "is_flag", "cou
 _TEXTS = {"name", "help", "short_help", "epilog", "no_args_is_help", "add_completion", "pretty_exceptions_enable"}
 
 
-def make(state: State, call: Call) -> Any:
+def make(state: State, call: Call) -> object:
     if call.name in ("click.command", "click.option", "click.argument"):
         return call
     if call.name in ("typer.Typer", "typer.run"):
@@ -32,7 +40,7 @@ def make(state: State, call: Call) -> Any:
     return MISSING
 
 
-def method(state: State, handle: Handle, name: str, call: Call) -> Any:
+def method(state: State, handle: Handle, name: str, call: Call) -> object:
     if name == "main":
         return start(state, handle, call)
     if (handle.role, name) == ("typer", "command"):
@@ -42,14 +50,14 @@ def method(state: State, handle: Handle, name: str, call: Call) -> Any:
     return MISSING
 
 
-def start(state: State, handle: Handle, call: Call) -> Any:
+def start(state: State, handle: Handle, call: Call) -> object:
     # With several commands, the first word has to name one.
     handle.parser.is_sure &= handle.commands == 1 and not call.keywords.keys() - {"obj", "prog_name", "args"}
     state.parse(handle.parser, call.get("args", 0), handle.is_strict)
     return UNKNOWN
 
 
-def decorate(state: State, decorator: Any, subject: Any) -> Any:
+def decorate(state: State, decorator: object, subject: object) -> object:
     """The decorated function or command, or None if the decorator is not one of these libraries'."""
     name = name_of(decorator)
     call = decorator if isinstance(decorator, Call) else Call(name, [], {})
@@ -59,9 +67,9 @@ def decorate(state: State, decorator: Any, subject: Any) -> Any:
         return dataclasses.replace(subject, options=(*subject.options, _option(state, call)))
     if name == "click.command":
         handle, options = _command(state, call, "click"), subject.options
-    elif name == "typer.command" and isinstance(subject.node, ast.FunctionDef):
-        handle, given = call.args[0], subject.node.args
-        options = tuple(_parameter(state, subject, arg) for arg in [*given.posonlyargs, *given.args, *given.kwonlyargs])
+    elif name == "typer.command" and isinstance(subject.node, ast.FunctionDef) and isinstance(call.args[0], Handle):
+        handle = call.args[0]
+        options = tuple(_parameter(state, subject, arg) for arg in parameters(subject.node.args))
         handle.parser.is_sure &= subject.style != "wrapped" and not state.region
     else:
         return None
@@ -72,7 +80,8 @@ def decorate(state: State, decorator: Any, subject: Any) -> Any:
 
 
 def _command(state: State, call: Call, role: str) -> Handle:
-    handle = Handle(state.new_parser(abbreviates=False), role)
+    handle = Handle(state.new_parser(), role)
+    handle.parser.abbreviates = False
     _apply_settings(handle, call)
     return handle
 
@@ -86,14 +95,15 @@ def _apply_settings(handle: Handle, call: Call) -> None:
 
 
 def _option(state: State, call: Call) -> Option | None:
-    if not (call.is_whole and call.args and all(isinstance(text, str) and text for text in call.args)):
+    names = [name for name in call.args if isinstance(name, str) and name]
+    if not (call.is_whole and names and len(names) == len(call.args)):
         return None
-    halves = [[half.strip() for half in text.split("/")] for text in call.args if text.strip().startswith(("-", "/"))]
+    halves = [[half.strip() for half in name.split("/")] for name in names if name.strip().startswith(("-", "/"))]
     flags, off_flags = [each[0] for each in halves if each[0]], [each[1] for each in halves if each[1:]]
     default, given = call.get("default"), call.get("type")
     if call.name == "click.argument":
         is_required = call.get("required") is not False and call.keywords.keys() <= {"type", "required"}
-        return Option((call.args[0],), required=is_required, place=call.place)
+        return Option((names[0],), required=is_required, place=call.place)
     if not flags or "cls" in call.keywords:
         return None
     option = Option((*flags, *off_flags[1:]), off_flag=next(iter(off_flags), None), place=call.place)
@@ -117,12 +127,13 @@ def _option(state: State, call: Call) -> Option | None:
 
 def _parameter(state: State, function: Function, arg: ast.arg) -> Option | None:
     annotation, default = state.evaluate(arg.annotation, function.scope), function.defaults.get(arg.arg, MISSING)
-    info, names = None, []
+    info: object = None
+    names: list[object] = []
     if isinstance(annotation, Call) and annotation.name == "Annotated" and annotation.args:
-        annotation, info = annotation.args[0], annotation.args[-1]
+        info, annotation = annotation.args[-1], annotation.args[0]
         names = info.args if isinstance(info, Call) else []
     elif isinstance(default, Call):
-        info, default, names = default, default.get("default", 0, MISSING), default.args[1:]
+        info, names, default = default, default.args[1:], default.get("default", 0, MISSING)
     is_read = info is None or (isinstance(info, Call) and info.is_whole and info.keywords.keys() <= _PLAIN - {"count"})
     is_typed = isinstance(annotation, Outside | Call | None) and not name_of(annotation).endswith("Context")
     if default is UNKNOWN or not all(isinstance(name, str) for name in names) or not (info is None or name_of(info)):
@@ -133,7 +144,8 @@ def _parameter(state: State, function: Function, arg: ast.arg) -> Option | None:
     inner = without_none(annotation) if annotation else Outside(type(default).__name__)
     flag = arg.arg.lower().replace("_", "-").strip("-")
     is_switch = name_of(inner) == "bool"
-    texts = [name for name in names if name.startswith("-")] or [f"--{flag}" + f"/--no-{flag}" * is_switch]
+    implied = f"--{flag}/--no-{flag}" if is_switch else f"--{flag}"
+    texts = [name for name in names if str(name).startswith("-")] or [implied]
     option = _option(state, Call("click.option", texts, {"is_flag": True} if is_switch else {"type": inner}))
     if option:
         option.place, option.required = place, required

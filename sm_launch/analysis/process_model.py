@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from sm_launch.analysis.flow import last_name, surely_run, text_of
-from sm_launch.analysis.program import MOST_SOURCE_BYTES, Program
-from sm_launch.analysis.reach import RANK_VARIABLES, Reach, Site
+from sm_launch.analysis.ast_nodes import argument, last_name, text_of
+from sm_launch.analysis.flow import surely_run
+from sm_launch.analysis.program import Program, read_bytes
+from sm_launch.analysis.reachability import RANK_VARIABLES, Reachability, Site
 from sm_launch.entry_points.shared.arguments import RANK_FLAGS, Value
 from sm_launch.entry_points.worker.run_script import has_mp_fn
 
@@ -45,6 +45,7 @@ _SPAWNS = re.compile(
     r"|accelerate\..*(notebook_launcher|launch_command)|torch\.distributed\..*(elastic_launch|run\.main|run\.run)"
     r"|ray\.init|ray\.train\..*Trainer|detectron2\.engine\.launch"
 )
+_WAITS_FOR_RANK = ("init_process_group", "init_distributed")
 _WORKERS = ("Process", "Pool", "ProcessPoolExecutor")
 _SPREADS = re.compile(r"torch\..*\.(DataParallel|data_parallel)|accelerate\..*dispatch_model")
 _SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -97,7 +98,7 @@ def read_processes(program: Program, options: Mapping[str, Value]) -> Processes:
         pins=script.own_rank() or (None if places_by_rank else script.first(script.pinning(maps))),
         may_spread=may_spread,
         needs_rank=script.needs_rank(),
-        knows_hosts=any(text_of(node) in ("SM_HOSTS", "SM_CURRENT_HOST") for node in program.nodes()),
+        knows_hosts=bool(program.texts & {"SM_HOSTS", "SM_CURRENT_HOST"}),
         has_mp_fn=has_mp_fn(program.trees[program.script]),
     )
 
@@ -105,31 +106,30 @@ def read_processes(program: Program, options: Mapping[str, Value]) -> Processes:
 def unread_code(program: Program) -> set[str]:
     """The libraries and functions through which code that was not read may do the work."""
     unknown = program.imported - _own_modules(program) - _KNOWN_LIBRARIES - (sys.stdlib_module_names - _RUNS_OTHER_CODE)
-    names = {last_name(node) for node in program.nodes() if isinstance(node, ast.Name | ast.Attribute)}
-    return {*unknown, *(names & {"exec", "__import__", "system", "execv", "execvp", "instantiate"})}
+    return {*unknown, *(program.names & {"exec", "__import__", "system", "execv", "execvp", "instantiate"})}
 
 
 class _Script:
     def __init__(self, program: Program, options: Mapping[str, Value]) -> None:
         self._program, self._options = program, options
-        self._reach = Reach(program, options)
+        self._reach = Reachability(program, options)
         self.values = self._reach.values
         self._sites = list(self._reach.sites())
         self._own = _own_modules(program)
         self._imports = dict(_imports(program, self._own))
         self._names = {self._dotted(site.node) for site in self._sites}
-        # Without the modules that only lead to a longer name.
-        self._used = self._names - {name.rpartition(".")[0] for name in self._names}
+        # A module that only leads to a longer name does not count as used.
+        used = self._names - {name.rpartition(".")[0] for name in self._names}
+        self._uses_group_library = any(map(_is_of_group_library, used))
+        self._texts = [text for site in self._sites if (text := text_of(site.node))]
         self._ranks_written = {name for site in self._sites for name in _variables_set(site.node)} & RANK_VARIABLES
-        self._ranks_read = ({text_of(site.node) for site in self._sites} & RANK_VARIABLES) - self._ranks_written
-        self._has_rank_flag = any(text_of(site.node) in RANK_FLAGS for site in self._sites)
+        self._ranks_read = RANK_VARIABLES.intersection(self._texts) - self._ranks_written
+        self._has_rank_flag = not RANK_FLAGS.isdisjoint(self._texts)
         self.reads_rank = bool(self._ranks_read) or self._has_rank_flag
 
     def joins(self) -> bool:
         program = self._program
-        if not program.is_whole or any(map(_JOINS.fullmatch, self._names)):
-            return True
-        if any(_is_of_group_library(name) for name in self._used):
+        if not program.is_whole or self._uses_group_library or any(map(_JOINS.fullmatch, self._names)):
             return True
         if any(isinstance(site.node, ast.keyword) and site.node.arg == "tp_plan" for site in self._sites):
             return True
@@ -151,13 +151,13 @@ class _Script:
         for _, node in surely_run(self._program):
             if isinstance(node, ast.Subscript) and text_of(node.slice) in RANK_VARIABLES:
                 return True
-            if isinstance(node, ast.Call) and _waits_for_rank(node):
+            if isinstance(node, ast.Call) and last_name(node) in _WAITS_FOR_RANK and not _has_rank(node):
                 return True
         return False
 
     def _may_run_python(self) -> bool:
         """Many scripts run commands only to install or unpack something."""
-        words = {word for site in self._sites for word in (text_of(site.node) or "").split()}
+        words = {word for text in self._texts for word in text.split()}
         has_python = "sys.executable" in self._names or any(word.startswith("python") for word in words)
         return any(word.endswith((".py", ".sh")) for word in words) or (has_python and "pip" not in words)
 
@@ -193,12 +193,9 @@ class _Script:
 
     def own_rank(self) -> str | None:
         # The rank may have come from TrainingArguments, from MPI's variables or from another library.
-        may_be_told = any(
-            (isinstance(node, ast.Attribute) and node.attr == "local_rank") or (text_of(node) or "").endswith("_RANK")
-            for _, node, *_ in self._sites
-            if text_of(node) not in self._ranks_written
-        )
-        if may_be_told or any(map(_is_of_group_library, self._used)) or not self._joins_with_own_rank:
+        may_be_told = any(text.endswith("_RANK") and text not in self._ranks_written for text in self._texts)
+        may_be_told |= any(getattr(site.node, "attr", "") == "local_rank" for site in self._sites)
+        if may_be_told or self._uses_group_library or not self._joins_with_own_rank:
             return None
         return self._at(self._joins_with_own_rank[0], "init_process_group")
 
@@ -232,12 +229,10 @@ class _Script:
 
     def spreading(self, maps: list[Site], may_spread: bool) -> Iterator[tuple[Site, str]]:
         for site in maps:
-            for value in filter(_is_spreading, self.values(site)):
-                is_sure = site.is_sure and len(self.values(site)) == 1
-                yield (
-                    site._replace(is_sure=is_sure),
-                    f'device_map="{text_of(value)}"' if text_of(value) else "device_map",
-                )
+            values = self.values(site)
+            for value in filter(_is_spreading, values):
+                what = f'device_map="{text_of(value)}"' if text_of(value) else "device_map"
+                yield site._replace(is_sure=site.is_sure and len(values) == 1), what
         for site in self._sites:
             node = site.node
             if isinstance(node, ast.Name | ast.Attribute) and _SPREADS.fullmatch(self._dotted(node)):
@@ -250,7 +245,7 @@ class _Script:
             if key.replace("-", "_").endswith("device_map") and given in _SPREADING_MAPS:
                 yield elsewhere, f"the option {key}={given}"
         if may_spread:
-            texts = [*self._options.values(), *(text_of(site.node) for site in self._sites)]
+            texts = [*self._options.values(), *self._texts]
             for name in dict.fromkeys(text for text in texts if isinstance(text, str) and text.endswith(_SETTINGS)):
                 if found := _SPREADING_SETTING.search(self._text_of_file(name)):
                     yield elsewhere, f'device_map="{found[1]}" in {name}'
@@ -283,20 +278,18 @@ class _Script:
     @functools.cached_property
     def _type_tests(self) -> set[ast.AST]:
         """Code that unwraps a model names DataParallel without using it."""
-        tests = [
-            node for node in self._program.nodes() if isinstance(node, ast.Compare) or last_name(node) == "isinstance"
-        ]
+        tests = [node for node in self._program.nodes() if isinstance(node, ast.Compare)]
         notes = [note for node in self._program.nodes() if (note := getattr(node, "annotation", None))]
-        return {inner for node in [*tests, *notes] for inner in ast.walk(node)}
+        return {inner for node in [*tests, *self._program.calls("isinstance"), *notes] for inner in ast.walk(node)}
 
     def _launchers(self) -> Iterator[tuple[Site, str]]:
-        spoken: set[ast.AST] = set()
+        in_messages: set[ast.AST] = set()
         for site in self._sites:
             node = site.node
             is_remark = isinstance(node, ast.Expr) and text_of(node.value)
             if is_remark or isinstance(node, ast.Raise | ast.Assert) or last_name(node) in _MESSAGES:
-                spoken.update(ast.walk(node))
-            elif node not in spoken and (command := _as_command(node)[:_LONGEST_COMMAND]):
+                in_messages.update(ast.walk(node))
+            elif node not in in_messages and (command := _as_command(node)[:_LONGEST_COMMAND]):
                 for text in [command, *map(self._text_of_file, re.findall(r"[\w./-]+\.sh\b", command))]:
                     if found := _LAUNCHER.search(text):
                         yield site, found[1]
@@ -304,10 +297,9 @@ class _Script:
     def _text_of_file(self, name: str) -> str:
         """Empty unless the source folder has that file."""
         for folder in (self._program.root, self._program.script.parent):
-            path = folder / name.removeprefix("/opt/ml/code").lstrip("/")
-            with contextlib.suppress(OSError):
-                if path.is_file() and path.stat().st_size <= MOST_SOURCE_BYTES:
-                    return path.read_text(errors="replace")
+            content = read_bytes(folder / name.removeprefix("/opt/ml/code").lstrip("/"))
+            if content is not None:
+                return content.decode(errors="replace")
         return ""
 
     def _dotted(self, node: ast.AST) -> str:
@@ -323,7 +315,7 @@ class _Script:
             del parts[0]
         if parts[0] in self._imports:
             return ".".join([self._imports[parts[0]], *parts[1:]])
-        # It may have come with a star.
+        # The name may have come from `import *`.
         return ".".join([self._imports["*"].removesuffix(".*"), *parts]) if "*" in self._imports else ""
 
 
@@ -361,11 +353,7 @@ def _is_of_group_library(name: str) -> bool:
 
 
 def _has_rank(call: ast.Call) -> bool:
-    return any(each.arg == "rank" for each in call.keywords) or len(call.args) > 4
-
-
-def _waits_for_rank(call: ast.Call) -> bool:
-    return last_name(call) in ("init_process_group", "init_distributed") and not _has_rank(call)
+    return argument(call, "rank", 4) is not None
 
 
 def _is_spreading(value: ast.AST) -> bool:
@@ -385,7 +373,7 @@ def _as_command(node: ast.AST) -> str:
         return "".join(text_of(part) or "{}" for part in node.values)
     if isinstance(node, ast.List | ast.Tuple) and node.elts:
         words = [_as_command(word) or "{}" for word in node.elts]
-        # Alone, this one is more likely a package to install.
+        # The list ["deepspeed"] more likely names a package to install than a command.
         return " ".join(words if words == ["deepspeed"] else [*words, "{}"])
     text = text_of(node) or ""
     return f"{text}{{}}" if text.endswith(" ") else text

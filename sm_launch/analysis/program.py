@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from sm_launch.analysis.ast_nodes import last_name, text_of
 
 MOST_MODULES = 200
 MOST_SOURCE_BYTES = 2 << 20
@@ -39,6 +42,18 @@ class Program:
     def _nodes(self) -> list[ast.AST]:
         return [node for tree in self.trees.values() for node in ast.walk(tree)]
 
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """The variables and attributes that it uses."""
+        return frozenset(filter(None, map(last_name, self._nodes)))
+
+    @functools.cached_property
+    def texts(self) -> frozenset[str]:
+        return frozenset(filter(None, map(text_of, self._nodes)))
+
+    def calls(self, *names: str) -> list[ast.Call]:
+        return [node for node in self._nodes if isinstance(node, ast.Call) and last_name(node) in names]
+
     def place(self, path: Path, line: int) -> str:
         return f"{path.relative_to(self.root).as_posix()}, line {line}"
 
@@ -48,9 +63,11 @@ def read_program(script: Path, root: Path) -> Program:
     imported: set[str] = set()
     queue, is_whole, size, count = [script], True, 0, 0
     for path in queue:
-        tree = parse(path) if count < MOST_MODULES and (size < THOROUGH_BYTES or _may_declare(path)) else None
+        source = read_bytes(path) if count < MOST_MODULES else None
+        is_wanted = size < THOROUGH_BYTES or _DECLARES.search(source or b"")
+        tree = parse(source) if is_wanted else None
         if tree:
-            size, count = size + path.stat().st_size, count + 1
+            size, count = size + len(source or b""), count + 1
         is_whole &= tree is not None
         trees[path] = tree or ast.Module([], [])
         for node in ast.walk(trees[path]):
@@ -63,22 +80,19 @@ def read_program(script: Path, root: Path) -> Program:
     return Program(root, script, trees, frozenset(imported), is_whole)
 
 
-def parse(path: Path) -> ast.Module | None:
-    try:
-        if path.stat().st_size <= MOST_SOURCE_BYTES:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return ast.parse(path.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-        pass
+def read_bytes(path: Path, most: int = MOST_SOURCE_BYTES) -> bytes | None:
+    """None for a file that cannot be read, or is too large to be checked quickly."""
+    with contextlib.suppress(OSError):
+        if path.is_file() and path.stat().st_size <= most:
+            return path.read_bytes()
     return None
 
 
-def _may_declare(path: Path) -> bool:
-    try:
-        return path.stat().st_size <= MOST_SOURCE_BYTES and bool(_DECLARES.search(path.read_bytes()))
-    except OSError:
-        return False
+def parse(source: bytes | None) -> ast.Module | None:
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return None if source is None else ast.parse(source)
+    return None
 
 
 def _modules(node: ast.Import | ast.ImportFrom) -> list[str]:

@@ -8,22 +8,22 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from sm_launch.analysis.ast_nodes import is_generator, parameters
 from sm_launch.analysis.parsers import Parse
 from sm_launch.analysis.program import Program
-from sm_launch.analysis.trace_calls import Calls
-from sm_launch.analysis.trace_expressions import truth
-from sm_launch.analysis.trace_state import Finished
-from sm_launch.analysis.trace_values import (
+from sm_launch.analysis.trace_expressions import Expressions, truth
+from sm_launch.analysis.trace_state import (
     MISSING,
     UNKNOWN,
     Call,
     Class,
+    Finished,
     Function,
     Instance,
     Outside,
@@ -32,14 +32,14 @@ from sm_launch.analysis.trace_values import (
     Words,
     name_of,
 )
-from sm_launch.analysis.training_arguments import Release
+from sm_launch.analysis.training_arguments import UNKNOWN_RELEASE, Release
 from sm_launch.entry_points.worker.run_script import has_mp_fn
 
 MOST_NESTED_CALLS = 12
 
 
 def trace(
-    program: Program, words: Sequence[str] | None = None, release: Release | None = None, xla: bool = False
+    program: Program, words: Sequence[str] | None = None, release: Release = UNKNOWN_RELEASE, xla: bool = False
 ) -> list[Parse]:
     """Each reading of the command line, up to the first that is sure to refuse unknown options."""
     tracer = _Tracer(program, words, release)
@@ -51,16 +51,16 @@ def trace(
 @dataclass
 class _Frame:
     scope: Scope
-    results: list[Any] = field(default_factory=list)
+    results: list[object] = field(default_factory=list)
     # The jumps that a doubtful branch has made, which put all that follows in doubt.
     jumps: set[type] = field(default_factory=set)
 
 
-class _Tracer(Calls):
-    def __init__(self, program: Program, words: Sequence[str] | None, release: Release | None) -> None:
+class _Tracer(Expressions):
+    def __init__(self, program: Program, words: Sequence[str] | None, release: Release) -> None:
         super().__init__(program, words, release)
         self.is_lost = not program.is_whole
-        self._generators: dict[ast.AST, bool] = {}
+        self._is_generator = functools.cache(is_generator)
         self._running: list[ast.AST] = []
 
     def run_script(self, by_function: bool) -> None:
@@ -75,26 +75,40 @@ class _Tracer(Calls):
             self._block(self.program.trees[path].body, _Frame(scope))
         return scope
 
-    def run_function(self, function: Function, call: Call) -> Any:
+    def run_function(self, function: Function, call: Call) -> object:
         node = function.node
         if node in self._running or len(self._running) >= MOST_NESTED_CALLS:
             self.lose_everything()
             return self.lose(*call.args, *call.keywords.values())
-        frame = _Frame(self.parameters(function, call))
+        frame = _Frame(self._scope_of_call(function, call))
         if function.owner and function.bound and isinstance(function.bound[0], Instance):
             self.bind(frame.scope, "super()", Super(function.bound[0], function.owner))
-        if node not in self._generators:
-            self._generators[node] = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(node))
-        frame.results += [UNKNOWN] * self._generators[node]
+        if self._is_generator(node):
+            frame.results.append(UNKNOWN)
         self._running.append(node)
-        with self.maybe(self._generators[node]):
+        with self.maybe(self._is_generator(node)):
             if not self._block([ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body, frame):
                 frame.results.append(None)
         self._running.pop()
         return self.either(frame.results or [UNKNOWN])
 
+    def _scope_of_call(self, function: Function, call: Call) -> Scope:
+        scope, given = Scope(function.scope.path, function.scope), function.node.args
+        args, keywords = [*function.bound, *call.args], dict(call.keywords)
+        in_order = [*given.posonlyargs, *given.args]
+        for position, arg in enumerate(parameters(given)):
+            default = function.defaults.get(arg.arg, UNKNOWN) if call.is_whole else UNKNOWN
+            is_placed = position < min(len(args), len(in_order))
+            self.bind(scope, arg.arg, args[position] if is_placed else keywords.pop(arg.arg, default))
+        if not call.is_whole:
+            self.lose(*function.defaults.values())
+        for collector, rest in ((given.vararg, tuple(args[len(in_order) :])), (given.kwarg, keywords)):
+            if collector:
+                self.bind(scope, collector.arg, rest if call.is_whole else self.lose(rest))
+        return scope
+
     def _block(self, statements: list[ast.stmt], frame: _Frame) -> type | None:
-        """Gives the kind of jump that ends it, if one does."""
+        """Follow the statements, and give the kind of jump that ends them, if one does."""
         for statement in statements:
             self.step()
             before = len(frame.jumps)
@@ -143,11 +157,9 @@ class _Tracer(Calls):
                 return type(node)
             case ast.If(test, body, orelse):
                 holds = truth(self.evaluate(test, scope))
-                return (
-                    self._branches([body, orelse], frame)
-                    if holds is None
-                    else (self._block(body if holds else orelse, frame))
-                )
+                if holds is None:
+                    return self._branches([body, orelse], frame)
+                return self._block(body if holds else orelse, frame)
             case ast.For() | ast.While():
                 return self._loop(node, frame)
             case ast.With(items, body):
@@ -192,13 +204,14 @@ class _Tracer(Calls):
 
     def _loop(self, node: ast.For | ast.While, frame: _Frame) -> type | None:
         source = self.evaluate(node.iter if isinstance(node, ast.For) else node.test, frame.scope)
-        is_known = isinstance(node, ast.For) and isinstance(source, list | tuple | dict)
+        items = list(source) if isinstance(node, ast.For) and isinstance(source, list | tuple | dict) else None
+        is_known = items is not None
         outer, jump = frame.jumps & {ast.Break, ast.Continue}, None
         if not (is_known or isinstance(source, Words)):
             self.lose(source)
         with self.maybe(False):
-            # In a second round, what the first has changed is unknown.
-            for item in list(source) if is_known else [UNKNOWN] * 2:
+            # A loop over unknown items is followed twice, so that the second round sees what the first has changed.
+            for item in [UNKNOWN, UNKNOWN] if items is None else items:
                 if isinstance(node, ast.For):
                     self.assign(node.target, item, frame.scope)
                 jump = self._block(node.body, frame) if is_known else self._branches([node.body, []], frame)
@@ -242,7 +255,7 @@ class _Tracer(Calls):
                     if not name.startswith("_"):
                         self.bind(scope, name, self.either([value, scope.get(name)]) if is_hidden else value)
 
-    def _module(self, dotted: str, level: int, scope: Scope) -> Any:
+    def _module(self, dotted: str, level: int, scope: Scope) -> object:
         parts, program = [part for part in dotted.split(".") if part], self.program
         bases = list(scope.path.parents)[level - 1 : level] if level else [program.script.parent, program.root]
         for base in bases:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ from sm_launch.analysis.parsers import Kind, Option
 from sm_launch.analysis.training_arguments_table import CHOICES, DASHES_SINCE, FIELDS, RELEASES
 from sm_launch.entry_points.hf.releases import release as numbers
 
-# TRL's trainers' configurations, each a TrainingArguments with more fields and other defaults.
+# The configuration of each of TRL's trainers is a TrainingArguments with more fields and other defaults.
 TRL_CLASSES = "(SFT|DPO|GRPO|KTO|ORPO|CPO|RLOO|Reward)Config"
-# By name alone. Hugging Face's examples call a plain dataclass DataTrainingArguments.
+# DataTrainingArguments is left out, because in Hugging Face's examples it is a plain dataclass.
 CLASS_NAME = re.compile(rf"(?!Data)\w*TrainingArguments|{TRL_CLASSES}")
 
 
@@ -46,33 +45,40 @@ class Release:
 
     @property
     def fields(self) -> dict[str, Field]:
-        return fields_of(self.version)
+        return _fields_of(self.version)
 
     def options(self, seq2seq: bool) -> dict[str, Option]:
         found = {}
         for name, field in self.fields.items():
             if seq2seq or "seq2seq" not in field.marks:
-                option = Option((f"--{name}",), field.kind, field.nargs, field.choices or None)
-                option.required, option.place = "required" in field.marks, f"Transformers {self.version}"
-                option.off_flag = f"--no_{name}" if "negatable" in field.marks else None
-                if field.choices:
-                    option.kind = "str"
-                is_sure = self.is_sure or (field.kind in ("int", "float", "truth") and _never_changed(name))
-                found[name] = dataclasses.replace(option, is_sure=is_sure)
+                found[name] = Option(
+                    (f"--{name}",),
+                    kind="str" if field.choices else field.kind,
+                    nargs=field.nargs,
+                    choices=field.choices or None,
+                    required="required" in field.marks,
+                    off_flag=f"--no_{name}" if "negatable" in field.marks else None,
+                    place=f"Transformers {self.version}",
+                    is_sure=self.is_sure or (field.kind in ("int", "float", "truth") and _never_changed(name)),
+                )
         return found
 
 
+# Where nothing says which release a job gets, the newest one is the best guess.
+UNKNOWN_RELEASE = Release(RELEASES[-1], is_sure=False)
+
+
 def releases_with(name: str) -> list[str]:
-    return [version for version in RELEASES if name in fields_of(version)]
+    return [version for version in RELEASES if name in _fields_of(version)]
 
 
 def _never_changed(name: str) -> bool:
-    fields = [fields_of(version).get(name) for version in RELEASES]
+    fields = [_fields_of(version).get(name) for version in RELEASES]
     return len({field and field[1:] for field in fields}) == 1
 
 
 @functools.cache
-def fields_of(version: str) -> dict[str, Field]:
+def _fields_of(version: str) -> dict[str, Field]:
     choices: dict[str, list[str]] = {}
     for name, *values in _rows(CHOICES, version):
         choices.setdefault(name, []).extend(values)

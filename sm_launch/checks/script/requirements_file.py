@@ -1,4 +1,7 @@
-"""Reading a bundle's ``requirements.txt`` as pip does. pip has no API for it; a test holds this against pip."""
+"""The lines of a bundle's ``requirements.txt`` that pip would refuse, and the packages that the others name.
+
+``packaging`` reads requirements and markers. pip has no API for the rest of the file: options, paths and includes.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from typing import NoReturn
 from packaging.markers import Marker
 from packaging.requirements import Requirement
 
+from sm_launch.analysis.program import read_bytes
 from sm_launch.bundle.packing import Bundle
 from sm_launch.entry_points.data.charsets import decode
 
@@ -28,6 +32,8 @@ _ARCHIVE = re.compile(r"\.(whl|zip|tar|tgz|tbz|txz|tlz|tar\.(gz|bz2|xz|lz|lzma))
 # A bound that is no version, such as >=1.9.*, which pip took until 24.1.
 _LOOSE_BOUND = re.compile(r"([<>]=?|!=)\s*\w[^,;\s)]*")
 _EXAMPLE = "Write one requirement a line, such as datasets>=2.14."
+_EXTRAS = re.compile(r"\[[^\]]+\]$")
+_SHIP_IT = "Put it in the source folder, and see that no ignore file lists it."
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,9 @@ def read(contents: Bundle) -> Iterator[Line]:
 def _read(contents: Bundle, chain: tuple[str, ...], seen: set[str], only_constrains: bool) -> Iterator[Line]:
     name, parser = chain[-1], _Options()
     seen.add(name)
-    for number, text in _joined(_text(contents, name)):
+    content = contents[name]
+    source = content if isinstance(content, bytes) else read_bytes(content, _MOST_BYTES)
+    for number, text in _joined(decode(source or b"")[0]):
         place = f"{name}, line {number}"
         if re.search(r"\$\{[A-Z0-9_]+\}", text):  # pip fills these in from the job's environment
             continue
@@ -76,23 +84,14 @@ def _read(contents: Bundle, chain: tuple[str, ...], seen: set[str], only_constra
                 requirement = _requirement(wanted, contents)
                 yield Line(place, text, None if only_constrains else requirement)
             elif options.editable:
-                _editable(options.editable[0], contents)
+                if not (_URL.match(target := options.editable[0]) or "@" in target):
+                    _check_path(_EXTRAS.sub("", target), contents)
             elif targets := options.requirement or options.constraint:
                 included = _included(targets[0], chain, contents)
                 if included and included not in seen and len(chain) < _MOST_DEPTH:
                     yield from _read(contents, (*chain, included), seen, not options.requirement)
         except _Fault as fault:
             yield Line(place, text, None, *fault.parts)
-
-
-def _text(contents: Bundle, name: str) -> str:
-    content = contents[name]
-    try:
-        if not isinstance(content, bytes):
-            content = content.read_bytes() if content.stat().st_size <= _MOST_BYTES else b""
-    except OSError:
-        return ""
-    return decode(content)[0]
 
 
 def _joined(text: str) -> Iterator[tuple[int, str]]:
@@ -103,7 +102,7 @@ def _joined(text: str) -> Iterator[tuple[int, str]]:
         if line.endswith("\\") and not is_comment:
             parts.append(line.strip("\\"))
             continue
-        whole = re.split(r"(?:^|\s)#", "".join([*parts, " " * is_comment, line]), maxsplit=1)[0].strip()
+        whole = re.split(r"(?:^|\s)#", "".join([*parts, " " if is_comment else "", line]), maxsplit=1)[0].strip()
         if whole:
             yield number - len(parts), whole
         parts = []
@@ -130,10 +129,10 @@ def _requirement(text: str, contents: Bundle) -> Requirement | None:
     except (ValueError, RecursionError):
         fix = 'Write one such as ; python_version < "3.10".'
         raise _Fault("what follows the semicolon is not a marker", fix) from None
-    path = re.sub(r"\[[^\]]+\]$", "", wanted)
+    path = _EXTRAS.sub("", wanted)
     if not re.match(r"[^/@.][^/@]*@", wanted) and ("/" in path or path.startswith(".") or _ARCHIVE.search(path)):
         if not condition:
-            _installable(path, contents)
+            _check_path(path, contents)
         return None
     try:
         requirement = Requirement(wanted)
@@ -155,18 +154,13 @@ def _diagnosis(text: str) -> _Fault:
     return _Fault("its bound is not a version, which only a pip before 24.1 takes", "Write one such as >=1.9.", False)
 
 
-def _editable(target: str, contents: Bundle) -> None:
-    if not (_URL.match(target) or "@" in target):
-        _installable(re.sub(r"\[[^\]]+\]$", "", target), contents)
-
-
-def _installable(path: str, contents: Bundle) -> None:
+def _check_path(path: str, contents: Bundle) -> None:
     name = _in_bundle(path)
     if name is None or (name in contents and _ARCHIVE.search(name)):
         return
     if not any(posixpath.normpath(f"{name}/{file}") in contents for file in ("setup.py", "pyproject.toml")):
         fault = "is not in the bundle" if _ARCHIVE.search(name) else "has no setup.py or pyproject.toml in the bundle"
-        raise _Fault(f"{path} {fault}", "Put it in the source folder, and see that no ignore file lists it.")
+        raise _Fault(f"{path} {fault}", _SHIP_IT)
 
 
 def _included(target: str, chain: tuple[str, ...], contents: Bundle) -> str | None:
@@ -176,9 +170,7 @@ def _included(target: str, chain: tuple[str, ...], contents: Bundle) -> str | No
     if name in chain:
         raise _Fault(f"{name} includes itself", "Drop the line.")
     if name and name not in contents:
-        raise _Fault(
-            f"{name} is not in the bundle", "Put it in the source folder, and see that no ignore file lists it."
-        )
+        raise _Fault(f"{name} is not in the bundle", _SHIP_IT)
     return name
 
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from sm_launch.analysis.flow import last_name, text_of
+from sm_launch.analysis.ast_nodes import FUNCTIONS, argument, last_name, parameters, text_of
+from sm_launch.analysis.parsers import dest_of
 from sm_launch.analysis.program import Program
 from sm_launch.entry_points.shared.arguments import FALSE_WORDS, Value, typed
 
@@ -23,7 +24,6 @@ _RANK_ATTRIBUTES = frozenset(
     local_process_index num_processes is_main_process is_local_main_process is_world_process_zero is_local_process_zero
     is_global_zero should_save distributed_type parallel_mode get_kbit_device_map""".split()
 )
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _UNKNOWN = ast.expr()
 _MOST_STEPS, _MOST_DEPTH = 100, 12
 
@@ -42,10 +42,10 @@ class Site(NamedTuple):
         return Site(self.path, node, self.scope, self.is_sure, self.by_rank)
 
 
-class Reach:
+class Reachability:
     def __init__(self, program: Program, options: Mapping[str, Value]) -> None:
         self._program = program
-        self._given = {_plain(key): value for key, value in options.items() if value is not None}
+        self._given = {dest_of(key): value for key, value in options.items() if value is not None}
         # What a name may stand for, by its scope and itself. Attributes and functions' results have no scope.
         self._bound: dict[tuple[ast.AST | None, str], list[Site]] = defaultdict(list)
         self._definitions: dict[str, list[Site]] = defaultdict(list)
@@ -54,7 +54,7 @@ class Reach:
         self._parents: dict[ast.AST, ast.AST] = {}
         self._rank_attributes = set(_RANK_ATTRIBUTES)
         # With these a program may take its options' values from elsewhere, such as a file.
-        self._defaults_hold = not any(last_name(n) in ("set_defaults", "setattr") for n in program.nodes())
+        self._defaults_hold = not program.names & {"set_defaults", "setattr"}
         for path, tree in program.trees.items():
             self._index(path, tree)
 
@@ -69,7 +69,7 @@ class Reach:
             node, called = site.node, []
             if isinstance(node, ast.Name | ast.Attribute):
                 called = self._definitions.get(self._imported_as.get(last_name(node), last_name(node)), [])
-            elif isinstance(node, (*_FUNCTIONS, ast.ClassDef)) and node is not site.scope:
+            elif isinstance(node, (*FUNCTIONS, ast.ClassDef)) and node is not site.scope:
                 if node.decorator_list or isinstance(site.scope, ast.ClassDef):
                     is_sure = site.is_sure and site.path == self._program.script
                     stack.append(site._replace(scope=node, is_sure=is_sure))
@@ -102,7 +102,7 @@ class Reach:
             if isinstance(node, ast.Attribute | ast.Call) and last_name(node) in self._rank_attributes:
                 return True
             if len(seen) < _MOST_STEPS:
-                # The object that an attribute is taken from holds much else.
+                # An attribute's owner is not followed, because it may hold the rank beside much else.
                 inside = [] if isinstance(node, ast.Attribute) else map(each.at, ast.iter_child_nodes(node))
                 sources = [*inside, *self._sources(each)[:_MOST_STEPS]]
                 waiting += [seen.setdefault(more.node, more) for more in sources if more.node not in seen]
@@ -128,13 +128,13 @@ class Reach:
                 if truth in (when, None):
                     yield from self._block(inner, branch if isinstance(branch, list) else [branch])
         else:
-            yield from self._block(site, list(ast.iter_child_nodes(node)))
+            yield from self._block(site, ast.iter_child_nodes(node))
 
-    def _block(self, site: Site, nodes: list[ast.AST] | list[ast.stmt] | list[ast.expr]) -> Iterator[Site]:
+    def _block(self, site: Site, nodes: Iterable[ast.AST]) -> Iterator[Site]:
         for node in nodes:
             yield site.at(node)
             if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return):
-                # What follows is that condition's other branch.
+                # After an early return, the rest of the block is in effect the else branch.
                 if self._truth(site.at(node.test)):
                     return
                 site = self._under(site, node.test)
@@ -203,17 +203,17 @@ class Reach:
             elif isinstance(node, ast.Global | ast.Nonlocal):
                 for name in node.names:
                     self._bound[tree if isinstance(node, ast.Global) else self._parents.get(scope), name].append(site)
-            elif isinstance(node, ast.Return) and node.value and isinstance(scope, _FUNCTIONS):
+            elif isinstance(node, ast.Return) and node.value and isinstance(scope, FUNCTIONS):
                 self._bound[None, scope.name].append(site.at(node.value))
             elif isinstance(node, ast.alias) and node.asname:
                 self._imported_as[node.asname] = node.name
             elif isinstance(node, ast.Call) and last_name(node) == "add_argument":
                 self._declare(site, node)
-            elif isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+            elif isinstance(node, (*FUNCTIONS, ast.ClassDef)):
                 if not isinstance(scope, ast.ClassDef):
                     self._definitions[node.name].append(site)
                 self._parents[node], scope = scope, node
-                if isinstance(node, _FUNCTIONS):
+                if isinstance(node, FUNCTIONS):
                     self._bind_parameters(site, node)
             stack += [Site(path, child, scope) for child in ast.iter_child_nodes(node)]
 
@@ -224,7 +224,7 @@ class Reach:
             self._bound[None, name] += [site.at(value), site.at(_UNKNOWN)]
         elif isinstance(site.scope, ast.ClassDef):
             if isinstance(value, ast.Call) and last_name(value) == "field":
-                value = next((each.value for each in value.keywords if each.arg == "default"), _UNKNOWN)
+                value = argument(value, "default") or _UNKNOWN
             self._bound[None, name] += map(site.at, self._option(name) or [value, _UNKNOWN])
         else:
             self._bound[site.scope, name].append(site.at(value))
@@ -234,22 +234,18 @@ class Reach:
 
     def _bind_parameters(self, site: Site, function: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
         """With click, typer and Fire, a parameter is an option. Any other caller may pass what it likes."""
-        given = function.args
-        positional = [*given.posonlyargs, *given.args]
-        defaults = dict(zip(reversed(positional), reversed(given.defaults), strict=False))
-        defaults.update((name, value) for name, value in zip(given.kwonlyargs, given.kw_defaults, strict=True) if value)
-        for parameter in [*positional, *given.kwonlyargs]:
-            values = self._option(parameter.arg) or [defaults.get(parameter, _UNKNOWN)]
+        for parameter, default in parameters(function.args).items():
+            values = self._option(parameter.arg) or [default or _UNKNOWN]
             self._bound[function, parameter.arg] += map(site.at, [*values, _UNKNOWN])
 
     def _declare(self, site: Site, call: ast.Call) -> None:
         flags = [text for text in map(text_of, call.args) if text]
         keywords = {each.arg: each.value for each in call.keywords}
         longest = next((flag for flag in flags if flag.startswith("--")), flags[0] if flags else "")
-        name = text_of(keywords.get("dest")) or _plain(longest)
+        name = text_of(keywords.get("dest")) or dest_of(longest)
         action = text_of(keywords["action"]) if "action" in keywords else "store"
         default = keywords.get("default", ast.Constant(False if action == "store_true" else None))
-        values = [value for flag in flags for value in self._option(_plain(flag))]
+        values = [value for flag in flags for value in self._option(dest_of(flag))]
         if action not in ("store", "store_true"):
             values = [_UNKNOWN]
         elif not values:
@@ -268,7 +264,3 @@ class Reach:
             return []
         value = self._given[name]
         return [ast.Constant(typed(value)) if isinstance(value, str) else _UNKNOWN]
-
-
-def _plain(option: str) -> str:
-    return option.lstrip("-").replace("-", "_")
