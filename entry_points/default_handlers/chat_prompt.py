@@ -41,7 +41,7 @@ def as_message(given: Any, is_ours: bool) -> dict[str, Any]:
         elif isinstance(content, list):
             message["content"] = "".join(part["text"] for part in content)
         calls = _functions(message.pop("tool_calls", None)) or _functions(message.pop("function_call", None))
-        return _with_arguments({**message, "tool_calls": calls}, as_text=False) if calls else message
+        return with_arguments({**message, "tool_calls": calls}, as_text=False) if calls else message
     except (AttributeError, LookupError, TypeError, ValueError):
         raise BadRequest("A message has a part that is not text, or a call whose arguments are not JSON.") from None
 
@@ -75,7 +75,7 @@ def _as_function(given: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", **around, "function": {key: given[key] for key in given if key not in around}}
 
 
-def _with_arguments(message: dict[str, Any], as_text: bool) -> dict[str, Any]:
+def with_arguments(message: dict[str, Any], as_text: bool) -> dict[str, Any]:
     """With the arguments of its calls as JSON text, or else as a mapping."""
     message = copy.deepcopy(message)
     for call in message.get("tool_calls", ()):
@@ -108,7 +108,7 @@ def chat_text(tokenizer: Any, messages: list[dict[str, Any]], parameters: dict[s
             text = tokenizer.apply_chat_template(messages, tokenize=False, **options, **extras)
             if not any(arguments and repr(arguments) in text for arguments in calls):
                 return text
-        spelled = [_with_arguments(message, as_text=True) for message in messages]
+        spelled = [with_arguments(message, as_text=True) for message in messages]
         return tokenizer.apply_chat_template(spelled, tokenize=False, **options, **extras)
 
     try:

@@ -16,22 +16,21 @@ import numpy as np
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.examples import Example
-from sm_launch.entry_points.hf.dataset import answers, corpus, pieces, preparation, sft, tokenizing
-from sm_launch.entry_points.hf.dataset.batches import Examples
+from sm_launch.entry_points.hf import preparation
+from sm_launch.entry_points.hf.dataset import answers, corpus, pieces, sft, tokenizing
+from sm_launch.entry_points.hf.dataset.encoder import Encoded, Encoder
 from sm_launch.entry_points.hf.dataset.marking import Shown
-from sm_launch.entry_points.hf.dataset.masking import MaskedExamples
-from sm_launch.entry_points.hf.dataset.tokenizing import Encoded, Encoder
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
 from sm_launch.entry_points.hf.model import architecture, pretrained
 from sm_launch.entry_points.hf.model.locate import locate
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options import parsing
 from sm_launch.entry_points.hf.options.parsing import Options
-from sm_launch.entry_points.hf.task_table import TASKS
 from sm_launch.entry_points.hf.trainer_log import silence_libraries
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.tasks import TASKS
 
-# That of TrainingArguments.
+# This is the default of TrainingArguments, which the preview does not build.
 _DEFAULT_SEED = 42
 
 
@@ -47,12 +46,12 @@ def first_examples(
     length = pretrained.sequence_length(ours.max_seq_length, source, task)
     encoder = preparation.encoder_for(ours, task, source, length)
     readers = preparation.readers_for(ours, task, job)
-    if task.name == "sft":
+    if task.reads_chats:
         _refuse_inexpressible(itertools.chain(*readers.values()), encoder)
     rows: Iterator[_Row] = (
         _Row(example.where, encoded)
         for example in readers["train"]
-        for encoded in task.encode(encoder, [example])
+        for encoded in tokenizing.encode(task, encoder, [example])
         if any(part.count for part in encoded.parts)
     )
     if context := preparation.context_length(ours, task, length):
@@ -65,9 +64,7 @@ def first_examples(
         return []
     corpus.write(scratch, (row.encoded for row in kept))
     tokens = corpus.Corpus.open(scratch)
-    examples: Examples = corpus.LabelledExamples(tokens, source.tokenizer.pad_token_id)
-    if task.name == "mlm":
-        examples = MaskedExamples(tokens, source.tokenizer, ours.mlm_probability, seed, ours.max_predictions_per_seq)
+    examples = preparation.examples_of(tokens, task, source, ours, seed)
     shown = []
     # A row's sequences follow its first, which is part 0.
     for index, row in enumerate(np.cumsum(tokens.parts == 0) - 1):

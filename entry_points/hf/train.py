@@ -45,7 +45,6 @@ from sm_launch.entry_points.hf.callbacks.mlperf_log import Events
 from sm_launch.entry_points.hf.callbacks.tensorboard_log import Board
 from sm_launch.entry_points.hf.callbacks.time_to_target import Goal
 from sm_launch.entry_points.hf.dataset import pieces
-from sm_launch.entry_points.hf.dataset.preparation import prepare
 from sm_launch.entry_points.hf.fast import eligibility
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
 from sm_launch.entry_points.hf.loop import checkpointing, throughput, trained_on
@@ -53,8 +52,9 @@ from sm_launch.entry_points.hf.loop.forward import Passes
 from sm_launch.entry_points.hf.loop.trainer import TokenTrainer, data_seed
 from sm_launch.entry_points.hf.model import pretrained, starting_model, torch_compile
 from sm_launch.entry_points.hf.options import parsing, trainer_arguments
-from sm_launch.entry_points.hf.task_table import TASKS
+from sm_launch.entry_points.hf.preparation import prepare
 from sm_launch.entry_points.hf.trainer_log import Report, silence_libraries
+from sm_launch.entry_points.shared.tasks import TASKS
 
 _SHARDED = "it reads the weights directly, and ZeRO 3 keeps them in shards"
 

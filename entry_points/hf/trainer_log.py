@@ -18,7 +18,7 @@ from sm_launch.entry_points.hf.options.renames import eval_strategy
 from sm_launch.entry_points.shared.printable import printable
 
 if TYPE_CHECKING:
-    from sm_launch.entry_points.hf.dataset.preparation import Prepared
+    from sm_launch.entry_points.hf.preparation import Prepared
 
 _CELLS = 20
 

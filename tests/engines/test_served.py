@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sm_launch.entry_points.hf.task_table import TASKS
+from sm_launch.entry_points.shared.tasks import TASKS
 from tests.engines.environments import python_for
 from tests.entry_points.hf import served
 from tests.entry_points.hf.running import Materials, records, run_cases

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sm_launch.entry_points.hf.fast.families import FAMILIES
-from sm_launch.entry_points.hf.task_table import TASKS
+from sm_launch.entry_points.shared.tasks import TASKS
 from tests.engines.environments import python_for
 from tests.entry_points.hf.running import (
     LABELS,
@@ -64,14 +64,14 @@ print(json.dumps(transformers.pipeline("fill-mask", sys.argv[1])(sys.argv[2])[0]
 TWINS = """
 import json, torch, transformers
 from sm_launch.entry_points.hf.fast import families, twin_check
-from sm_launch.entry_points.hf.task_table import TASKS
+from sm_launch.entry_points.shared.tasks import TASKS
 differences = {}
 for name, family in families.FAMILIES.items():
     for task in TASKS.values():
         if (task.head != "vocabulary" or task.generates == family.causal) and (task.head, name) != ("token", "opt"):
             config = transformers.AutoConfig.for_model(name, pad_token_id=1, use_cache=False)
             with torch.device("meta"):
-                model = getattr(transformers, task.auto_class).from_config(config)
+                model = getattr(transformers, task.model_class.auto_class).from_config(config)
             differences[f"{name} {task.head}"] = twin_check.difference(model, task.head, torch.device("cpu"))
 print(json.dumps(differences))
 """

@@ -10,8 +10,8 @@ from typing import Any, Mapping
 
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from sm_launch.entry_points.hf.task_table import Task
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.tasks import Task
 
 
 class Best(TrainerCallback):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 from sm_launch.entry_points.data.conversations import REASONING_KEYS, Message
 from sm_launch.entry_points.data.examples import Example
@@ -75,7 +75,7 @@ def refuse_dropped_parts(template: Template, messages: Sequence[Message], turn: 
         wanted[text] = part
         return text
 
-    def marked_function(entry: Any, wanted: dict[str, str], part: str) -> Message:
+    def marked_function(entry: Message, wanted: dict[str, str], part: str) -> Message:
         function = {**entry["function"], "name": entry["function"]["name"] + mark(wanted, part)}
         if "arguments" in function:
             arguments = {_PART: mark(wanted, f"the arguments of {part}")}
@@ -108,17 +108,6 @@ def shapes(example: Example) -> list[int]:
         shape = hash((shape, each["role"], parts))
         found.append(shape)
     return found
-
-
-def with_arguments_as_text(message: Message) -> Message:
-    """As OpenAI's API has them, which is the only form that some templates take."""
-    if "tool_calls" not in message:
-        return message
-    calls = []
-    for call in message["tool_calls"]:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
-    return {**message, "tool_calls": calls}
 
 
 def shared_start(first: str, second: str) -> str:

@@ -5,10 +5,14 @@ from __future__ import annotations
 import datetime
 import functools
 import json
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
 
-from sm_launch.entry_points.data.conversations import Message
+from sm_launch.entry_points.data.conversations import Message, Tool
 from sm_launch.entry_points.hf.usage_error import UsageError
+
+if TYPE_CHECKING:
+    import jinja2
+    from transformers import PreTrainedTokenizerBase
 
 # For a base model, which has no template. It is saved with the model, so an endpoint writes prompts the same way.
 PLAIN_TEMPLATE = (
@@ -38,8 +42,8 @@ class Inexpressible(Exception):
 class Template(NamedTuple):
     """A tokenizer's template, with what one conversation gives it beside its messages."""
 
-    tokenizer: Any
-    tools: Sequence[Mapping[str, object]] = ()
+    tokenizer: PreTrainedTokenizerBase
+    tools: Sequence[Tool] = ()
     options: Mapping[str, object] = {}
 
     def prompt(self, messages: Sequence[Message]) -> str:
@@ -68,11 +72,12 @@ class Template(NamedTuple):
             raise Inexpressible(f"cannot write this conversation ({cause})", fix) from error
 
 
-def own_template(tokenizer: Any) -> Any:
+def own_template(tokenizer: PreTrainedTokenizerBase) -> Any:
+    """Its text, or a mapping of named templates, or None."""
     return getattr(tokenizer, "chat_template", None) or tokenizer.init_kwargs.get("chat_template")
 
 
-def adopt_template(tokenizer: Any) -> list[str]:
+def adopt_template(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """Make the tokenizer that will be saved write chats as they are trained. Returns lines to say."""
     if own_template(tokenizer):
         return []
@@ -81,7 +86,7 @@ def adopt_template(tokenizer: Any) -> list[str]:
 
 
 @functools.lru_cache(maxsize=None)
-def _compiled(template: str) -> Any:
+def _compiled(template: str) -> jinja2.Template:
     """The Training Compiler's Transformers is older than chat templates, so this gives them what newer releases do."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 

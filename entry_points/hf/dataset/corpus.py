@@ -9,13 +9,13 @@ import zlib
 from array import array
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
+from sm_launch.entry_points.hf.dataset.encoder import Encoded
 from sm_launch.entry_points.hf.dataset.scores import Sentence
-from sm_launch.entry_points.hf.dataset.tokenizing import Encoded
 
 _TOKENS, _INDEX = "tokens.bin", "index.bin"
 
@@ -38,7 +38,7 @@ class _Numbers:
         self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 
-    def __reduce__(self) -> tuple[Any, ...]:  # for loader workers that are spawned, not forked
+    def __reduce__(self) -> tuple[object, ...]:  # for loader workers that are spawned, not forked
         return _Numbers, (self._path,)
 
     def read(self, start: int, count: int) -> np.ndarray:
@@ -71,7 +71,7 @@ class Corpus:
 
     @property
     def first_rows(self) -> np.ndarray:
-        """Of each example."""
+        """The row at which each example starts."""
         return np.flatnonzero(self.parts == 0)
 
     def __len__(self) -> int:
@@ -84,7 +84,7 @@ class Corpus:
         return numbers[:length], numbers[length:]
 
     def digest(self) -> str:
-        """Of the examples as they were read, in any order."""
+        """It depends on the examples as they were read, and not on their order or the tokenizer."""
         return hashlib.sha256(np.sort(self.contents[self.first_rows]).tobytes()).hexdigest()[:16]
 
     def unread(self, index: int) -> np.ndarray:
@@ -93,7 +93,7 @@ class Corpus:
         return self.numbers.read(start, int(self.stored_unread[index])).reshape(-1, 2)
 
     def rows(self, first: int) -> range:
-        """Of the example that starts at a row."""
+        """The rows of the example that starts at row `first`."""
         end = first + 1
         while end < len(self) and self.parts[end]:
             end += 1
@@ -105,6 +105,18 @@ class Corpus:
 
     def select_examples(self, numbers: np.ndarray) -> Corpus:
         return self.select(np.isin(np.cumsum(self.parts == 0) - 1, numbers))
+
+    def pieced_sentences(self, classes: np.ndarray) -> Iterator[Sentence]:
+        """The tagged sentences of which no one row has all the words. `classes` gives each stored tag's final id."""
+        is_continued = np.append(self.parts[1:] > 0, False)
+        for first in np.flatnonzero((self.parts == 0) & (is_continued | (self.stored_unread > 0))).tolist():
+            rows, unread = self.rows(first), self.unread(first)
+            labels = np.concatenate([self[row][1] for row in rows])
+            labels = labels[labels != IGNORED]
+            read = np.delete(np.arange(len(labels) + len(unread)), unread[:, 0])
+            tags = np.empty(len(labels) + len(unread), np.int64)
+            tags[read], tags[unread[:, 0]] = labels, unread[:, 1]
+            yield Sentence({row: int(self.counts[row]) for row in rows}, classes[tags], read)
 
 
 class LabelledExamples:
@@ -124,16 +136,3 @@ class LabelledExamples:
         if len(self.classes):
             labels = np.where(labels == IGNORED, IGNORED, self.classes[labels.clip(0)])
         return ids, labels
-
-    def pieced_sentences(self) -> Iterator[Sentence]:
-        """The tagged sentences of which no one row has all the words."""
-        corpus = self.corpus
-        is_continued = np.append(corpus.parts[1:] > 0, False)
-        for first in np.flatnonzero((corpus.parts == 0) & (is_continued | (corpus.stored_unread > 0))).tolist():
-            rows, unread = corpus.rows(first), corpus.unread(first)
-            labels = np.concatenate([corpus[row][1] for row in rows])
-            labels = labels[labels != IGNORED]
-            read = np.delete(np.arange(len(labels) + len(unread)), unread[:, 0])
-            tags = np.empty(len(labels) + len(unread), np.int64)
-            tags[read], tags[unread[:, 0]] = labels, unread[:, 1]
-            yield Sentence({row: int(corpus.counts[row]) for row in rows}, self.classes[tags], read)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,20 +19,13 @@ _SMALLEST_SPLIT_CLASS = 3
 _LARGEST_REPEATED_SHARE = 0.1
 
 
-class HoldOut(NamedTuple):
-    examples: np.ndarray
-    # Whether the training examples have copies of these.
-    is_repeated: bool = False
+def plain(total: int, most: int | None, random: np.random.Generator) -> np.ndarray:
+    """The hold-out of the checkpoints that have no record of their training."""
+    return random.permutation(total)[: min(max(round(total * _USUAL_SHARE), 1), most or total)]
 
 
-def plain(corpus: Corpus, most: int | None, random: np.random.Generator) -> HoldOut:
-    """The split of the checkpoints that have no record of their training."""
-    total = len(corpus.first_rows)
-    return HoldOut(random.permutation(total)[: min(max(round(total * _USUAL_SHARE), 1), most or total)])
-
-
-def choose(corpus: Corpus, head: str, most: int | None, random: np.random.Generator) -> HoldOut:
-    """A share of each class, with all copies of its texts. It is empty only if no example can be spared."""
+def choose(corpus: Corpus, head: str, most: int | None, random: np.random.Generator) -> tuple[np.ndarray, bool]:
+    """A share of each class with all copies of its texts, and whether copies had to stay among the trained examples."""
     rows = corpus.first_rows
     order = random.permutation(len(rows))
     strata = corpus.highest_labels[rows] if head == "example" else np.zeros(len(rows), np.int32)
@@ -44,8 +36,8 @@ def choose(corpus: Corpus, head: str, most: int | None, random: np.random.Genera
     quotas = _quotas(np.bincount(strata), min(share, (most or len(rows)) / len(rows)), most, random)
     held = _draw(corpus, head, order, strata, quotas, corpus.texts[rows], labels)
     if len(held):
-        return HoldOut(held)
-    return HoldOut(_draw(corpus, head, order, strata, quotas, np.arange(len(rows)), labels), is_repeated=True)
+        return held, False
+    return _draw(corpus, head, order, strata, quotas, np.arange(len(rows)), labels), True
 
 
 def _quotas(sizes: np.ndarray, share: float, most: int | None, random: np.random.Generator) -> np.ndarray:

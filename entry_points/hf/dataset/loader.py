@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator
+from typing import Callable, Iterator
 
 import torch
 from torch.utils.data import DataLoader
+from transformers import TrainingArguments
 
 from sm_launch.entry_points.hf.dataset.batches import Batches, Schedule, Share
 
 
 def train_loader(
-    batches: Batches, schedule: Schedule, args: Any, steps_done: Callable[[], int], has_accelerate: bool
-) -> Any:
+    batches: Batches, schedule: Schedule, args: TrainingArguments, steps_done: Callable[[], int], has_accelerate: bool
+) -> DataLoader:
     workers = {"num_workers": args.dataloader_num_workers}
     for name in ("persistent_workers", "prefetch_factor"):
         if args.dataloader_num_workers and getattr(args, f"dataloader_{name}", None):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
 from sm_launch.entry_points.hf.dataset.corpus import Corpus
 from sm_launch.entry_points.hf.usage_error import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class MaskedExamples:
@@ -18,7 +21,9 @@ class MaskedExamples:
     It lets every worker know a whole step's count without masking the others' examples or asking them.
     """
 
-    def __init__(self, corpus: Corpus, tokenizer: Any, probability: float, seed: int, most: int | None = None) -> None:
+    def __init__(
+        self, corpus: Corpus, tokenizer: PreTrainedTokenizerBase, probability: float, seed: int, most: int | None = None
+    ) -> None:
         self.corpus = corpus
         self.lengths = corpus.lengths
         self.pad_id = tokenizer.pad_token_id

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import itertools
 import os
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Sequence
 
 import numpy as np
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, Examples
 from sm_launch.entry_points.hf.dataset.marking import Piece, marked
-from sm_launch.entry_points.hf.task_table import Task
+from sm_launch.entry_points.shared.tasks import Task
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _MOST_LOGGED = 2000
 
 
-def first_example(examples: Examples, task: Task, tokenizer: Any, label_names: Sequence[str]) -> str:
+def first_example(
+    examples: Examples, task: Task, tokenizer: PreTrainedTokenizerBase, label_names: Sequence[str]
+) -> str:
     """A line for the job's log."""
     ids, labels = examples.example(0, 0)
     # On one line, so that no line of the user's data passes for one of the trainer's.
@@ -25,17 +30,20 @@ def first_example(examples: Examples, task: Task, tokenizer: Any, label_names: S
     return f"An example, in which the loss reads what is within [[ ]]: {text}"
 
 
-def split(ids: np.ndarray, labels: np.ndarray, task: Task, tokenizer: Any, label_names: Sequence[str]) -> list[Piece]:
+def split(
+    ids: np.ndarray, labels: np.ndarray, task: Task, tokenizer: PreTrainedTokenizerBase, label_names: Sequence[str]
+) -> list[Piece]:
     """`ids` and `labels` are as a batch has them: a label stands at the position whose output must predict it."""
     is_trained = labels != IGNORED
     if task.head == "example":
         (text,) = _texts(tokenizer, ids.tolist(), [len(ids)])
-        return [Piece(text, False), *(Piece(name, True, label=name) for name in _names(labels, label_names))]
+        names = [label_names[label] for label in labels[is_trained]]
+        return [Piece(text, False), *(Piece(name, True, label=name) for name in names)]
     if task.generates:
         tokens, flags = [*ids.tolist(), int(labels[-1])], [False, *is_trained.tolist()]
     else:
         # A masked token is shown as the one that the model has to find.
-        shown = np.where(is_trained, labels, ids) if task.head == "vocabulary" else ids
+        shown = np.where(is_trained, labels, ids) if task.masks else ids
         tokens, flags = shown.tolist(), is_trained.tolist()
     ends = []
     for trained, run in itertools.groupby(range(1, len(tokens) + 1), key=lambda end: flags[end - 1]):
@@ -53,11 +61,7 @@ def split(ids: np.ndarray, labels: np.ndarray, task: Task, tokenizer: Any, label
     return pieces
 
 
-def _names(labels: np.ndarray, label_names: Sequence[str]) -> list[str]:
-    return [label_names[label] for label in labels[labels != IGNORED]]
-
-
-def _texts(tokenizer: Any, tokens: list[int], ends: Sequence[int]) -> list[str]:
+def _texts(tokenizer: PreTrainedTokenizerBase, tokens: list[int], ends: Sequence[int]) -> list[str]:
     """The text between one end and the next. A token's spaces depend on those before it, so none is decoded alone."""
 
     def decoded(end: int) -> str:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import re
 from dataclasses import dataclass, field
-from typing import Any, Iterator, Sequence
+from typing import TYPE_CHECKING, Iterator, Sequence
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.examples import Example
 from sm_launch.entry_points.hf.dataset import answers
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
 from sm_launch.entry_points.hf.dataset.chat_template import Inexpressible, Template
+from sm_launch.entry_points.hf.dataset.encoder import Encoded, Encoder
 from sm_launch.entry_points.hf.dataset.template_traits import Dialect
-from sm_launch.entry_points.hf.dataset.tokenizing import Encoded, Encoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass
@@ -52,7 +54,9 @@ def _completions(encoder: Encoder, examples: Sequence[Example]) -> Iterator[Enco
     end = encoder.tokenizer.eos_token_id
     for example, prompt, completion in zip(examples, prompts, completions):
         sequence = _Sequence()
-        sequence.extend(encoder.unclosed(prompt), _ended(completion, [] if end is None else [end], encoder, example))
+        # Some tokenizers close a text with an end token, which must not come between the prompt and its answer.
+        unclosed = prompt[: len(prompt) - len(encoder.closing)]
+        sequence.extend(unclosed, _ended(completion, [] if end is None else [end], encoder, example))
         yield sequence.encoded(encoder.max_length)
 
 
@@ -70,7 +74,7 @@ def _continuations(encoder: Encoder, texts: Sequence[str]) -> list[list[int]]:
 class Chats:
     """Conversations, as one tokenizer's template writes them."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer, self._dialect = tokenizer, Dialect(tokenizer)
         self._whole_shapes: set[int] = set()
         added = getattr(tokenizer, "added_tokens_decoder", {}) if tokenizer.is_fast else {}
@@ -87,11 +91,13 @@ class Chats:
         shapes = answers.shapes(example)
         known: dict[str, list[int]] = {}
         for turn in answers.trained_turns(messages):
-            with _refusing(example):
+            try:
                 prompt, answer = answers.exchange(template, messages, turn)
                 if shapes[turn] not in self._whole_shapes:
                     answers.refuse_dropped_parts(template, messages, turn)
                     self._whole_shapes.add(shapes[turn])
+            except Inexpressible as error:
+                raise DataError(f"{example.where}: the model's chat template {error.cause}. {error.fix}") from error
             answer = self._dialect.closed(answer, messages[turn])
             prompt_ids, both = self._ids(encoder, prompt, known), self._ids(encoder, prompt + answer, known)
             if len(prompt_ids) >= encoder.max_length:
@@ -134,11 +140,3 @@ def _ended(answer: list[int], end_tokens: Sequence[int], encoder: Encoder, examp
             "so the model would stop there. Remove it, or give each turn a message of its own."
         )
     return body + (answer[-1:] if len(body) < len(answer) else list(end_tokens[:1]))
-
-
-@contextlib.contextmanager
-def _refusing(example: Example) -> Iterator[None]:
-    try:
-        yield
-    except Inexpressible as error:
-        raise DataError(f"{example.where}: the model's chat template {error.cause}. {error.fix}") from error

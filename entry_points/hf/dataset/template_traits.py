@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import re
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from sm_launch.entry_points.data.conversations import Message
+from sm_launch.entry_points.default_handlers.chat_prompt import with_arguments
 from sm_launch.entry_points.hf.dataset import answers
 from sm_launch.entry_points.hf.dataset.chat_template import Inexpressible, Template
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _MARK = "Qzxjqz"
 _QUESTION: Message = {"role": "user", "content": "Hello"}
@@ -20,9 +24,12 @@ _TAG = re.compile(r"\s*(<[^<>]+>|\[[^\[\]]+\])")
 
 
 class Dialect:
-    def __init__(self, tokenizer: Any) -> None:
+    """How one tokenizer's template differs from others."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._template, self._tokenizer = Template(tokenizer), tokenizer
         self._markers = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
+        # What the template writes after the point at which a model stops.
         self._surplus = ""
         # The token that is put after an answer, and after a call, if the template leaves the turn open.
         self._after_answer = self._after_call = ""
@@ -30,7 +37,7 @@ class Dialect:
         self.end_tokens: list[int] = []
         # The text that closes an answer, if it is no token at which a model could stop.
         self.spelled_ending = ""
-        self._takes_text_arguments = not self._writes_arguments()
+        self._wants_json_text = not self._writes_arguments()
         # A template that fails on these chats may yet take the user's, whose answers then end with the end token.
         with contextlib.suppress(Inexpressible):
             self._learn_answers()
@@ -41,7 +48,7 @@ class Dialect:
 
     def spelled(self, messages: Sequence[Message]) -> list[Message]:
         """The messages in the form that the template takes."""
-        return list(map(answers.with_arguments_as_text, messages) if self._takes_text_arguments else messages)
+        return [with_arguments(each, as_text=True) for each in messages] if self._wants_json_text else list(messages)
 
     def closed(self, answer: str, message: Message) -> str:
         """The answer up to where a model stops."""

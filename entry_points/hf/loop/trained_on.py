@@ -19,9 +19,9 @@ from sm_launch.entry_points.checkpoints import provenance, seals
 from sm_launch.entry_points.data.examples import Columns
 from sm_launch.entry_points.hf.dataset import chat_template
 from sm_launch.entry_points.hf.dataset.corpus import Corpus, LabelledExamples
-from sm_launch.entry_points.hf.dataset.preparation import Prepared
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
+from sm_launch.entry_points.hf.preparation import Prepared
 from sm_launch.entry_points.shared import fingerprints
 
 # They give the saved weights and the optimizer's state their shape and meaning.

@@ -17,12 +17,12 @@ from sm_launch.entry_points.hf.callbacks.divergence import Watch
 from sm_launch.entry_points.hf.callbacks.time_to_target import Goal
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batches, Examples, Schedule
 from sm_launch.entry_points.hf.dataset.loader import train_loader
-from sm_launch.entry_points.hf.dataset.preparation import Prepared
 from sm_launch.entry_points.hf.dataset.scores import Scores
 from sm_launch.entry_points.hf.fast.families import FAMILIES
 from sm_launch.entry_points.hf.loop.checkpointing import Saver
 from sm_launch.entry_points.hf.loop.forward import Passes
 from sm_launch.entry_points.hf.loop.optimization import RecipeTrainer
+from sm_launch.entry_points.hf.preparation import Prepared
 from sm_launch.entry_points.hf.trainer_log import Report
 from sm_launch.entry_points.hf.usage_error import UsageError
 

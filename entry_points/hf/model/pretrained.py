@@ -16,8 +16,8 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 from sm_launch.entry_points.hf.releases import release
-from sm_launch.entry_points.hf.task_table import Task
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.tasks import Task
 
 _OLD_LOADER = release(transformers.__version__) < (4, 30)
 
@@ -38,10 +38,10 @@ def open_source(name: str, task: Task, with_weights: bool = True) -> Source:
         config = AutoConfig.from_pretrained(folder)
         # An encoder has a causal class too, in which each token would see the answer.
         sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
-        if type(config) not in getattr(transformers, task.mapping) or (task.generates and sees_ahead):
+        if type(config) not in getattr(transformers, task.model_class.mapping) or (task.generates and sees_ahead):
             raise UsageError(
-                f"{name} is a {config.model_type} model, which has no {task.head_name} head. "
-                f"For --task {task.name} choose one such as {task.example_model}."
+                f"{name} is a {config.model_type} model, which has no {task.model_class.head_name} head. "
+                f"For --task {task.name} choose one such as {task.default_model}."
             )
         tokenizer = AutoTokenizer.from_pretrained(folder)
     template = Path(folder, "chat_template.jinja")
@@ -63,7 +63,7 @@ def load(source: Source, task: Task, label_names: Sequence[str], from_scratch: b
     if label_names:
         config.id2label = dict(enumerate(label_names))
         config.label2id = {name: number for number, name in enumerate(label_names)}
-    auto_class = getattr(transformers, task.auto_class)
+    auto_class = getattr(transformers, task.model_class.auto_class)
     if from_scratch:
         model = auto_class.from_config(config, torch_dtype=torch.float32)
         found = {"missing_keys": [name for name, _ in model.named_parameters()]}

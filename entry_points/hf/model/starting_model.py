@@ -15,8 +15,8 @@ from sm_launch.entry_points.hf.model import adapters, architecture, pretrained, 
 from sm_launch.entry_points.hf.model.locate import locate
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
-from sm_launch.entry_points.hf.task_table import Task
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.tasks import Task
 
 _SAMPLED = 64
 

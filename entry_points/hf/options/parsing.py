@@ -12,11 +12,12 @@ import math
 import re
 from typing import Any, Callable, Iterator, Sequence
 
-from sm_launch.entry_points.data import TASKS, DataError
+from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.charsets import check_name
 from sm_launch.entry_points.data.labels import MINUS_ONE
 from sm_launch.entry_points.hf.options import contradictions, renames
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.tasks import TASKS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Options:
 
 _DERIVED = ("lamb", "epochs_given")
 _CHOICES = {
-    "task": TASKS,
+    "task": tuple(TASKS),
     "minus_one": MINUS_ONE,
     "fast_path": ("auto", "on", "off"),
     "train_sampling_strategy": ("random", "sequential", "group_by_length"),

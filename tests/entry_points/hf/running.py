@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from sm_launch.entry_points.hf.task_table import TASKS
+from sm_launch.entry_points.shared.tasks import TASKS
 from tests.support import free_port
 from tests.tiny_model import WORDS, make_family_model
 
@@ -74,7 +74,7 @@ class Materials:
         self.model = functools.cache(self._model)
 
     def _model(self, task, family=None, dropout=0.0):
-        family, auto_class = family or USUAL_FAMILY[task], TASKS[task].auto_class
+        family, auto_class = family or USUAL_FAMILY[task], TASKS[task].model_class.auto_class
         folder = self._folder / f"{task}-{family}-{dropout}"
         return folder if folder.exists() else make_family_model(folder, family, auto_class, LABELS.get(task), dropout)
 

@@ -11,7 +11,7 @@ from sklearn.metrics import f1_score
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
 from sm_launch.entry_points.hf.dataset.masking import MaskedExamples
-from sm_launch.entry_points.hf.task_table import TASKS
+from sm_launch.entry_points.shared.tasks import TASKS
 from tests.entry_points.hf.running import LABELS, SGD, assert_same_weights, records, write_records
 from tests.entry_points.hf.tokens import masked_corpus
 
@@ -80,7 +80,7 @@ def test_a_step_is_the_stock_models_own_loss_and_update(train, materials, tmp_pa
     run = train(task=task, model=folder, per_device_train_batch_size=7, gradient_accumulation_steps=3, **options)
     assert (run.metrics["global_step"], run.metrics["fast_path"]) == (1, True)
 
-    auto_class = getattr(transformers, TASKS[task].auto_class)
+    auto_class = getattr(transformers, TASKS[task].model_class.auto_class)
     model, tokenizer = auto_class.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
     if family == "llama":
         model.config.pad_token_id = tokenizer.eos_token_id

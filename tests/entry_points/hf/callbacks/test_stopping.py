@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 
 from sm_launch.entry_points.hf.callbacks.best_model import Best
 from sm_launch.entry_points.hf.loop.forward import Passes
-from sm_launch.entry_points.hf.task_table import TASKS
+from sm_launch.entry_points.shared.tasks import TASKS
 from tests.entry_points.hf.running import SGD, assert_same_weights
 
 # Every step lowers this task's loss. Asked for the highest, the best is the first, which no final model matches.

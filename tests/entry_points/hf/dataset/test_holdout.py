@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sm_launch.entry_points.hf.dataset import preparation
+from sm_launch.entry_points.hf import preparation
 from sm_launch.entry_points.hf.model import pretrained
 from sm_launch.entry_points.hf.options.parsing import Options
-from sm_launch.entry_points.hf.task_table import TASKS
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.tasks import TASKS
 from tests.entry_points.hf.running import write_records
 
 

@@ -8,7 +8,7 @@ import transformers
 from sm_launch.entry_points.data.examples import Example
 from sm_launch.entry_points.default_handlers.tokens import STRETCH, shortened
 from sm_launch.entry_points.hf.dataset import tokenizing
-from sm_launch.entry_points.hf.task_table import TASKS
+from sm_launch.entry_points.shared.tasks import TASKS
 from tests.entry_points.hf.served import client
 from tests.tiny_model import WORDS
 
@@ -67,7 +67,7 @@ ASKED = {"role": "user", "content": "a"}
 )
 def test_the_trainer_does_not_tokenise_what_it_cuts_off(materials, tokenised, task, example):
     encoder = tokenizing.Encoder(transformers.AutoTokenizer.from_pretrained(materials.model(task)), 32)
-    (encoded,) = TASKS[task].encode(encoder, [example])
+    (encoded,) = tokenizing.encode(TASKS[task], encoder, [example])
     assert encoded.cut
     assert 0 < sum(tokenised) < len(HUGE) / 10
 

@@ -18,8 +18,8 @@ from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.examples import Example
 from sm_launch.entry_points.hf.dataset import chat_template, sft
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
+from sm_launch.entry_points.hf.dataset.encoder import Encoder
 from sm_launch.entry_points.hf.dataset.template_traits import Dialect
-from sm_launch.entry_points.hf.dataset.tokenizing import Encoder
 from tests.published_templates import TEMPLATES, make_tokenizer
 
 ROW = "chats.jsonl, line 7"

@@ -7,8 +7,8 @@ from transformers import AutoConfig, AutoModelForMaskedLM
 
 from sm_launch.entry_points.hf.model import pretrained
 from sm_launch.entry_points.hf.model.locate import locate
-from sm_launch.entry_points.hf.task_table import TASKS
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.tasks import TASKS
 
 MLM = TASKS["mlm"]
 

@@ -12,12 +12,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from sm_launch.entry_points.hf import preparation as preparing
 from sm_launch.entry_points.hf.dataset import cache
-from sm_launch.entry_points.hf.dataset import preparation as preparing
 from sm_launch.entry_points.hf.model import pretrained
 from sm_launch.entry_points.hf.options.parsing import Options
-from sm_launch.entry_points.hf.task_table import TASKS
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.tasks import TASKS
 from tests.entry_points.hf.running import write_records
 
 KILLED_WRITER = """

@@ -8,27 +8,31 @@ import json
 import sys
 import zlib
 from pathlib import Path
-from typing import Any, Iterable, Iterator
+from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 import transformers
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from sm_launch.entry_points.data.columns import Columns
 from sm_launch.entry_points.data.discovery import holds_split
-from sm_launch.entry_points.data.examples import Columns, Example, Reader
+from sm_launch.entry_points.data.examples import Example, Reader
 from sm_launch.entry_points.data.labels import label_names
 from sm_launch.entry_points.default_handlers.trained_settings import Training
 from sm_launch.entry_points.hf.dataset import cache, chat_template, corpus, holdout, tokenizing, words
 from sm_launch.entry_points.hf.dataset.batches import Examples
 from sm_launch.entry_points.hf.dataset.corpus import Corpus, LabelledExamples
+from sm_launch.entry_points.hf.dataset.encoder import Encoded, Encoder
 from sm_launch.entry_points.hf.dataset.masking import MaskedExamples
 from sm_launch.entry_points.hf.dataset.scores import Sentence
 from sm_launch.entry_points.hf.fast.families import FAMILIES
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
-from sm_launch.entry_points.hf.task_table import Task
 from sm_launch.entry_points.hf.trainer_log import Report
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.tasks import PROSE, Task
+from sm_launch.entry_points.shared.wording import plural
 
 _CHUNK_EXAMPLES, _CHUNK_CHARACTERS = 1000, 500_000
 _SUMMARY = "summary.json"
@@ -36,7 +40,7 @@ _SUMMARY = "summary.json"
 _CODE = [
     file
     for folder in ("data", "default_handlers", "hf")
-    for file in sorted((Path(__file__).parents[2] / folder).rglob("*.py"))
+    for file in sorted((Path(__file__).parents[1] / folder).rglob("*.py"))
 ]
 
 
@@ -79,17 +83,23 @@ def readers_for(options: Options, task: Task, job: JobEnvironment) -> dict[str, 
     return {channel: Reader(path.absolute(), task.name, columns, channel) for channel, path in paths.items()}
 
 
-def encoder_for(
-    options: Options, task: Task, source: Source, length: int, first_split: bool = False
-) -> tokenizing.Encoder:
+def encoder_for(options: Options, task: Task, source: Source, length: int, first_split: bool = False) -> Encoder:
     family = FAMILIES.get(source.config.model_type)
     longest = sys.maxsize if context_length(options, task, length) else length
-    return tokenizing.Encoder(source.tokenizer, longest, bool(family and family.causal), first_split)
+    return Encoder(source.tokenizer, longest, bool(family and family.causal), first_split)
 
 
 def context_length(options: Options, task: Task, length: int) -> int | None:
     """The length of the contexts that lines are joined into, if they are."""
-    return length if options.from_scratch and task.name == "causal-lm" else None
+    return length if options.from_scratch and task.generates and task.reads == PROSE else None
+
+
+def examples_of(
+    tokens: Corpus, task: Task, source: Source, options: Options, seed: int, classes: Sequence[int] = ()
+) -> Examples:
+    if task.masks:
+        return MaskedExamples(tokens, source.tokenizer, options.mlm_probability, seed, options.max_predictions_per_seq)
+    return LabelledExamples(tokens, source.tokenizer.pad_token_id, classes)
 
 
 def prepare(
@@ -123,9 +133,10 @@ def prepare(
             cut = f"its lines are joined into contexts of {length} tokens"
         elif task.head == "token":
             cut = f"{np.count_nonzero(tokens.parts == 1):,} read in several windows of {length} tokens"
+        # Notes from the cache name the path of another run's copy of the data.
         report.say(
             f"Read {len(tokens.first_rows):,} examples from the {channel} channel{cached}; {cut}.",
-            *(note.replace(summary.path, str(reader.path)) for note in summary.notes),  # of another run's copy
+            *(note.replace(summary.path, str(reader.path)) for note in summary.notes),
         )
         return tokens, summary
 
@@ -135,7 +146,7 @@ def prepare(
     validation, of_validation = read("validation") if "validation" in readers else (None, of_train)
     if of_train.has_chats or of_validation.has_chats:
         report.say(*chat_template.adopt_template(source.tokenizer))
-    names = [] if task.head == "vocabulary" else _names(task, source.config, of_train, of_validation, report)
+    names = _label_names(task, source.config, of_train, of_validation, report) if task.has_labels else []
 
     if validation is None:
         train, validation = _hold_out(train, task, most, random, first_split, job.train, context, report)
@@ -147,27 +158,19 @@ def prepare(
     if first_split and task.head == "token":
         train = train.select(train.parts == 0)
 
-    def labelled(tokens: Corpus, summary: Summary) -> LabelledExamples:
-        ids = {name: number for number, name in enumerate(names)}
-        return LabelledExamples(tokens, source.tokenizer.pad_token_id, [ids[name] for name in summary.stored_order])
-
-    def examples(tokens: Corpus, summary: Summary, seed: int) -> Examples:
-        if task.name == "mlm":
-            return MaskedExamples(
-                tokens, source.tokenizer, options.mlm_probability, seed, options.max_predictions_per_seq
-            )
-        return labelled(tokens, summary)
-
+    ids = {name: number for number, name in enumerate(names)}
+    trained = examples_of(train, task, source, options, seed, [ids[name] for name in of_train.stored_order])
+    classes = [ids[name] for name in of_validation.stored_order]
+    scored = examples_of(validation, task, source, options, eval_seed, classes)
     training, pieced = Training(task.name, length), []
-    if task.name == "sft":
+    if task.reads_chats:
         training = training._replace(longest_answer=int(max(train.counts.max(), validation.counts.max())))
     if task.head == "token":
         splitter = words.splitter(of_train.telling_words, of_validation.telling_words)
         training = training._replace(stride=0 if first_split else training.stride, splitter=splitter._asdict())
-        pieced = list(labelled(validation, of_validation).pieced_sentences())
-    sides = examples(train, of_train, seed), examples(validation, of_validation, eval_seed)
+        pieced = list(validation.pieced_sentences(np.array(classes)))
     files = {channel: list(reader.files) for channel, reader in readers.items()}
-    return Prepared(*sides, names, length, files, training, pieced, validation.digest())
+    return Prepared(trained, scored, names, length, files, training, pieced, validation.digest())
 
 
 def _hold_out(
@@ -185,50 +188,55 @@ def _hold_out(
     if total < 2:
         one = f"one context of {context} tokens at most" if context else "one example"
         raise UsageError(f"{path} holds {one}, so none can be held out. Add more, or a validation channel.")
-    held = holdout.plain(tokens, most, random) if first_split else holdout.choose(tokens, task.head, most, random)
-    if not len(held.examples):
+    if first_split:
+        held, is_repeated = holdout.plain(total, most, random), False
+    else:
+        held, is_repeated = holdout.choose(tokens, task.head, most, random)
+    if not len(held):
         raise UsageError(
             f"each example of {path} is the only one with some label, so none can be held out. "
             "Add more, or a validation channel."
         )
-    if held.is_repeated:
+    if is_repeated:
         report.say(
             "warning: the data has too few different examples to spare one, so those held out are copies of trained "
             "ones, and the scores show only what was memorised. Add other examples, or a validation channel."
         )
-    return tokens.select_examples(np.delete(np.arange(total), held.examples)), tokens.select_examples(held.examples)
+    return tokens.select_examples(np.delete(np.arange(total), held)), tokens.select_examples(held)
 
 
-def _names(task: Task, config: Any, train: Summary, validation: Summary, report: Report) -> list[str]:
+def _label_names(
+    task: Task, config: PretrainedConfig, train: Summary, validation: Summary, report: Report
+) -> list[str]:
     names, warnings = label_names(task.name, collections.Counter(train.labels), collections.Counter(validation.labels))
     report.say(*(f"warning: {warning}" for warning in warnings))
     known = [str(name) for _, name in sorted(config.id2label.items())]
     if set(names) <= set(known) and len(set(known)) == len(known):
         report.say(f"The model knows these labels, so its own {len(known)} keep their ids.")
         return known
-    if len(known) == len(names) and known[0] != "LABEL_0":  # it fits, so it is loaded, as in the stock Trainer
+    if len(known) == len(names) and known[0] != "LABEL_0":  # A head that fits is loaded, as in the stock Trainer.
         pairs = ", ".join(f"{new} from {old}" for new, old in list(zip(names, known))[:3])
         report.say(f"warning: the model's head was trained for other labels, and ours start from those: {pairs}.")
     return names
 
 
-def _identity(tokenizer: Any) -> tuple[Any, ...]:
+def _identity(tokenizer: PreTrainedTokenizerBase) -> tuple[object, ...]:
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
     special = tokenizer.eos_token_id, tokenizer.pad_token_id, sorted(tokenizer.all_special_ids)
     return transformers.__version__, type(tokenizer).__name__, rules, special, chat_template.own_template(tokenizer)
 
 
-def _tokenise(reader: Reader, task: Task, encoder: tokenizing.Encoder, folder: Path, context: int | None) -> None:
+def _tokenise(reader: Reader, task: Task, encoder: Encoder, folder: Path, context: int | None) -> None:
     summary, first_unlabelled, learnt = Summary(str(reader.path)), "", 0
 
-    def kept() -> Iterator[tokenizing.Encoded]:
+    def kept() -> Iterator[Encoded]:
         nonlocal first_unlabelled, learnt
         for chunk in _chunks(reader):
             summary.has_chats |= any(example.messages for example in chunk)
-            for example, encoded in zip(chunk, task.encode(encoder, chunk)):
+            for example, encoded in zip(chunk, tokenizing.encode(task, encoder, chunk)):
                 # A sentence that gives no token teaches nothing, and its entities are still missed in evaluation.
                 is_missed = encoded.unread and reader.channel == "validation"
-                learns = any(part.count for part in encoded.parts) or (task.name == "mlm" and bool(encoded.ids))
+                learns = any(part.count for part in encoded.parts) or (task.masks and bool(encoded.ids))
                 learnt += learns
                 if learns or is_missed:
                     summary.cut += encoded.cut
@@ -248,7 +256,7 @@ def _tokenise(reader: Reader, task: Task, encoder: tokenizing.Encoder, folder: P
     summary.labels.update({name: 1 for name in encoder.met if name not in summary.labels})
     summary.telling_words = dict(encoder.telling_words)
     if summary.unlabelled:
-        dropped = f"{summary.unlabelled:,} example{'s' * (summary.unlabelled > 1)}"
+        dropped = plural(summary.unlabelled, "example")
         summary.notes.append(f"Dropped {dropped} with {lack}, the first at {first_unlabelled}.")
     if encoder.unseen_words:
         summary.notes.append(
@@ -262,9 +270,8 @@ def _checksums(example: Example) -> tuple[int, int]:
     if example.messages or example.completion:
         text = json.dumps(example._replace(where=""), default=str, ensure_ascii=False)
     labels = "\0".join((example.label, *example.tags))
-    return zlib.crc32(text.casefold().encode(errors="replace")), zlib.crc32(
-        f"{text}\0{labels}".encode(errors="replace")
-    )
+    whole = f"{text}\0{labels}"
+    return zlib.crc32(text.casefold().encode(errors="replace")), zlib.crc32(whole.encode(errors="replace"))
 
 
 def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
