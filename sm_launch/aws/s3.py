@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_transfer_manager
-
 from sm_launch.console import Console
 
 # The folder that SageMaker syncs unless it is told another.
@@ -46,6 +44,9 @@ def split_uri(uri: str) -> tuple[str, str]:
 
 def upload(session: Any, files: Mapping[str, Path], prefix: str, kms_key: Any, label: str, console: Console) -> None:
     """Put each file at ``prefix`` followed by its name, with a progress bar."""
+    # boto3 is slow to import, and most users of this module only handle URIs.
+    from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_transfer_manager
+
     bucket, key = split_uri(prefix)
     extra = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if isinstance(kms_key, str) else {}
     # A default bucket's name can be guessed, so someone else could have made it.
