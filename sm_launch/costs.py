@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
+from sm_launch.catalog.prices import Price
 from sm_launch.errors import refusal
-from sm_launch.plan import Plan, Price
+from sm_launch.plan import Plan
 from sm_launch.spec import MOST_RUN_SECONDS, JobSpec
 
 # At the time limit SageMaker sends SIGTERM, and bills this long before it kills the job.

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, computed_field, field_serializer
 
 from sm_launch.catalog.images import Image, instance_named
+from sm_launch.catalog.prices import Price
 from sm_launch.entry_points.host.commands import ddp_command, worker_words, xla_command
 from sm_launch.entry_points.manifest import LAUNCHERS, PACKAGE
 from sm_launch.entry_points.shared.arguments import SCRIPT_KEY, Declared, mirror, to_words
@@ -97,14 +98,6 @@ class ChannelData(_Frozen):
     labels: int = 0
     has_chats: bool = False
     notes: tuple[str, ...] = ()
-
-
-class Price(_Frozen):
-    """Of one instance, on demand."""
-
-    usd_per_hour: float
-    # Where it is from, and of when, in a few words.
-    source: str
 
 
 class Plan(_Frozen):

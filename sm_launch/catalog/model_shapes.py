@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from sm_launch.planning.memory_estimate import HEADS, INNER, WIDTH, ModelShape, shape_of, size_of
-from sm_launch.planning.workload import Typed
-from sm_launch.spec import JobSpec
-
+# Each kind of model has its own name for these sizes in its config.json.
+WIDTH = ("hidden_size", "n_embd", "n_embed", "dim")
+INNER = ("intermediate_size", "n_inner", "hidden_dim", "ffn_dim")
+HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+_BERTS = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "deberta-v2", "mpnet")
+_GATED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "granite", "olmo2")
+_PLAIN = ("gpt2", "opt", "bloom", "gpt_neo", "gpt_neox", "gptj", "phi")
+_UNTIED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "phi3", "granite", "olmo2", "gpt_neox", "gptj", "phi")
+_FUSED_ATTENTION = ("gpt2", "bloom", "gpt_neox", "phi3")
 _MOST_CONFIG_BYTES = 1 << 20
 _KEYS = """model_type num_hidden_layers hidden_size vocab_size intermediate_size num_attention_heads
     num_key_value_heads tie_word_embeddings head_dim""".split()
 # Names on the hub, less their owner, with as many of the keys above as they need.
-_WELL_KNOWN: dict[str, tuple[Any, ...]] = {
+_WELL_KNOWN: dict[str, tuple[object, ...]] = {
     "distilbert-base-uncased": ("distilbert", 6, 768, 30522),
     "bert-base-uncased": ("bert", 12, 768, 30522),
     "bert-base-cased": ("bert", 12, 768, 28996),
@@ -56,41 +63,63 @@ _FAMILIES = re.compile(
 )
 
 
-def shape_for(spec: JobSpec, folder: str | None) -> ModelShape | None:
-    from sm_launch.planning import builtin_trainer  # it imports the survey, which imports this
+@dataclass(frozen=True)
+class ModelShape:
+    """Biases and norms, a thousandth of a model, are not counted. Sizes that are not known are 0."""
 
-    options = Typed(builtin_trainer.options(spec, is_default_job=False))
-    return find_shape(options.text("model"), folder, options)
+    body: int
+    layers: int = 0
+    hidden: int = 0
+    # What a layer's feed-forward part keeps of each token.
+    inner: int = 0
+    vocabulary: int = 0
+    # The parameters of a language head that does not share the word table.
+    head: int = 0
+    # The parameters of one layer, and the inputs and outputs of its linear maps, which is LoRA's size at rank 1.
+    block: int = 0
+    edges: int = 0
 
-
-def find_shape(model: str, folder: str | None, options: Typed | None = None) -> ModelShape | None:
-    """``folder`` is where the job takes the model from, if not from the hub."""
-    config = _read(Path(folder, "config.json")) if folder else _cached_config(model) or _known_config(model)
-    if options and options.is_on("from_scratch"):
-        return shape_of(_resized(config, options))
-    return shape_of(config) or (None if folder else shape_by_name(model))
-
-
-def _resized(config: dict[str, Any], options: Typed) -> dict[str, Any]:
-    """As the trainer resizes a model. ``shape_of`` reads these names before a model's own."""
-    width, heads, inner = (size_of(config, *names) for names in (WIDTH, HEADS, INNER))
-    new_width, new_heads = options.number("hidden_size") or width, options.number("num_heads") or heads
-    sizes = {
-        "hidden_size": new_width,
-        "num_attention_heads": new_heads,
-        "num_hidden_layers": options.number("num_layers"),
-        "intermediate_size": options.number("inner_size") or inner * new_width // (width or 1),
-        "max_position_embeddings": options.number("num_positions") or options.number("max_seq_length"),
-    }
-    resized = {**config, **{key: size for key, size in sizes.items() if size}}
-    if (new_width, new_heads) != (width, heads):
-        group = heads // (size_of(config, "num_key_value_heads") or heads or 1) or 1
-        keys = new_heads if new_heads % group else new_heads // group
-        resized.update(head_dim=0, word_embed_proj_dim=0, num_key_value_heads=keys)
-    return resized
+    def parameters(self, with_language_head: bool) -> int:
+        return self.body + self.head if with_language_head else self.body
 
 
-def _known_config(model: str) -> dict[str, Any]:
+def config_of(model: str, folder: str | None) -> dict[str, object]:
+    """Empty if it is not known. ``folder`` is where the job takes the model from, if not from the hub."""
+    return _read(Path(folder, "config.json")) if folder else _cached_config(model) or _known_config(model)
+
+
+def size_of(config: Mapping[str, object], *names: str) -> int:
+    values = (config.get(name) for name in names)
+    return next((value for value in values if isinstance(value, int) and 0 < value < 1 << 30), 0)
+
+
+def shape_of(config: Mapping[str, object]) -> ModelShape | None:
+    """From a model's ``config.json``. None for a kind of model that is not known here."""
+    size = functools.partial(size_of, config)
+    kind = config.get("model_type")
+    hidden, vocabulary = size(*WIDTH), size("vocab_size")
+    layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    if kind not in (*_BERTS, *_GATED, *_PLAIN) or not (hidden and layers) or config.get("quantization_config"):
+        return None
+    inner = size(*INNER) or 4 * hidden
+    heads = size(*HEADS) or 1
+    head_size = size("head_dim") or hidden // heads
+    projected = 2 * head_size * (heads + (size("num_key_value_heads") or heads))
+    matrices = 3 if kind in _GATED else 2
+    feed_forward = matrices * hidden * inner * (size("num_local_experts") or 1)
+    words = vocabulary * (size("word_embed_proj_dim", "embedding_size") or hidden)
+    has_positions = kind in (*_BERTS, "gpt2", "opt", "gpt_neo") and config.get("position_biased_input", True)
+    positions = hidden * size("max_position_embeddings", "n_positions") if has_positions else 0
+    is_tied = config.get("tie_word_embeddings", kind not in _UNTIED)
+    # ReLU keeps only its result.
+    kept = inner if kind == "opt" else matrices * inner
+    block = hidden * projected + feed_forward
+    edges = projected + (2 if kind in _FUSED_ATTENTION else 4) * hidden + matrices * (hidden + inner)
+    body = words + positions + layers * block
+    return ModelShape(body, layers, hidden, kept, vocabulary, 0 if is_tied else words, block, edges)
+
+
+def _known_config(model: str) -> dict[str, object]:
     name = model.rpartition("/")[2].lower()
     plain = re.sub(r"(-instruct|-base|-chat)?(-hf)?$", "", name)
     return dict(zip(_KEYS, _WELL_KNOWN.get(name) or _WELL_KNOWN.get(plain, ()), strict=False))
@@ -108,7 +137,7 @@ def shape_by_name(model: str) -> ModelShape | None:
     return ModelShape(int(float(size[2].replace("_", ".")) * 0.9e9 * max(1, 0.8 * int(size[1] or 1))))
 
 
-def _cached_config(model: str) -> dict[str, Any]:
+def _cached_config(model: str) -> dict[str, object]:
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
     folder = Path(os.path.expanduser(hub), f"models--{model.replace('/', '--')}")
@@ -118,7 +147,7 @@ def _cached_config(model: str) -> dict[str, Any]:
         return {}
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> dict[str, object]:
     try:
         config = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size <= _MOST_CONFIG_BYTES else {}
     except (OSError, ValueError, RecursionError):

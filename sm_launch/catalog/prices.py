@@ -7,10 +7,10 @@ import json
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from sm_launch.catalog.price_table import LISTINGS
-from sm_launch.plan import Price
 
 Use = Literal["training", "hosting"]
 DEFAULT_REGION = "us-east-1"
@@ -18,6 +18,15 @@ DEFAULT_REGION = "us-east-1"
 _USAGE = {"training": "Train", "hosting": "Host"}
 # The API is served from three regions, each of which knows all the others' prices.
 _API_REGIONS = {"eu": "eu-central-1", "af": "eu-central-1", "ap": "ap-south-1"}
+
+
+@dataclass(frozen=True)
+class Price:
+    """What one instance costs on demand."""
+
+    usd_per_hour: float
+    # A few words on where the figure is from, and how old it is.
+    source: str
 
 
 def find(instance: str, region: str | None, use: Use, online: bool) -> Price | None:

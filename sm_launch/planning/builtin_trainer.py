@@ -12,10 +12,10 @@ from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.errors import Finding, refusal
 from sm_launch.plan import Plan
 from sm_launch.planning import default_job
-from sm_launch.planning.steps import deepspeed_config
 from sm_launch.spec import JobSpec, make_spec
 
 DEFAULT_TASK = "mlm"
+DEEPSPEED_PIN = "deepspeed==0.20.3"
 
 
 def settle(spec: JobSpec) -> JobSpec:
@@ -86,7 +86,9 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: boo
         lines += tensorboard_requirements(image.torch, image.transformers)
         if not (is_read or plan.options.get("encoding")):
             lines += guessing_packages(python)
-    lines += [*extra_packages.requirements(plan.options, image.torch), *deepspeed_config.requirements(plan)]
+    lines += extra_packages.requirements(plan.options, image.torch)
+    if plan.zero is not None:
+        lines.append("deepspeed" if plan.sagemaker.image_uri else DEEPSPEED_PIN)
     if TASKS[plan.task].reads_chats:
         lines.append("jinja2>=3.1")  # for chat templates
     return plan.model_copy(update={"requirements": tuple(lines)})

@@ -2,41 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-WIDTH = ("hidden_size", "n_embd", "n_embed", "dim")
-INNER = ("intermediate_size", "n_inner", "hidden_dim", "ffn_dim")
-HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
-_BERTS = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "deberta-v2", "mpnet")
-_GATED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "granite", "olmo2")
-_PLAIN = ("gpt2", "opt", "bloom", "gpt_neo", "gpt_neox", "gptj", "phi")
-_UNTIED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "phi3", "granite", "olmo2", "gpt_neox", "gptj", "phi")
-_FUSED_ATTENTION = ("gpt2", "bloom", "gpt_neox", "phi3")
+from sm_launch.catalog.model_shapes import ModelShape
+
 # In parameters: our stage3_max_live_parameters, and DeepSpeed's default sub_group_size.
 _KEPT_WHOLE, _UPDATED_AT_ONCE = 200_000_000, 1_000_000_000
-
-
-@dataclass(frozen=True)
-class ModelShape:
-    """Biases and norms, a thousandth of a model, are not counted. Sizes that are not known are 0."""
-
-    body: int
-    layers: int = 0
-    hidden: int = 0
-    # What a layer's feed-forward part keeps of each token.
-    inner: int = 0
-    vocabulary: int = 0
-    # The parameters of a language head that does not share the word table.
-    head: int = 0
-    # The parameters of one layer, and the inputs and outputs of its linear maps, which is LoRA's size at rank 1.
-    block: int = 0
-    edges: int = 0
-
-    def parameters(self, with_language_head: bool) -> int:
-        return self.body + self.head * with_language_head
 
 
 @dataclass(frozen=True)
@@ -137,34 +108,3 @@ def _token_bytes(shape: ModelShape, step: Step) -> int:
     if step.language_head and (step.whole_logits or step.stage == 3):
         token += (width + 4) * shape.vocabulary
     return token
-
-
-def size_of(config: Mapping[str, Any], *names: str) -> int:
-    values = (config.get(name) for name in names)
-    return next((value for value in values if isinstance(value, int) and 0 < value < 1 << 30), 0)
-
-
-def shape_of(config: Mapping[str, Any]) -> ModelShape | None:
-    """From a model's ``config.json``. None for a kind of model that is not known here."""
-    size = functools.partial(size_of, config)
-    kind = config.get("model_type")
-    hidden, vocabulary = size(*WIDTH), size("vocab_size")
-    layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-    if kind not in (*_BERTS, *_GATED, *_PLAIN) or not (hidden and layers) or config.get("quantization_config"):
-        return None
-    inner = size(*INNER) or 4 * hidden
-    heads = size(*HEADS) or 1
-    head_size = size("head_dim") or hidden // heads
-    projected = 2 * head_size * (heads + (size("num_key_value_heads") or heads))
-    matrices = 3 if kind in _GATED else 2
-    feed_forward = matrices * hidden * inner * (size("num_local_experts") or 1)
-    words = vocabulary * (size("word_embed_proj_dim", "embedding_size") or hidden)
-    has_positions = kind in (*_BERTS, "gpt2", "opt", "gpt_neo") and config.get("position_biased_input", True)
-    positions = hidden * size("max_position_embeddings", "n_positions") if has_positions else 0
-    is_tied = config.get("tie_word_embeddings", kind not in _UNTIED)
-    # ReLU keeps only its result.
-    kept = inner if kind == "opt" else matrices * inner
-    block = hidden * projected + feed_forward
-    edges = projected + (2 if kind in _FUSED_ATTENTION else 4) * hidden + matrices * (hidden + inner)
-    body = words + positions + layers * block
-    return ModelShape(body, layers, hidden, kept, vocabulary, 0 if is_tied else words, block, edges)

@@ -19,14 +19,15 @@ from sm_launch.bundle import downloads
 from sm_launch.bundle.selection import holds_data, is_shipped
 from sm_launch.catalog import prices
 from sm_launch.catalog.images import instance_named
-from sm_launch.catalog.model_shapes import shape_for
+from sm_launch.catalog.model_shapes import ModelShape
+from sm_launch.catalog.prices import Price
 from sm_launch.entry_points.manifest import input_channel
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.entry_points.startup.supervised_host import visible_gpus, xla_spawners
 from sm_launch.errors import Finding, collecting, refusal, suggestion
-from sm_launch.plan import MODEL_CHANNEL, Price
-from sm_launch.planning import default_job
-from sm_launch.planning.memory_estimate import ModelShape
+from sm_launch.plan import MODEL_CHANNEL
+from sm_launch.planning import builtin_trainer, default_job
+from sm_launch.planning.workload import Typed, model_shape
 from sm_launch.spec import BackendName, JobSpec, local_path
 from sm_launch.traits import REHEARSED_ON, SUBMITTED_TO, Traits, traits_of
 
@@ -101,6 +102,7 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
             role, region = role or configuration.configured_role(), configuration.configured_region()
         online = may_ask_aws(purpose, traits_of(choose_backend(spec, role)))
         price = prices.find(instance_named(spec.instance).name, spec.region or region, "training", online)
+    options = Typed(builtin_trainer.options(spec, is_default_job=False))
     return Survey(
         stamp=names.new_stamp(),
         python=python,
@@ -120,7 +122,7 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
         role=role,
         region=spec.region or region,
         gpus=tuple(visible_gpus()) if spec.procs else (),
-        model_shape=None if spec.script else shape_for(spec, channels.get(MODEL_CHANNEL)),
+        model_shape=None if spec.script else model_shape(options, channels.get(MODEL_CHANNEL)),
         price=price,
         image_file=str(local_path(spec.image)) if spec.image and _is_image_file(spec.image) else None,
         findings=tuple(found),

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sm_launch.catalog.model_shapes import HEADS, INNER, WIDTH, ModelShape, config_of, shape_by_name, shape_of, size_of
 from sm_launch.entry_points.shared.arguments import FALSE_WORDS, TRUE_WORDS
 from sm_launch.entry_points.shared.instances import A100, INSTANCES, Instance
 from sm_launch.plan import Plan
-from sm_launch.planning.memory_estimate import Estimate, ModelShape, Step, estimate
+from sm_launch.planning.memory_estimate import Estimate, Step, estimate
 
 GIB = 1 << 30
 # The share of a GPU's memory, and of a host's, that is left for what the estimate does not count.
@@ -30,7 +31,7 @@ _MOST_ADVISED_NODES = 64
 class Typed:
     """Options as they were typed. One that makes no sense counts as absent: another check reports it."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, object]) -> None:
         given = {key.replace("-", "_"): value or "true" for key, value in options.items() if value is not None}
         self.texts = {key: value for key, value in given.items() if isinstance(value, str)}
 
@@ -152,3 +153,30 @@ def _optimizer_bytes(name: str) -> int:
     if not name.startswith(("adamw", "lamb")) or "4bit" in name or "anyprecision" in name:
         return 0
     return 2 if "8bit" in name else 8
+
+
+def model_shape(options: Typed, folder: str | None) -> ModelShape | None:
+    """``folder`` is where the job takes the model from, if not from the hub."""
+    config = config_of(options.text("model"), folder)
+    if options.is_on("from_scratch"):
+        return shape_of(_resized(config, options))
+    return shape_of(config) or (None if folder else shape_by_name(options.text("model")))
+
+
+def _resized(config: dict[str, object], options: Typed) -> dict[str, object]:
+    """As the trainer resizes a model. ``shape_of`` reads these names before a model's own."""
+    width, heads, inner = (size_of(config, *names) for names in (WIDTH, HEADS, INNER))
+    new_width, new_heads = options.number("hidden_size") or width, options.number("num_heads") or heads
+    sizes = {
+        "hidden_size": new_width,
+        "num_attention_heads": new_heads,
+        "num_hidden_layers": options.number("num_layers"),
+        "intermediate_size": options.number("inner_size") or inner * new_width // (width or 1),
+        "max_position_embeddings": options.number("num_positions") or options.number("max_seq_length"),
+    }
+    resized = {**config, **{key: size for key, size in sizes.items() if size}}
+    if (new_width, new_heads) != (width, heads):
+        group = heads // (size_of(config, "num_key_value_heads") or heads or 1) or 1
+        keys = new_heads if new_heads % group else new_heads // group
+        resized.update(head_dim=0, word_embed_proj_dim=0, num_key_value_heads=keys)
+    return resized

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from sm_launch.planning.memory_estimate import Step, estimate, shape_of
+from sm_launch.catalog.model_shapes import shape_of
+from sm_launch.planning.memory_estimate import Step, estimate
 from tests.support import free_port
 
 COMMON = {"num_attention_heads": 4, "vocab_size": 1000, "max_position_embeddings": 64}

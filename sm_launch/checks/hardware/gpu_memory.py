@@ -7,11 +7,10 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from sm_launch.catalog.model_shapes import find_shape
 from sm_launch.errors import Finding
 from sm_launch.plan import MODEL_CHANNEL, Plan
 from sm_launch.planning.steps.zero_stage import advice
-from sm_launch.planning.workload import GIB, Choice, Typed, workload_of
+from sm_launch.planning.workload import GIB, Choice, Typed, model_shape, workload_of
 
 _PLAIN: Choice = None, "none"
 # What an example is taken to have where the data cannot be read from here.
@@ -21,7 +20,7 @@ _SAMPLED_EXAMPLES = 200
 
 def findings(plan: Plan) -> Iterator[Finding]:
     options = Typed(plan.options)
-    work = workload_of(plan, find_shape(options.text("model"), plan.channels.get(MODEL_CHANNEL), options))
+    work = workload_of(plan, model_shape(options, plan.channels.get(MODEL_CHANNEL)))
     if not (work and work.hardware.gpu) or plan.zero is not None:
         return
     memory, state = work.hardware.gpu_memory_gb * GIB, work.need(_PLAIN).state

@@ -9,6 +9,7 @@ from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.worker.deepspeed_hooks import VARIABLE
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan
+from sm_launch.planning.builtin_trainer import DEEPSPEED_PIN
 from sm_launch.planning.survey import Survey
 from sm_launch.spec import JobSpec
 
@@ -17,7 +18,6 @@ CONFIGURATION = "_sm_launch/deepspeed.json"
 _BUCKET = 50_000_000
 _REHEARSED_BUCKET = 2_000_000
 _OLDEST_TORCH = (2, 1)
-_PIN = "deepspeed==0.20.3"
 # They take a norm or a factor over each layer's matrix.
 _BY_LAYER = ("lamb", "adafactor", "galore", "apollo", "lomo", "adalomo", "muon")
 
@@ -78,13 +78,6 @@ def configuration(plan: Plan) -> dict[str, Any]:
     }
 
 
-def requirements(plan: Plan) -> list[str]:
-    """What the built-in trainer's container has to install for it."""
-    if plan.zero is None:
-        return []
-    return ["deepspeed"] if plan.sagemaker.image_uri else [_PIN]
-
-
 def _refuse_conflicts(plan: Plan) -> None:
     assert plan.zero is not None
     flag = f"--zero {plan.zero}"
@@ -122,5 +115,5 @@ def _refuse_script(plan: Plan, survey: Survey) -> None:
     if image and not (survey.has_requirements or plan.sagemaker.image_uri):
         raise refusal(
             f"--zero needs DeepSpeed, which the image ({image}) lacks.",
-            f"Put {_PIN} in a requirements.txt beside the script.",
+            f"Put {DEEPSPEED_PIN} in a requirements.txt beside the script.",
         )

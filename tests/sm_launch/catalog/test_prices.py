@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from sm_launch import costs
 from sm_launch.catalog import prices
 from sm_launch.catalog.price_table import LISTINGS
+from sm_launch.catalog.prices import Price
 from sm_launch.checks.review import review
 from sm_launch.cli import app
 from sm_launch.console import Console
 from sm_launch.describe_plans import describe_cost
 from sm_launch.entry_points.shared.instances import INSTANCES
-from sm_launch.plan import Price
 from sm_launch.planning.draft import draft
 from sm_launch.spec import MOST_RUN_SECONDS, make_spec
 from tests.support import ROLE, write

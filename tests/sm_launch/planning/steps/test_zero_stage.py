@@ -2,24 +2,30 @@ import re
 
 import pytest
 
-from sm_launch.catalog.model_shapes import shape_by_name, shape_for
+from sm_launch.catalog.model_shapes import shape_by_name
 from sm_launch.entry_points.shared.instances import INSTANCES
 from sm_launch.errors import JobError
+from sm_launch.planning import builtin_trainer
 from sm_launch.planning.memory_estimate import Step, estimate
 from sm_launch.planning.resolve import resolve
 from sm_launch.planning.steps import zero_stage
 from sm_launch.planning.survey import Survey
+from sm_launch.planning.workload import Typed, model_shape
 from sm_launch.spec import make_spec
 
 A10G, L40S, A100S = "ml.g5.xlarge", "ml.g6e.4xlarge", "ml.p4d.24xlarge"
 OPTIONS = {"per_device_train_batch_size": 4, "max_seq_length": 512, "gradient_checkpointing": True}
 
 
+def shape_for(spec):
+    return model_shape(Typed(builtin_trainer.options(spec, is_default_job=False)), None)
+
+
 def decide(model, instance, zero="auto", hp=None, **keys):
     """The plan after this step alone, with only its own notes and findings."""
     job = {"task": "sft", "model": model, "instance": instance, "hyperparameters": {**OPTIONS, **(hp or {})}, **keys}
     spec = make_spec({**job, "zero": zero})
-    survey = Survey("stamp", model_shape=shape_for(spec, None))
+    survey = Survey("stamp", model_shape=shape_for(spec))
     plan = resolve(make_spec({**job, "offload": None}), survey).model_copy(update={"notes": (), "findings": ()})
     return zero_stage.apply(plan, spec, survey)
 
@@ -108,7 +114,7 @@ def test_known_models_have_their_sizes(name, billions):
 
 def test_a_model_from_scratch_has_the_sizes_asked_for_and_frozen_layers_only_weights():
     sizes = {"from_scratch": True, "num_layers": 54, "hidden_size": 1024, "num_heads": 16, "inner_size": 4096}
-    shape = shape_for(make_spec({"task": "causal-lm", "hyperparameters": sizes}), None)
+    shape = shape_for(make_spec({"task": "causal-lm", "hyperparameters": sizes}))
     assert shape.body == pytest.approx(54 * 12 * 1024**2 + 50257 * 1024, rel=0.005)
     whole, frozen = estimate(shape, Step(0)), estimate(shape, Step(0, frozen_layers=18))
     assert (frozen.weights, whole.state - frozen.state) == (whole.weights, 12 * 18 * 12 * 1024**2)
