@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sm_launch.analysis.ast_nodes import FUNCTIONS, bound_name, bound_names, is_generator, last_name
-from sm_launch.analysis.ast_nodes import text_of as text_of
 from sm_launch.analysis.program import Program
 
 # Decorators that call their function, and let its exceptions through.

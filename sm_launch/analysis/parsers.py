@@ -57,6 +57,10 @@ class Parser:
     # False if it may go by other rules than its library's.
     is_sure: bool = True
 
+    @property
+    def has_positionals(self) -> bool:
+        return any(option.is_positional for option in self.options)
+
     def add(self, option: Option) -> None:
         if self.resolves:
             for earlier in self.options:

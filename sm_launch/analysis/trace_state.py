@@ -318,5 +318,5 @@ class State:
         self.parses.append(Parse(now, is_strict, is_sure, words.earlier))
         if (is_sure and is_strict) or len(self.parses) >= MOST_PARSES:
             raise Finished
-        takes_more = parser.is_open or not parser.is_sure or any(option.is_positional for option in now.options)
+        takes_more = parser.is_open or not parser.is_sure or parser.has_positionals
         return Words(False, (*words.earlier, now), words.is_changed or takes_more)

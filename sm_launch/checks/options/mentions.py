@@ -8,10 +8,11 @@ import functools
 import re
 from pathlib import Path
 
-from sm_launch.analysis.flow import last_name
+from sm_launch.analysis.ast_nodes import last_name
 from sm_launch.analysis.program import Program
 from sm_launch.planning.draft import Draft
 
+_ALL_HYPERPARAMETERS = ("SM_HPS", "SM_TRAINING_ENV", "hyperparameters.json")
 _MOST_CONFIGS = 200
 _MOST_CONFIG_CHARACTERS = 100_000
 
@@ -19,6 +20,8 @@ _MOST_CONFIG_CHARACTERS = 100_000
 class Mentions:
     def __init__(self, job: Draft, program: Program) -> None:
         self._job, self._program = job, program
+        self._texts = {text for text in program.texts if len(text) < 200}
+        self.flags = {text for text in self._texts if re.fullmatch(r"--[\w-]+", text)}
 
     def has(self, key: str, loosely: bool) -> bool:
         """Without ``loosely``, only reading the job's hyperparameters from the environment counts."""
@@ -26,22 +29,18 @@ class Mentions:
         if f"SM_HP_{key.upper()}" in self._texts or f"SM_HP_{name.upper()}" in self._texts:
             return True
         if not loosely:
-            return self._reads_environment and key in self._texts
+            reads_all = any(text.endswith(_ALL_HYPERPARAMETERS) for text in self._texts)
+            return key in self._texts and (reads_all or "sagemaker_training" in self._program.imported)
         last = name.lstrip("+~").rpartition(".")[2]
         return any(each in self.names for each in (name, last, re.sub(r"^no_?", "", name)))
 
     @property
     def leaves_words_to_hydra(self) -> bool:
-        """A script may turn its options into Hydra's overrides first, in ``sys.argv``."""
+        """Not if it touches ``sys.argv``, where it may turn its options into Hydra's overrides first."""
         if "hydra" not in self._program.imported or not self._program.is_whole:
             return False
-        nodes = list(self._program.nodes())
-        is_app = any(last_name(node) == "main" and last_name(getattr(node, "value", None)) == "hydra" for node in nodes)
-        return is_app and not any(last_name(node) == "argv" for node in nodes)
-
-    @functools.cached_property
-    def flags(self) -> set[str]:
-        return {text for text in self._texts if re.fullmatch(r"--[\w-]+", text)}
+        owners = (getattr(node, "value", None) for node in self._program.nodes() if last_name(node) == "main")
+        return "hydra" in map(last_name, owners) and "argv" not in self._program.names
 
     @functools.cached_property
     def names(self) -> set[str]:
@@ -59,13 +58,3 @@ class Mentions:
             with contextlib.suppress(OSError), Path(str(path)).open(errors="replace") as file:
                 found.update(re.findall(r"(?m)^[ -]*(\w+):", file.read(_MOST_CONFIG_CHARACTERS)))
         return {name.replace("-", "_") for name in found if re.fullmatch(r"[\w.-]+", name)}
-
-    @functools.cached_property
-    def _texts(self) -> set[str]:
-        values = (node.value for node in self._program.nodes() if isinstance(node, ast.Constant))
-        return {value for value in values if isinstance(value, str) and len(value) < 200}
-
-    @functools.cached_property
-    def _reads_environment(self) -> bool:
-        sources = ("SM_HPS", "SM_TRAINING_ENV", "hyperparameters.json")
-        return "sagemaker_training" in self._program.imported or any(text.endswith(sources) for text in self._texts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple
 
 from sm_launch.analysis.parsers import Option
 from sm_launch.entry_points.shared.arguments import FALSE_WORDS, TRUE_WORDS
@@ -13,7 +13,7 @@ from sm_launch.errors import CheckName, suggestion
 
 # HfArgumentParser takes neither on nor off.
 _TRUTHS = [word for word in TRUE_WORDS + FALSE_WORDS if word not in ("on", "off")]
-_CONVERTERS: dict[str, tuple[Callable[[str], Any], str]] = {
+_CONVERTERS: dict[str, tuple[Callable[[str], object], str]] = {
     "int": (int, "a whole number"),
     "float": (float, "a number"),
     "str": (str, "text"),
@@ -33,11 +33,6 @@ class Fault(NamedTuple):
     is_certain: bool = True
 
 
-class _Counter(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(message)
-
-
 def stray_flag(words: list[str]) -> str | None:
     """A list's item such as ``-x`` is read as another option, and which numbers escape that depends on the Python."""
     return next((word for word in words[1:] if word[:1] == "-" and not re.fullmatch(r"-\d+|-\d*\.\d+", word)), None)
@@ -50,11 +45,11 @@ def fault_of(option: Option, words: list[str]) -> Fault | None:
         what = f"has {stray[:40]!r} in its list, which argparse may take for another option"
         return Fault(what, "Write a negative number without an exponent, as in -0.00001.", is_certain=False)
     values = words[0].split("=", 1)[1:] + words[1:]
-    counter = _Counter(add_help=False)
-    counter.add_argument("--x", **{"action": "count"} if option.nargs == 0 else {"nargs": option.nargs})
+    probe = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    probe.add_argument("--x", **{"action": "count"} if option.nargs == 0 else {"nargs": option.nargs})
     try:
-        left = counter.parse_known_args(["--x=v"] if "=" in words[0] else ["--x", *"v" * len(values)])[1]
-    except ValueError:
+        left = probe.parse_known_args(["--x=v"] if "=" in words[0] else ["--x", *("v" for _ in values)])[1]
+    except argparse.ArgumentError:
         return _miscount(option, words, values)
     for text in values[: len(values) - len(left)]:
         if fault := _of_value(option, text):
@@ -72,7 +67,7 @@ def _miscount(option: Option, words: list[str], values: list[str]) -> Fault:
         is_short = words[0].partition("=")[0] not in option.spellings
         fix = f"Write its whole name, {option.flags[0].lstrip('-')}." if is_short else "Set it to true or false."
         return Fault("is a switch and takes no value", fix)
-    counts: dict[Any, str] = {None: "one value", 1: "one value", "?": "one value", "+": "one value or more"}
+    counts: dict[object, str] = {None: "one value", 1: "one value", "?": "one value", "+": "one value or more"}
     wanted = counts.get(option.nargs, f"{option.nargs} values")
     fix = "Give it one." if wanted == "one value" else "Give them as a list in a job file, such as [1, 2]."
     return Fault(f"takes {wanted}, not {len(values)}", fix)
@@ -102,5 +97,5 @@ def _of_value(option: Option, text: str) -> Fault | None:
     choices = [str(choice) for choice in option.choices]
     if text in choices:
         return Fault(f"has no type that turns {shown} into one of its choices", "Declare its type in the script.")
-    listed = ", ".join(choices[:_MOST_SHOWN]) + " and more" * (len(choices) > _MOST_SHOWN)
+    listed = ", ".join(choices[:_MOST_SHOWN]) + (" and more" if len(choices) > _MOST_SHOWN else "")
     return Fault(f"takes {listed}, not {shown}", suggestion(text[:100], choices, "Choose one of these."))

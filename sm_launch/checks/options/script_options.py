@@ -6,13 +6,13 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 
-from sm_launch.analysis.parsers import Option, Parse, Parser
+from sm_launch.analysis.parsers import Option, Parse, Parser, dest_of
 from sm_launch.analysis.program import Program
 from sm_launch.analysis.trace import trace
 from sm_launch.analysis.training_arguments import releases_with
 from sm_launch.checks.options.mentions import Mentions
 from sm_launch.checks.options.option_values import fault_of, may_be_default, stray_flag
-from sm_launch.checks.options.transformers_release import of_least_version, release_of
+from sm_launch.checks.options.transformers_release import of_check_min_version, release_of
 from sm_launch.entry_points.hf.options.renames import RENAMED
 from sm_launch.entry_points.shared.arguments import RANK_FLAGS, is_for_script, to_words
 from sm_launch.errors import CheckName, Finding
@@ -26,16 +26,16 @@ _MOST_SUGGESTIONS = 50
 def findings(job: Draft, program: Program) -> Iterator[Finding]:
     # The check of the syntax reports a script that could not be read.
     if program.is_whole or program.trees[program.script].body:
-        reading = _Reading(job, program)
-        yield from of_least_version(program, reading.release)
-        yield from reading.findings()
+        check = _OptionCheck(job, program)
+        yield from of_check_min_version(program, check.release)
+        yield from check.findings()
 
 
 def _finding(is_sure: bool, message: str, fix: str, check: CheckName = "options") -> Finding:
     return Finding("error" if is_sure else "warning", message, fix, check)
 
 
-class _Reading:
+class _OptionCheck:
     def __init__(self, job: Draft, program: Program) -> None:
         plan = job.plan
         self.job, self.script, self.release = job, plan.script, release_of(job)
@@ -43,7 +43,7 @@ class _Reading:
         options = {**plan.options, **dict.fromkeys(filter(is_for_script, sorted(job.deferred)), "true")}
         self.given = {key: words for key in options if (words := to_words({key: options[key]}, plan.declared))}
         for key, words in self.given.items():
-            # -d-1 is read as -d=-1 is.
+            # argparse reads -d-1 as it does -d=-1, which is the form that the checks below expect.
             if key in plan.declared and len(flag := plan.declared[key].flag) == 2 and words[0].startswith(f"{flag}-"):
                 words[0] = f"{flag}={words[0][2:]}"
         self.flags = {key: words[0].partition("=")[0] for key, words in self.given.items()}
@@ -58,11 +58,11 @@ class _Reading:
         for key in self.given:
             if finding := self._of_option(key):
                 yield finding
-        # Such a word may be any option.
+        # A list's item that looks like a flag may stand for any option, so none is missing for certain.
         if not any(map(stray_flag, self.given.values())):
             for parse in self.parses:
                 if parse.is_sure:
-                    yield from self._of_whole(parse)
+                    yield from self._of_missing_and_clashing(parse)
 
     def _where(self, key: str) -> str:
         return self.job.where(f"hyperparameters.{key}")
@@ -94,13 +94,13 @@ class _Reading:
             names = ", ".join(sorted(each.flags[0] for each in options)[:8])
             message = f"{flag}{self._where(key)} is short for several options of {self.script}: {names}."
             return _finding(is_sure and all(each.is_read for each in options), message, "Write the whole name.")
-        is_to_come = key in self.job.deferred or (parser.reads_files and any(word[:1] == "@" for word in words))
-        faults = [fault_of(each, words) for each in options if not is_to_come]
+        is_unknown_yet = key in self.job.deferred or (parser.reads_files and any(word[:1] == "@" for word in words))
+        faults = [fault_of(each, words) for each in options if not is_unknown_yet]
         if not (faults and all(faults) and (fault := faults[0])):
             return None
         is_sure &= fault.is_certain
         if fault.is_left_over:
-            is_sure &= parse.is_strict and not parser.is_open and not _has_positionals(parser)
+            is_sure &= parse.is_strict and not parser.is_open and not parser.has_positionals
         message = f"{flag}{self._where(key)} {fault.what} ({options[0].place})."
         return _finding(is_sure, message, fault.fix, fault.check)
 
@@ -124,7 +124,7 @@ class _Reading:
         elif self.imported & {"transformers", "trl"} and name in self.release.fields:
             return True
         # A near miss of a declared option is a mistake, even if some function has a parameter of that name.
-        declared = {_bare(flag) for flag in self._declared()}
+        declared = {dest_of(flag) for flag in self._declared()}
         return name not in declared and self.mentions.has(key, loosely=True)
 
     def _declared(self) -> list[str]:
@@ -158,10 +158,10 @@ class _Reading:
         self.suggestions_left -= 1
         if self.suggestions_left < 0:
             return None
-        spellings = {_bare(each): each for each in reversed([*flags])}
-        return next((spellings[each] for each in difflib.get_close_matches(_bare(flag)[:100], spellings, 1)), None)
+        spellings = {dest_of(each): each for each in reversed([*flags])}
+        return next((spellings[each] for each in difflib.get_close_matches(dest_of(flag)[:100], spellings, 1)), None)
 
-    def _of_whole(self, parse: Parse) -> Iterator[Finding]:
+    def _of_missing_and_clashing(self, parse: Parse) -> Iterator[Finding]:
         parser = parse.parser
         matches = {key: parser.matches(flag) for key, flag in self.flags.items()}
         keys = {option: key for key, options in matches.items() for option in options}
@@ -199,14 +199,6 @@ class _Reading:
             value = "true" if option.nargs == 0 else "/opt/ml/model" if is_folder else "VALUE"
             message = f"{self.script} needs the option {name} ({option.place})."
             yield _finding(True, message, f"Add --hp {name.lstrip('-')}={value}.")
-
-
-def _bare(flag: str) -> str:
-    return flag.lstrip("-").replace("-", "_")
-
-
-def _has_positionals(parser: Parser) -> bool:
-    return any(option.is_positional for option in parser.options)
 
 
 def _with_subparsers(parser: Parser) -> list[Parser]:

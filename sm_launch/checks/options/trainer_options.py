@@ -19,7 +19,7 @@ _ENUMS = ("eval_strategy", "evaluation_strategy", "logging_strategy", "save_stra
 
 
 def findings(job: Draft) -> Iterator[Finding]:
-    """By the trainer's own code: each option alone, so that every mistake is reported, and then all together."""
+    """The trainer's own parser gets each option alone, so that every mistake is reported, and then all together."""
     release, passed = release_of(job), []
     for key, value in job.plan.options.items():
         words = [] if key in job.deferred else to_words({key: value}, {})
@@ -29,7 +29,8 @@ def findings(job: Draft) -> Iterator[Finding]:
         else:
             passed += words
     if finding := _refusal(passed, release, "", whole=True):
-        yield dataclasses.replace(finding, severity="error")  # what is left does not depend on the release
+        # Each of these options passed alone, so what is wrong with them together does not depend on the release.
+        yield dataclasses.replace(finding, severity="error")
     if extra_packages.wants_lora(job.plan.options) and (obstacle := extra_packages.lora_obstacle(release.version)):
         message, fix = f"{obstacle}{job.where('hyperparameters.lora_r')}.", "Choose a newer image, or set lora_r to 0."
         yield Finding("error" if release.is_sure else "warning", message, fix, "options")
@@ -41,12 +42,9 @@ def _refusal(words: list[str], release: Release, where: str, whole: bool = False
     try:
         values = parse_for(words, stock, lambda name: "optim" in fields and name in fields["optim"].choices, whole)[1]
         for name in _ENUMS:
-            if (
-                name in values
-                and name in fields
-                and values[name] not in (choices := fields[name].choices or [values[name]])
-            ):
-                choices = [*choices, "lamb"] if name == "optim" else choices
+            choices = fields[name].choices if name in values and name in fields else ()
+            if choices and values[name] not in choices:
+                choices = (*choices, "lamb") if name == "optim" else choices
                 fix = suggestion(str(values[name])[:100], choices, f"It takes {', '.join(choices)}.")
                 raise UsageError(f"Transformers {release.version} has no {name} {values[name]!r}. {fix}")
     except (UsageError, RecursionError) as error:

@@ -10,19 +10,19 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from sm_launch.analysis.flow import last_name, surely_run, text_of
+from sm_launch.analysis.ast_nodes import text_of
+from sm_launch.analysis.flow import surely_run
 from sm_launch.analysis.program import Program
-from sm_launch.analysis.training_arguments import Release
-from sm_launch.analysis.training_arguments_table import RELEASES
+from sm_launch.analysis.training_arguments import UNKNOWN_RELEASE, Release
 from sm_launch.entry_points.hf.releases import release as numbers
 from sm_launch.errors import Finding
 from sm_launch.planning.draft import Draft
 
 # Any other package may bring a newer Transformers with it.
-_LEAVE_IT_ALONE = """accelerate boto3 datasets deepspeed einops evaluate jiwer matplotlib nltk numpy pandas pillow
+_HARMLESS_PACKAGES = """accelerate boto3 datasets deepspeed einops evaluate jiwer matplotlib nltk numpy pandas pillow
     protobuf pyarrow pyyaml rouge-score sacrebleu safetensors scikit-learn scipy sentencepiece seqeval tensorboard
     tensorboardx torch torchaudio torchvision tqdm wandb""".split()
-_STARTERS = ("system", "run", "call", "check_call", "check_output", "Popen")
+_RUN_COMMANDS = ("system", "run", "call", "check_call", "check_output", "Popen")
 
 
 def release_of(job: Draft) -> Release:
@@ -36,15 +36,17 @@ def release_of(job: Draft) -> Release:
     for line in _requirements(job):
         if pin := re.fullmatch(r"transformers(\[.*])?==(\d{1,4}\.\d{1,4}\.\d{1,4})", line):
             return Release.nearest(pin[2], has_last_word)
-        is_sure &= bool(plan.task) or re.split(r"[^\w-]", line)[0].replace("_", "-") in _LEAVE_IT_ALONE
-    return Release.nearest(version, is_sure and has_last_word) if version else Release(RELEASES[-1], is_sure=False)
+        is_sure &= bool(plan.task) or re.split(r"[^\w-]", line)[0].replace("_", "-") in _HARMLESS_PACKAGES
+    return Release.nearest(version, is_sure and has_last_word) if version else UNKNOWN_RELEASE
 
 
-def of_least_version(program: Program, release: Release) -> Iterator[Finding]:
+def of_check_min_version(program: Program, release: Release) -> Iterator[Finding]:
     """Hugging Face's examples start by refusing any release before their own."""
-    calls = {node for node in program.nodes() if isinstance(node, ast.Call) and last_name(node) == "check_min_version"}
+    calls = program.calls("check_min_version")
+    imports = (node for node in program.nodes() if isinstance(node, ast.ImportFrom))
+    modules = {node.module for node in imports if any(alias.name == "check_min_version" for alias in node.names)}
     # Diffusers and Optimum have a function of that name too.
-    if not (calls and release.is_sure and _imports_it_from_transformers(program)):
+    if not (calls and release.is_sure and modules == {"transformers.utils"}):
         return
     for path, node in surely_run(program):
         least = text_of(node.args[0]) if isinstance(node, ast.Call) and node in calls and node.args else None
@@ -54,16 +56,9 @@ def of_least_version(program: Program, release: Release) -> Iterator[Finding]:
             yield Finding("error", f"{message}, and this job gets {release.version}.", fix, "imports")
 
 
-def _imports_it_from_transformers(program: Program) -> bool:
-    imports = (node for node in program.nodes() if isinstance(node, ast.ImportFrom))
-    modules = {node.module for node in imports if any(alias.name == "check_min_version" for alias in node.names)}
-    return modules == {"transformers.utils"}
-
-
 def _installs_more(job: Draft) -> bool:
     """Whether a ``setup.py``, or the script by running pip, may bring another release."""
-    nodes = job.program.nodes() if job.program else ()
-    commands = (node for node in nodes if isinstance(node, ast.Call) and last_name(node) in _STARTERS)
+    commands = job.program.calls(*_RUN_COMMANDS) if job.program else []
     texts = (text_of(each) or "" for node in commands for each in ast.walk(node))
     return "setup.py" in job.contents or any(re.search(r"\b(pip3?|install)\b", text) for text in texts)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from sm_launch.analysis import flow
+from sm_launch.analysis.flow import surely_imported
 from sm_launch.analysis.program import Program
 from sm_launch.bundle.packing import Bundle, select
 from sm_launch.catalog.images import Image
@@ -42,14 +42,10 @@ def _of_size(contents: Bundle, is_paid: bool) -> Iterator[Finding]:
         largest = heapq.nlargest(5, sizes, key=sizes.__getitem__)
         shown = [name for name in largest if sizes[name] >= total / 100] or largest
         cost = "every host downloads on paid time" if is_paid else "is copied for each run"
-        yield Finding(
-            "warning",
-            f"the bundle is {total / 1e6:,.0f} MB, which {cost}. Its largest files: "
-            + ", ".join(f"{name} ({sizes[name] / 1e6:,.1f} MB)" for name in shown)
-            + ".",
-            "List what the job does not need in .smignore; data belongs in --data.",
-            "bundle-size",
-        )
+        files = ", ".join(f"{name} ({sizes[name] / 1e6:,.1f} MB)" for name in shown)
+        message = f"the bundle is {total / 1e6:,.0f} MB, which {cost}. Its largest files: {files}."
+        fix = "List what the job does not need in .smignore; data belongs in --data."
+        yield Finding("warning", message, fix, "bundle-size")
 
 
 def _of_modules(program: Program, contents: Bundle, plan: Plan) -> Iterator[Finding]:
@@ -59,8 +55,8 @@ def _of_modules(program: Program, contents: Bundle, plan: Plan) -> Iterator[Find
     if left_out:
         # A module that holds a credential has a finding of its own.
         left_out -= {program.root / name for name in select(plan).left_out}
-    if left_out and (needed := sorted(names[path] for path in left_out & flow.surely_imported(program))):
-        more = f" and {len(needed) - 3} more" * (len(needed) > 3)
+    if left_out and (needed := sorted(names[path] for path in left_out & surely_imported(program))):
+        more = f" and {len(needed) - 3} more" if len(needed) > 3 else ""
         message = f"{names[program.script]} imports {', '.join(needed[:3])}{more}, which the bundle leaves out."
         fix = "Remove the line of .gitignore or .smignore that lists it, or undo it with ! in .smignore."
         yield Finding("warning", message, fix, "imports")
@@ -75,9 +71,9 @@ def _of_requirements(job: Draft) -> Iterator[Finding]:
         return text if len(text) <= 160 else f"{text[:160]}..."
 
     for line in requirements_file.read(job.contents):
-        if line.fault:
-            message = f"pip cannot use {line.place} (`{shown(line.text)}`): {shown(line.fault)}."
-            yield Finding("error" if line.is_certain else "warning", message, shown(line.fix), "requirements")
+        if fault := line.fault:
+            message = f"pip cannot use {line.place} (`{shown(line.text)}`): {shown(fault.reason)}."
+            yield Finding("error" if fault.is_certain else "warning", message, shown(fault.fix), "requirements")
             faults += 1
             if faults == _MOST_FAULTS:
                 return
@@ -93,7 +89,7 @@ def _of_requirements(job: Draft) -> Iterator[Finding]:
 
 def _replaces_torch(requirement: Requirement, image: Image) -> bool:
     name, (major, minor, _) = requirement.name.lower(), release(image.torch)
-    # Each release of the other two requires exactly one of torch.
+    # Each release of torchvision and of torchaudio requires one exact release of torch.
     series = {
         "torchvision": f"0.{minor + (1 if major == 1 else 15)}",
         "torchaudio": f"{0 if major == 1 else major}.{minor}",

@@ -8,8 +8,10 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from sm_launch.analysis import flow
-from sm_launch.analysis.flow import last_name, text_of
+from sm_launch.analysis.ast_nodes import argument, last_name, text_of
+from sm_launch.analysis.flow import perhaps_run, surely_run
+from sm_launch.analysis.parsers import dest_of
+from sm_launch.analysis.program import Program
 from sm_launch.errors import Finding
 from sm_launch.planning.draft import Draft
 
@@ -17,17 +19,7 @@ _PREFIX = "SM_CHANNEL_"
 _FOLDER = re.compile(r"/opt/ml/input/data/([\w.-]+)(/[^*?{%]*)?")
 _MENTION = re.compile(r"SM_CHANNEL_[\w.-]+|/opt/ml/input/data/[\w.-]+")
 # These fail on a path that is not there.
-_READERS = {
-    "open",
-    "listdir",
-    "scandir",
-    "load",
-    "loadtxt",
-    "load_from_disk",
-    "ImageFolder",
-    "read_csv",
-    "read_parquet",
-}
+_READERS = "open listdir scandir load loadtxt load_from_disk ImageFolder read_csv read_parquet".split()
 _HELD_OUT = {"val", "valid", "validation", "dev", "eval", "evaluation"}
 _Need = Literal["fails", "tolerates"]
 
@@ -37,7 +29,7 @@ def findings(job: Draft) -> Iterator[Finding]:
     if not (program and job.is_complete):
         return
     nodes = list(program.nodes())
-    mentioned = {name for node in nodes for name in _MENTION.findall(text_of(node) or "")}
+    mentioned = {name for text in program.texts for name in _MENTION.findall(text)}
     # The toolkit only puts a name in upper case: my-data gives SM_CHANNEL_MY-DATA.
     spellings = {name: {f"{_PREFIX}{name.upper()}", f"/opt/ml/input/data/{name}"} for name in job.plan.channels}
     missing = mentioned - set(job.plan.environment).union(*spellings.values())
@@ -46,7 +38,7 @@ def findings(job: Draft) -> Iterator[Finding]:
     written = {name for node in nodes for name in _written(node)}
     unread = [name for name, forms in spellings.items() if not forms & mentioned]
     meant = {what: _near_miss(_channel_of(what), unread) for what in missing - written}
-    overridden = {each for node in nodes if _is_given(node, job) for each in ast.walk(node)}
+    overridden = {each for call in _given_options(job, program) for each in ast.walk(call)}
     uses = {
         node: (what, need)
         for node in nodes
@@ -55,22 +47,22 @@ def findings(job: Draft) -> Iterator[Finding]:
     }
     if not uses:
         return
-    sure = list(flow.surely_run(program))
+    sure = list(surely_run(program))
     certain = {node for _, node in sure} if program.is_whole and None not in written else set()
     # A folder that is also named elsewhere may be filled by the script itself.
     read = {node.args[0] for node in uses if isinstance(node, ast.Call)}
     elsewhere = {name for node in nodes if node not in read for name in _MENTION.findall(text_of(node) or "")}
     has = f"the job's channels are: {', '.join(spellings)}" if spellings else "the job has no channels"
     found: dict[str, Finding] = {}
-    for path, node in (place for place in [*sure, *flow.perhaps_run(program)] if place[1] in uses):
+    for path, node in (place for place in [*sure, *perhaps_run(program)] if place[1] in uses):
         what, need = uses[node]
         wanted = _channel_of(what)
         is_error = need == "fails" and node in certain and (what.startswith(_PREFIX) or what not in elsewhere)
         if wanted not in found or (is_error and found[wanted].severity != "error"):
             message = f"{program.place(path, getattr(node, 'lineno', 1))} reads {what}, but {has}."
             fix = f"Did you mean {meant[what]}? Name that channel {wanted}: " if meant[what] else "Add "
-            severity: Literal["error", "warning"] = "error" if is_error else "warning"
-            found[wanted] = Finding(severity, message, f"{fix}--data {wanted}=PATH.", "channels")
+            fix += f"--data {wanted}=PATH."
+            found[wanted] = Finding("error" if is_error else "warning", message, fix, "channels")
     yield from found.values()
 
 
@@ -86,10 +78,8 @@ def _uses(node: ast.AST) -> Iterator[tuple[str, _Need]]:
         if is_get and len(node.args) == 1 and not node.keywords:
             yield text, "tolerates"
         elif last_name(node) in _READERS and _FOLDER.fullmatch(text):
-            modes = [
-                text_of(each) or "w" for each in [*node.args[1:2], *(k.value for k in node.keywords if k.arg == "mode")]
-            ]
-            if last_name(node) != "open" or all(mode.startswith("r") for mode in modes):
+            mode = argument(node, "mode", 1) if last_name(node) == "open" else None
+            if mode is None or (text_of(mode) or "").startswith("r"):
                 yield _MENTION.findall(text)[0], "fails"
     elif (text := text_of(node)) and _FOLDER.fullmatch(text):
         yield _MENTION.findall(text)[0], "tolerates"
@@ -114,12 +104,11 @@ def _written(node: ast.AST) -> Iterator[str | None]:
             yield from _MENTION.findall(first or "")
 
 
-def _is_given(node: ast.AST, job: Draft) -> bool:
-    """Whether it declares an option that the job gives, so that its default is not used."""
-    if not (isinstance(node, ast.Call) and last_name(node) in ("add_argument", "option")):
-        return False
-    flags = {(text_of(each) or "").lstrip("-").replace("-", "_") for each in node.args}
-    return any(key.replace("-", "_") in flags for key, value in job.plan.options.items() if value is not None)
+def _given_options(job: Draft, program: Program) -> list[ast.Call]:
+    """The declarations of the options that the job gives, whose defaults are therefore not used."""
+    given = {dest_of(key) for key, value in job.plan.options.items() if value is not None}
+    calls = program.calls("add_argument", "option")
+    return [call for call in calls if any(dest_of(text_of(flag) or "") in given for flag in call.args)]
 
 
 def _near_miss(wanted: str, channels: list[str]) -> str | None:

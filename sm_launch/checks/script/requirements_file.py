@@ -20,7 +20,7 @@ from sm_launch.analysis.program import read_bytes
 from sm_launch.bundle.packing import Bundle
 from sm_launch.entry_points.data.charsets import decode
 
-FILE = "requirements.txt"
+_FILE = "requirements.txt"
 _MOST_BYTES, _MOST_LINE, _MOST_DEPTH = 4 << 20, 4000, 20
 # The options of any pip that an image may have.
 _WITH_VALUE = """-i/--index-url/--pypi-url --extra-index-url -c/--constraint -r/--requirement -e/--editable
@@ -31,9 +31,15 @@ _URL = re.compile(r"(https?|file|ftp|(git|hg|svn|bzr)(\+\w+)?):", re.IGNORECASE)
 _ARCHIVE = re.compile(r"\.(whl|zip|tar|tgz|tbz|txz|tlz|tar\.(gz|bz2|xz|lz|lzma))$", re.IGNORECASE)
 # A bound that is no version, such as >=1.9.*, which pip took until 24.1.
 _LOOSE_BOUND = re.compile(r"([<>]=?|!=)\s*\w[^,;\s)]*")
-_EXAMPLE = "Write one requirement a line, such as datasets>=2.14."
 _EXTRAS = re.compile(r"\[[^\]]+\]$")
 _SHIP_IT = "Put it in the source folder, and see that no ignore file lists it."
+
+
+@dataclass
+class Fault(Exception):
+    reason: str
+    fix: str = "Write one requirement a line, such as datasets>=2.14."
+    is_certain: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,31 +48,24 @@ class Line:
     text: str
     # Set for a package that the line asks for by name.
     requirement: Requirement | None = None
-    fault: str | None = None
-    fix: str = ""
-    is_certain: bool = True
-
-
-class _Fault(Exception):
-    def __init__(self, text: str, fix: str = _EXAMPLE, is_certain: bool = True) -> None:
-        self.parts = text, fix, is_certain
+    fault: Fault | None = None
 
 
 class _Options(optparse.OptionParser):
     def __init__(self) -> None:
         super().__init__(add_help_option=False)
         for flags in _WITH_VALUE:
-            self.add_option(*flags.split("/"), action="append", default=None)
+            self.add_option(*flags.split("/"), action="append")
         for flag in _SWITCHES:
             self.add_option(flag, action="store_true")
 
     def error(self, msg: str) -> NoReturn:
-        raise _Fault(msg, "Drop it: pip takes only some of its options in a requirements file.")
+        raise Fault(msg, "Drop it: pip takes only some of its options in a requirements file.")
 
 
 def read(contents: Bundle) -> Iterator[Line]:
     """The lines that name a package or have a fault, of the file and of those that it includes."""
-    return _read(contents, (FILE,), set(), False) if FILE in contents else iter(())
+    return _read(contents, (_FILE,), set(), only_constrains=False) if _FILE in contents else iter(())
 
 
 def _read(contents: Bundle, chain: tuple[str, ...], seen: set[str], only_constrains: bool) -> Iterator[Line]:
@@ -90,8 +89,8 @@ def _read(contents: Bundle, chain: tuple[str, ...], seen: set[str], only_constra
                 included = _included(targets[0], chain, contents)
                 if included and included not in seen and len(chain) < _MOST_DEPTH:
                     yield from _read(contents, (*chain, included), seen, not options.requirement)
-        except _Fault as fault:
-            yield Line(place, text, None, *fault.parts)
+        except Fault as fault:
+            yield Line(place, text, fault=fault)
 
 
 def _joined(text: str) -> Iterator[tuple[int, str]]:
@@ -114,9 +113,9 @@ def _split(text: str, parser: _Options) -> tuple[str, optparse.Values]:
     try:
         options = parser.parse_args(shlex.split(rest))[0]
     except ValueError:
-        raise _Fault("a quotation is not closed") from None
+        raise Fault("a quotation is not closed") from None
     if not all(re.match(r"sha(256|384|512):", each) for each in options.hash or ()):
-        raise _Fault("a hash lacks its algorithm", "Write it as --hash=sha256:DIGEST.")
+        raise Fault("a hash lacks its algorithm", "Write it as --hash=sha256:DIGEST.")
     return wanted, options
 
 
@@ -128,7 +127,7 @@ def _requirement(text: str, contents: Bundle) -> Requirement | None:
         condition = Marker(marker) if marker else None
     except (ValueError, RecursionError):
         fix = 'Write one such as ; python_version < "3.10".'
-        raise _Fault("what follows the semicolon is not a marker", fix) from None
+        raise Fault("what follows the semicolon is not a marker", fix) from None
     path = _EXTRAS.sub("", wanted)
     if not re.match(r"[^/@.][^/@]*@", wanted) and ("/" in path or path.startswith(".") or _ARCHIVE.search(path)):
         if not condition:
@@ -142,16 +141,16 @@ def _requirement(text: str, contents: Bundle) -> Requirement | None:
     return requirement
 
 
-def _diagnosis(text: str) -> _Fault:
+def _diagnosis(text: str) -> Fault:
     if command := re.match(r"[!%]?(?:python3? -m )?(?:pip3?|conda) install\b(.*)", text):
-        return _Fault("it is a command", f"Write only the packages, one a line: {command[1].strip() or 'datasets'}.")
+        return Fault("it is a command", f"Write only the packages, one a line: {command[1].strip() or 'datasets'}.")
     if conda := re.fullmatch(r"([\w.\[\]-]+)\s*=\s*(\d[\w.*]*)(=\w+)?", text):
-        return _Fault("= is conda's operator", f"Write {conda[1]}=={conda[2]}.")
+        return Fault("= is conda's operator", f"Write {conda[1]}=={conda[2]}.")
     try:
         Requirement(_LOOSE_BOUND.sub(">=1", text))
     except ValueError:
-        return _Fault("it is not a requirement")
-    return _Fault("its bound is not a version, which only a pip before 24.1 takes", "Write one such as >=1.9.", False)
+        return Fault("it is not a requirement")
+    return Fault("its bound is not a version, which only a pip before 24.1 takes", "Write one such as >=1.9.", False)
 
 
 def _check_path(path: str, contents: Bundle) -> None:
@@ -160,7 +159,7 @@ def _check_path(path: str, contents: Bundle) -> None:
         return
     if not any(posixpath.normpath(f"{name}/{file}") in contents for file in ("setup.py", "pyproject.toml")):
         fault = "is not in the bundle" if _ARCHIVE.search(name) else "has no setup.py or pyproject.toml in the bundle"
-        raise _Fault(f"{path} {fault}", _SHIP_IT)
+        raise Fault(f"{path} {fault}", _SHIP_IT)
 
 
 def _included(target: str, chain: tuple[str, ...], contents: Bundle) -> str | None:
@@ -168,9 +167,9 @@ def _included(target: str, chain: tuple[str, ...], contents: Bundle) -> str | No
         return None
     name = _in_bundle(posixpath.join(posixpath.dirname(chain[-1]), target))
     if name in chain:
-        raise _Fault(f"{name} includes itself", "Drop the line.")
+        raise Fault(f"{name} includes itself", "Drop the line.")
     if name and name not in contents:
-        raise _Fault(f"{name} is not in the bundle", _SHIP_IT)
+        raise Fault(f"{name} is not in the bundle", _SHIP_IT)
     return name
 
 

@@ -16,8 +16,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sm_launch.analysis import flow
-from sm_launch.analysis.program import MOST_MODULES, MOST_SOURCE_BYTES
+from sm_launch.analysis.ast_nodes import bound_names
+from sm_launch.analysis.flow import surely_imported, unconditional
+from sm_launch.analysis.program import MOST_MODULES, read_bytes
 from sm_launch.errors import Finding
 from sm_launch.plan import Plan
 from sm_launch.planning.draft import Draft
@@ -28,6 +29,7 @@ _TOO_NEW = re.compile(
     r"(?:Cannot use |Cannot )(.*) on Python 3\.\d+ \(syntax was added in (?:Python )?(3\.\d+)\)", re.I
 )
 _IN_ANY_VERSION = re.compile(r"unicode error|encoding|codec|null bytes")
+_POSTPONE = "Start the file with `from __future__ import annotations`"
 _GENERIC = ("list", "dict", "set", "frozenset", "tuple", "type")
 
 
@@ -37,40 +39,38 @@ class _Fault(NamedTuple):
     # The first Python that takes it.
     since: str | None = None
     is_certain: bool = True
+    # How an older Python can be made to take it.
+    remedy: str = "Write it the older way"
 
 
 def findings(job: Draft) -> Iterator[Finding]:
     program = job.program
     if not program or "syntax" in job.plan.skip_checks:
         return
-    sources = dict(_sources(job))
+    paths = list(program.trees)[:MOST_MODULES]
+    shipped = [path for path in paths if not job.contents or path.relative_to(program.root).as_posix() in job.contents]
+    sources = {path: source for path in shipped if (source := read_bytes(path)) is not None}
     target = _target(job.plan)
     own = {path: _compile(source) for path, source in sources.items()}
     is_older = target is not None and target < sys.version_info[:2]
-    theirs = _ask_ruff({path: sources[path] for path in sources if own[path] or is_older}, target or _NEWEST)
+    of_ruff = _ask_ruff({path: sources[path] for path in sources if own[path] or is_older}, target or _NEWEST)
     sure: set[Path] = set()
     for path in sources:
-        fault = _judge(own[path], theirs.get(path), target) or _annotation(program.trees[path], target)
+        fault = _judge(own[path], of_ruff.get(path), target) or _annotation(program.trees[path], target)
         if not fault:
             if (complaint := own[path]) and path == program.script and job.plan.options:
                 message = f"{job.plan.script} uses syntax too new for the Python that runs sm-launch, so its options "
                 message += "are not checked, and a switch would get its true or false as a value."
                 yield Finding("warning", message, f"Rewrite line {complaint.line} the older way.", "options")
             continue
-        sure = sure or flow.surely_imported(program)
+        sure = sure or surely_imported(program)
         place, fix = program.place(path, fault.line), "Mend it."
         if fault.since and target:
-            whose = (
-                "the image has"
-                if job.plan.instance
-                else "the job has"
-                if job.plan.has_full_size
-                else "the rehearsal has"
-            )
-            message = f"{place}: {fault.text} needs Python {fault.since}, and {whose} Python 3.{target[1]}."
-            other = "choose a newer image" if job.plan.instance else "name another with --python"
-            future = "Start the file with `from __future__ import annotations`"
-            fix = f"{future if 'annotation' in fault.text else 'Write it the older way'}, or {other}."
+            whose, other = "the image", "choose a newer image"
+            if not job.plan.instance:
+                whose, other = "the job" if job.plan.has_full_size else "the rehearsal", "name another with --python"
+            message = f"{place}: {fault.text} needs Python {fault.since}, and {whose} has Python 3.{target[1]}."
+            fix = f"{fault.remedy}, or {other}."
         else:
             message = f"{place} has a syntax error: {fault.text.rstrip('.')}."
         if path not in sure:
@@ -78,22 +78,11 @@ def findings(job: Draft) -> Iterator[Finding]:
         yield Finding("error" if path in sure and fault.is_certain else "warning", message, fix, "syntax")
 
 
-def _sources(job: Draft) -> Iterator[tuple[Path, bytes]]:
-    assert job.program
-    for path in list(job.program.trees)[:MOST_MODULES]:
-        try:
-            is_shipped = not job.contents or path.relative_to(job.program.root).as_posix() in job.contents
-            if is_shipped and path.stat().st_size <= MOST_SOURCE_BYTES:
-                yield path, path.read_bytes()
-        except OSError:
-            continue
-
-
 def _target(plan: Plan) -> Version | None:
     """The Python that the job is for, if it is known."""
     if plan.instance:
-        known = plan.image and not plan.sagemaker.image_uri
-        return (3, int(plan.image.python.removeprefix("py3"))) if plan.image and known else None
+        image = None if plan.sagemaker.image_uri else plan.image
+        return (3, int(image.python.removeprefix("py3"))) if image else None
     if not plan.python:
         return None
     if plan.python == sys.executable:
@@ -122,10 +111,10 @@ def _compile(source: bytes) -> _Fault | None:
     return None
 
 
-def _judge(own: _Fault | None, theirs: list[_Fault] | None, target: Version | None) -> _Fault | None:
+def _judge(own: _Fault | None, of_ruff: list[_Fault] | None, target: Version | None) -> _Fault | None:
     if not own:
-        return next((fault for fault in theirs or () if fault.since), None)
-    first = theirs[0] if theirs else None
+        return next((fault for fault in of_ruff or () if fault.since), None)
+    first = of_ruff[0] if of_ruff else None
     if first and first.since:
         return first
     if own.is_certain or (target and target <= sys.version_info[:2]) or (first and first.line == own.line):
@@ -173,24 +162,24 @@ def _annotation(tree: ast.Module, target: Version | None) -> _Fault | None:
     futures = (node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__")
     if any(alias.name == "annotations" for node in futures for alias in node.names):
         return None
-    types = {name for name, value in vars(builtins).items() if isinstance(value, type)} - flow.bound_names(tree)
+    types = {name for name, value in vars(builtins).items() if isinstance(value, type)} - bound_names(tree)
     faults = []
     for annotation in _evaluated_annotations(tree):
         for node in ast.walk(annotation):
             if isinstance(node, ast.Subscript) and target < (3, 9):
                 name = getattr(node.value, "id", "")
                 if name in types and name in _GENERIC:
-                    faults.append(_Fault(node.lineno, f"the annotation {name}[...]", "3.9"))
+                    faults.append(_Fault(node.lineno, f"the annotation {name}[...]", "3.9", remedy=_POSTPONE))
             elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
                 sides = [side.value if isinstance(side, ast.Subscript) else side for side in (node.left, node.right)]
                 plain = [getattr(side, "id", "") in types or getattr(side, "value", 0) is None for side in sides]
                 if any(plain):  # another class may define | for itself
-                    faults.append(_Fault(node.lineno, "the annotation X | Y", "3.10", all(plain)))
+                    faults.append(_Fault(node.lineno, "the annotation X | Y", "3.10", all(plain), _POSTPONE))
     return min(faults, key=lambda fault: (not fault.is_certain, fault.line), default=None)
 
 
 def _evaluated_annotations(tree: ast.Module) -> Iterator[ast.expr]:
-    for node in flow.unconditional(tree.body):
+    for node in unconditional(tree.body):
         if isinstance(node, ast.AnnAssign):
             yield node.annotation
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from sm_launch.analysis.flow import last_name, text_of
+from sm_launch.analysis.ast_nodes import text_of
 from sm_launch.analysis.process_model import read_processes, unread_code
 from sm_launch.analysis.program import Program
 from sm_launch.checks.script import channels
@@ -36,7 +36,7 @@ def findings(job: Draft) -> Iterator[Finding]:
         return
     if plan.nodes * plan.workers > 1:
         yield from _distribution(plan, program)
-        yield from _unaveraged(plan, program)
+        yield from _gradient_averaging(plan, program)
     if unread_code(program):
         return
     names, texts = _vocabulary(program)
@@ -94,12 +94,12 @@ def _distribution(plan: Plan, program: Program) -> Iterator[Finding]:
     yield Finding("warning", message, fix, "distribution")
 
 
-def _unaveraged(plan: Plan, program: Program) -> Iterator[Finding]:
+def _gradient_averaging(plan: Plan, program: Program) -> Iterator[Finding]:
     """With fp16, the Trainer of the compiler's images averages gradients only as it clips them."""
     if not (plan.launcher == "smtc" and plan.image and plan.image.transformers) or plan.is_ungrouped:
         return
     fp16, norm = (str(plan.options.get(key)).lower() for key in ("fp16", "max_grad_norm"))
-    has_trainer = any(last_name(node).endswith("Trainer") for node in program.nodes())
+    has_trainer = any(name.endswith("Trainer") for name in program.names)
     if fp16 in TRUE_WORDS and re.fullmatch(r"0+\.?0*|-.*", norm) and has_trainer:
         message = "with fp16 and max_grad_norm 0, the compiler image's Trainer never averages the workers' gradients, "
         message += "so each would train a model of its own."
@@ -108,21 +108,19 @@ def _unaveraged(plan: Plan, program: Program) -> Iterator[Finding]:
 
 def _vocabulary(program: Program) -> tuple[set[str], set[str]]:
     """The names that the program uses, less its own classes, and its strings, less the docstrings."""
-    names, texts, classes, imported, remarks = set(), set(), set(), set(), set()
+    names, texts, classes, docstrings = set(program.names), set(), set(), set()
     for node in program.nodes():
-        if isinstance(node, ast.Name | ast.Attribute):
-            names.add(last_name(node))
-        elif isinstance(node, ast.keyword):
+        if isinstance(node, ast.keyword):
             names.add(node.arg or "")
         elif isinstance(node, ast.alias):
-            imported.add(node.name.rpartition(".")[2])
+            names.add(node.name.rpartition(".")[2])
         elif isinstance(node, ast.ClassDef) and not node.bases:
             classes.add(node.name)
         elif isinstance(node, ast.Expr):
-            remarks.add(node.value)
-        elif (text := text_of(node)) and node not in remarks:
+            docstrings.add(node.value)
+        elif (text := text_of(node)) and node not in docstrings:
             texts.add(text)
-    return (names | imported) - {name for name in classes if name.endswith("Trainer")}, texts
+    return names - {name for name in classes if name.endswith("Trainer")}, texts
 
 
 def _settings(job: Draft) -> Iterator[str]:

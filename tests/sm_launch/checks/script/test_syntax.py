@@ -66,6 +66,12 @@ def test_what_python_3_8_takes_or_cannot_be_judged_passes(syntax, source):
     assert not syntax(source, **PY38)
 
 
+def test_postponed_annotations_are_advised_only_where_they_help(syntax):
+    assert "from __future__" in syntax("def f(a: list[int]): pass\n", **PY38)[0].fix
+    (finding,) = syntax("def f(*a: *Ts): pass\n", **PY38)
+    assert "annotation needs Python 3.11" in finding.message and "from __future__" not in finding.fix
+
+
 def test_without_an_instance_the_rehearsals_interpreter_counts(syntax, tmp_path):
     old = write(tmp_path / "python", "#!/bin/sh\necho Python 3.9.1\n")
     old.chmod(0o755)
