@@ -167,7 +167,7 @@ def test_the_jobs_options_count(job):
 
 def test_the_plan_says_why(job):
     made = job(AUTO + TRAINER)
-    shown = describe_plan(made.plan, made.contents, None)
+    shown = describe_plan(made.plan, made.contents, [])
     assert 'sees all 4 GPUs: it spreads one model over the GPUs (device_map="auto" in train.py, line 5)' in shown
     example = draft(make_spec({"script": EXAMPLE / "train.py", "instance": "ml.g5.12xlarge"}))
     assert (example.plan.workers, example.plan.one_process) == (4, None)
