@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, computed_field, field_serializer
@@ -16,13 +16,14 @@ from sm_launch.entry_points.manifest import LAUNCHERS, PACKAGE
 from sm_launch.entry_points.shared.arguments import SCRIPT_KEY, Declared, mirror, to_words
 from sm_launch.entry_points.shared.cluster import Cluster
 from sm_launch.entry_points.shared.instances import Instance
-from sm_launch.errors import Finding, JobError
+from sm_launch.errors import CheckName, Finding, JobError
 from sm_launch.redaction import hide_secrets, scrub
 from sm_launch.spec import BackendName, Launcher, SdkKeys
 from sm_launch.traits import Traits, traits_of
 
 TRAINER = f"{PACKAGE}/hf/train.py"
 MODEL_CHANNEL = "model"
+Offload = Literal["none", "optimizer", "all"]
 
 
 class _Frozen(BaseModel):
@@ -120,7 +121,7 @@ class Plan(_Frozen):
     compile: bool = False
     # With a stage, DeepSpeed runs.
     zero: int | None = None
-    offload: Literal["none", "optimizer", "all"] = "none"
+    offload: Offload = "none"
     # Files that are written into the bundle: each one's name and text.
     generated: dict[str, str] = {}
     # The options whose value is a staged file's path, and each one's channel.
@@ -248,11 +249,17 @@ class Plan(_Frozen):
             commands[host] = command.with_choices(self.environment).as_shell()
         return commands
 
-    def adding(self, **more: Any) -> Plan:
+    def adding(self, **more: Mapping[str, object] | Iterable[object]) -> Plan:
         """The plan with more entries in some of its tuples and mappings."""
         now = {key: getattr(self, key) for key in more}
-        merged = {k: {**now[k], **v} if isinstance(now[k], dict) else (*now[k], *v) for k, v in more.items()}
+        merged = {k: {**now[k], **v} if isinstance(v, Mapping) else (*now[k], *v) for k, v in more.items()}
         return self.model_copy(update=merged)
+
+    def with_error(self, message: str, fix: str, check: CheckName | None = None) -> Plan:
+        return self.adding(findings=[Finding("error", message, fix, check)])
+
+    def with_warning(self, message: str, fix: str, check: CheckName | None = None) -> Plan:
+        return self.adding(findings=[Finding("warning", message, fix, check)])
 
     def with_findings(self, findings: Iterable[Finding]) -> Plan:
         """The plan with these findings alone, errors first, less those of the checks that are turned off."""
@@ -272,7 +279,7 @@ class Plan(_Frozen):
             raise JobError(*self.findings)
         return self
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         """As it is stored and printed."""
         return self.without_secrets().model_dump(mode="json", by_alias=True)
 

@@ -25,8 +25,9 @@ class Image:
         return "huggingface" if self.transformers else "pytorch"
 
     def __str__(self) -> str:
-        parts = [f"Transformers {self.transformers}"] * bool(self.transformers) + [f"torch {self.torch}"]
-        return ", ".join([*parts, f"Python 3.{self.python[3:]}"] + ["Training Compiler"] * bool(self.xla_spawner))
+        transformers = f"Transformers {self.transformers}, " if self.transformers else ""
+        compiler = ", Training Compiler" if self.xla_spawner else ""
+        return f"{transformers}torch {self.torch}, Python 3.{self.python[3:]}{compiler}"
 
 
 def _images(rows: str) -> tuple[Image, ...]:

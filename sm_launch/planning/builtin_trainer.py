@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from sm_launch.config.preset_files import PRESET
 from sm_launch.entry_points.hf.options import extra_packages
@@ -11,11 +10,19 @@ from sm_launch.entry_points.hf.releases import requirements, tensorboard_require
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.errors import Finding, refusal
 from sm_launch.plan import Plan
-from sm_launch.planning import default_job
-from sm_launch.spec import JobSpec, make_spec
+from sm_launch.spec import JobSpec, Option, make_spec
 
 DEFAULT_TASK = "mlm"
 DEEPSPEED_PIN = "deepspeed==0.20.3"
+# With no task and no data, a job adapts DistilBERT to the sample text.
+DEFAULT_JOB_HOSTS = 2
+_DEFAULT_JOB_OPTIONS = {
+    "max_steps": "24",
+    "per_device_train_batch_size": "8",
+    "max_seq_length": "64",
+    "learning_rate": "5e-5",
+    "max_eval_examples": "128",
+}
 
 
 def settle(spec: JobSpec) -> JobSpec:
@@ -37,10 +44,10 @@ def settle(spec: JobSpec) -> JobSpec:
     return make_spec(values, origins)
 
 
-def options(spec: JobSpec, is_default_job: bool) -> dict[str, Any]:
+def options(spec: JobSpec, is_default_job: bool) -> dict[str, Option]:
     task = spec.task or DEFAULT_TASK
     model = spec.model or TASKS[task].default_model
-    defaults = default_job.OPTIONS if is_default_job else {}
+    defaults = _DEFAULT_JOB_OPTIONS if is_default_job else {}
     if "num_train_epochs" in spec.hyperparameters:
         defaults = {key: value for key, value in defaults.items() if key != "max_steps"}
     return {"task": task, "model": model, **defaults, **spec.hyperparameters}
@@ -48,8 +55,9 @@ def options(spec: JobSpec, is_default_job: bool) -> dict[str, Any]:
 
 def refuse_without_data(plan: Plan) -> None:
     if plan.task and "train" not in plan.channels:
+        served = " and ".join(name for name, task in TASKS.items() if not task.data_wanted)
         fix = f"Add --data PATH, with {TASKS[plan.task].data_wanted}."
-        raise refusal(f"the task {plan.task} needs data: the sample text serves only mlm and causal-lm.", fix)
+        raise refusal(f"the task {plan.task} needs data: the sample text serves only {served}.", fix)
 
 
 def missing_checkpoint(plan: Plan, spec: JobSpec) -> list[Finding]:
@@ -90,5 +98,6 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: boo
     if plan.zero is not None:
         lines.append("deepspeed" if plan.sagemaker.image_uri else DEEPSPEED_PIN)
     if TASKS[plan.task].reads_chats:
-        lines.append("jinja2>=3.1")  # for chat templates
+        # Chat templates are written in Jinja.
+        lines.append("jinja2>=3.1")
     return plan.model_copy(update={"requirements": tuple(lines)})

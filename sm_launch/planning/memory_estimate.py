@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sm_launch.catalog.model_shapes import ModelShape
 
-# In parameters: our stage3_max_live_parameters, and DeepSpeed's default sub_group_size.
+# These count parameters. They are our stage3_max_live_parameters and DeepSpeed's default sub_group_size.
 _KEPT_WHOLE, _UPDATED_AT_ONCE = 200_000_000, 1_000_000_000
 
 
@@ -29,6 +29,11 @@ class Step:
     stage: int | None = None
     offload: str = "none"
 
+    @property
+    def width(self) -> int:
+        """The bytes of one number."""
+        return 2 if self.half_precision else 4
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -50,7 +55,7 @@ class Estimate:
 
     @property
     def least(self) -> int:
-        """Otherwise the backward pass frees activations as it makes gradients."""
+        """Unless gradients are kept, the backward pass makes them only as it frees activations."""
         return self.state + self.activations - (0 if self.keeps_gradients else min(self.gradients, self.activations))
 
     @property
@@ -72,39 +77,36 @@ def estimate(shape: ModelShape, step: Step) -> Estimate:
     if step.stage is None:
         # Weights and gradients are fp32, also under mixed precision.
         state = 4 * count, 4 * trained, step.optimizer_bytes * trained
-        return Estimate(*state, activations, step.keeps_gradients, buffers=4 * trained * (step.world > 1))
+        return Estimate(*state, activations, step.keeps_gradients, buffers=4 * trained if step.world > 1 else 0)
     # DeepSpeed casts the model itself, and updates an fp32 copy of each rank's share from fp32 gradients.
-    width, share = 2 if step.half_precision else 4, trained // step.world if step.stage else trained
+    width, share = step.width, trained // step.world if step.stage else trained
     weights = width * count // (step.world if step.stage == 3 else 1)
-    optimizer = (step.optimizer_bytes + 4 * bool(step.stage or step.half_precision)) * share
-    gradients = _gradient_bytes(step, trained, share)
+    optimizer = (step.optimizer_bytes + (4 if step.stage or step.half_precision else 0)) * share
     largest = max(shape.block, shape.vocabulary * shape.hidden)
     buffers = width * (min(count, _KEPT_WHOLE) + 2 * largest) if step.stage == 3 else 0
-    offloaded = 0
-    if step.offload != "none":
-        offloaded = optimizer + (4 + width) * share + weights * (step.offload == "all")
-        weights *= step.offload != "all"
-        gradients, optimizer = width * trained * (step.stage < 2), 0
-    return Estimate(weights, gradients, optimizer, activations, True, buffers, offloaded)
+    if step.offload == "none":
+        return Estimate(weights, _gradient_bytes(step, trained, share), optimizer, activations, True, buffers)
+    offloaded = optimizer + (4 + width) * share
+    if step.offload == "all":
+        weights, offloaded = 0, offloaded + weights
+    return Estimate(weights, width * trained if step.stage < 2 else 0, 0, activations, True, buffers, offloaded)
 
 
 def _gradient_bytes(step: Step, trained: int, share: int) -> int:
     """The larger of what the backward pass and the update hold."""
-    width = 2 if step.half_precision else 4
     if step.stage == 0:
-        return (4 + 2 * step.half_precision) * trained
+        return (6 if step.half_precision else 4) * trained
     if step.stage == 1:
-        return max(width * trained, 4 * share)
+        return max(step.width * trained, 4 * share)
     if step.stage == 2:
         return 4 * share
-    return width * share + 4 * min(share, _UPDATED_AT_ONCE) * step.half_precision
+    return step.width * share + (4 * min(share, _UPDATED_AT_ONCE) if step.half_precision else 0)
 
 
 def _token_bytes(shape: ModelShape, step: Step) -> int:
-    width = 2 if step.half_precision else 4
     # The inputs of two norms are fp32; those of the products and of attention have the step's precision.
-    layer = 8 * shape.hidden + width * (4 * shape.hidden + shape.inner)
+    layer = 8 * shape.hidden + step.width * (4 * shape.hidden + shape.inner)
     token = 4 * shape.hidden * shape.layers + layer if step.checkpointing else layer * shape.layers
     if step.language_head and (step.whole_logits or step.stage == 3):
-        token += (width + 4) * shape.vocabulary
+        token += (step.width + 4) * shape.vocabulary
     return token

@@ -4,56 +4,60 @@ from __future__ import annotations
 
 from pathlib import PurePosixPath
 
-from sm_launch import costs, names
-from sm_launch.catalog import images
+from sm_launch import names
+from sm_launch.catalog.images import instance_named
 from sm_launch.entry_points.shared.instances import Instance
-from sm_launch.errors import Finding, collecting
+from sm_launch.errors import JobError
 from sm_launch.plan import TRAINER, Plan, SdkSettings
-from sm_launch.planning import builtin_trainer, default_job, key_rules
+from sm_launch.planning import builtin_trainer
 from sm_launch.planning.steps import (
+    compilation,
     deepspeed_config,
+    image,
     inputs,
+    key_rules,
     lr_scaling,
     nccl,
     process_count,
     throughput_run,
+    time_limit,
     trial_seeds,
     zero_stage,
 )
-from sm_launch.planning.steps.compilation import Compiling, choose_compiling
-from sm_launch.planning.steps.image import choose_image
 from sm_launch.planning.survey import Survey, choose_backend
 from sm_launch.runs import metrics
 from sm_launch.spec import JobSpec, SdkKeys
 from sm_launch.traits import BACKENDS, backend_package, traits_of
 
-# Each is given the plan so far, the spec and the survey, and returns the plan with its own decision made.
-STEPS = (process_count, inputs, lr_scaling, nccl, zero_stage, deepspeed_config, throughput_run, trial_seeds)
+# These steps decide what a backend needs to know before it places the job on hosts.
+FIRST_STEPS = (key_rules, image, time_limit, compilation)
+# These follow, since they depend on the hosts and their workers.
+LAST_STEPS = (process_count, inputs, lr_scaling, nccl, zero_stage, deepspeed_config, throughput_run, trial_seeds)
 
 
 def resolve(spec: JobSpec, survey: Survey) -> Plan:
     """Never refuses. What could not be decided is left out, and the cause is among the plan's findings."""
+    plan = _as_asked(spec, survey)
+    # Every backend sees the job, so that a rehearsal finds the mistakes in another backend's keys.
+    placing = [backend_package(name).place for name in BACKENDS]
+    for apply in [step.apply for step in FIRST_STEPS] + placing + [step.apply for step in LAST_STEPS]:
+        try:
+            plan = apply(plan, spec, survey)
+        except JobError as error:
+            plan = plan.adding(findings=error.findings)
+    plan = plan.model_copy(update={"notes": (*_notes(plan), *plan.notes)})
+    return builtin_trainer.with_requirements(plan, None)
+
+
+def _as_asked(spec: JobSpec, survey: Survey) -> Plan:
+    """What follows from the job's keys and the survey alone."""
     backend = choose_backend(spec, survey.role)
     traits = traits_of(backend)
-    instance = images.instance_named(spec.instance) if spec.instance and traits.has_sagemaker_containers else None
+    instance = instance_named(spec.instance) if spec.instance and traits.has_sagemaker_containers else None
     is_default_job = survey.uses_sample and not spec.task
-    nodes = spec.nodes or (default_job.HOSTS if is_default_job and traits.is_rehearsal and not instance else 1)
+    nodes = builtin_trainer.DEFAULT_JOB_HOSTS if is_default_job and traits.is_rehearsal and not instance else 1
     task = None if spec.script else spec.task or builtin_trainer.DEFAULT_TASK
-    options = builtin_trainer.options(spec, is_default_job) if task else spec.hyperparameters
-    found = [*survey.findings, *key_rules.of_keys(spec, traits), *key_rules.of_age(spec, instance)]
-    image, compiling, max_run = None, Compiling(), spec.max_run
-    if instance:
-        found += [*key_rules.of_instance(spec, instance), *key_rules.of_account(spec, survey)]
-        with collecting(found):
-            image = choose_image(spec, instance, survey.facts)
-            found += key_rules.of_image(spec, survey, instance, image)
-        with collecting(found):
-            max_run = costs.time_limit(spec, instance.name, nodes, survey.price, survey.region)
-    found += key_rules.of_times(spec, max_run)
-    if survey.script or not spec.script:
-        with collecting(found):
-            compiling = choose_compiling(spec, survey.facts, image)
-    plan = Plan(
+    return Plan(
         name=spec.name or names.stamped(task or PurePosixPath(survey.script or "").stem, survey.stamp),
         backend=backend,
         launcher="smtc" if spec.smtc else "ddp",
@@ -61,39 +65,29 @@ def resolve(spec: JobSpec, survey: Survey) -> Plan:
         source_dir=survey.source_dir,
         script=survey.script or spec.script or TRAINER,
         handlers=survey.handlers,
-        options={**options, **compiling.options},
+        options=builtin_trainer.options(spec, is_default_job) if task else spec.hyperparameters,
         declared=survey.facts.declared,
-        environment={**compiling.environment, **_environment(spec, instance)},
+        environment=_environment(spec, instance),
         secrets={name: secret_id for name, secret_id in spec.secrets.items() if secret_id},
         compile=spec.compile,
         channels=survey.channels,
         output_dir=survey.output_dir,
         timeouts=spec.launcher,
         instance=instance.name if instance else None,
-        nodes=nodes,
+        nodes=spec.nodes or nodes,
         procs=spec.procs,
-        image=image,
         smddp=spec.smddp,
         role=survey.role,
         region=survey.region,
-        sagemaker=_sdk_settings(spec, max_run),
+        sagemaker=_sdk_settings(spec),
         price=survey.price,
         budget=spec.budget,
         skip_checks=spec.skip_checks,
         is_kept_local=spec.is_kept_local,
         uses_sample=survey.uses_sample,
         is_default_job=is_default_job,
-        findings=(*found, *compiling.warnings),
+        findings=survey.findings,
     )
-    # Every backend sees the job, so that a rehearsal finds the mistakes in another backend's keys.
-    placing = [backend_package(name).place for name in BACKENDS]
-    for apply in (*placing, *(step.apply for step in STEPS)):
-        refused: list[Finding] = []
-        with collecting(refused):
-            plan = apply(plan, spec, survey)
-        plan = plan.adding(findings=refused)
-    plan = plan.model_copy(update={"notes": (*_notes(plan), *plan.notes)})
-    return builtin_trainer.with_requirements(plan, None)
 
 
 def _environment(spec: JobSpec, instance: Instance | None) -> dict[str, str]:
@@ -103,13 +97,12 @@ def _environment(spec: JobSpec, instance: Instance | None) -> dict[str, str]:
     return {**ours, **{name: value for name, value in spec.environment.items() if value is not None}}
 
 
-def _sdk_settings(spec: JobSpec, max_run: int) -> SdkSettings:
-    keywords = spec.model_dump(include=set(SdkKeys.model_fields), exclude_none=True) | {"max_run": max_run}
-    if spec.spot:
-        keywords.update(use_spot_instances=True, max_wait=spec.max_wait or 2 * max_run)
+def _sdk_settings(spec: JobSpec) -> SdkSettings:
+    keywords = spec.model_dump(include=set(SdkKeys.model_fields), exclude_none=True)
     patterns = {} if spec.script else dict(metrics.DEFINITIONS)
     patterns.update((each["Name"], each["Regex"]) for each in spec.metric_definitions if len(each) == 2)
     optional = {
+        "use_spot_instances": spec.spot,
         "image_uri": spec.image,
         "tags": [{"Key": key, "Value": value} for key, value in spec.tags.items()],
         "metric_definitions": [{"Name": name, "Regex": regex} for name, regex in patterns.items()],
@@ -119,8 +112,7 @@ def _sdk_settings(spec: JobSpec, max_run: int) -> SdkSettings:
 
 def _notes(plan: Plan) -> tuple[str, ...]:
     notes = []
-    kept_back = [key for key in plan.options if key.startswith("sagemaker_")]
-    if kept_back:
+    if kept_back := [key for key in plan.options if key.startswith("sagemaker_")]:
         notes.append(f"{', '.join(kept_back)} will not reach the script: such names are for AWS's toolkit.")
     if plan.uses_sample:
         notes.append("No data was given, so this trains on Python's language reference. Add yours with --data.")

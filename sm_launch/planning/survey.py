@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,9 +26,10 @@ from sm_launch.entry_points.manifest import input_channel
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.entry_points.startup.supervised_host import visible_gpus, xla_spawners
 from sm_launch.errors import Finding, collecting, refusal, suggestion
+from sm_launch.home import home, write_atomically
 from sm_launch.plan import MODEL_CHANNEL
-from sm_launch.planning import builtin_trainer, default_job
-from sm_launch.planning.workload import Typed, model_shape
+from sm_launch.planning import builtin_trainer
+from sm_launch.planning.workload import GivenOptions, model_shape
 from sm_launch.spec import BackendName, JobSpec, local_path
 from sm_launch.traits import REHEARSED_ON, SUBMITTED_TO, Traits, traits_of
 
@@ -75,7 +77,7 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
         places[MODEL_CHANNEL] = spec.model, "model"
     inputs = {option: place for option, place in spec.inputs.items() if place}
     places.update((input_channel(option), (place, f"inputs.{option}")) for option, place in inputs.items())
-    channels = {"train": str(default_job.sample_text())} if uses_sample else {}
+    channels = {"train": str(_sample_text())} if uses_sample else {}
     urls = {}
     for name, (place, key) in places.items():
         what = f"the input {key[7:]}" if key.startswith("inputs.") else f"the data of the channel {name}"
@@ -102,7 +104,7 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
             role, region = role or configuration.configured_role(), configuration.configured_region()
         online = may_ask_aws(purpose, traits_of(choose_backend(spec, role)))
         price = prices.find(instance_named(spec.instance).name, spec.region or region, "training", online)
-    options = Typed(builtin_trainer.options(spec, is_default_job=False))
+    options = GivenOptions(builtin_trainer.options(spec, is_default_job=False))
     return Survey(
         stamp=names.new_stamp(),
         python=python,
@@ -237,3 +239,17 @@ def _nearest(path: Path) -> str:
     except OSError:
         neighbours = []
     return suggestion(path.name, neighbours[:5000], "Check the path.")
+
+
+def _sample_text() -> Path:
+    """A file with the prose of Python's own language reference, which every Python has, one paragraph a line."""
+    from pydoc_data.topics import topics
+
+    blocks = (block for topic in topics.values() for block in re.split(r"\n\s*\n", topic))
+    prose = (" ".join(block.split()) for block in blocks if block[:1].isalpha() and "::=" not in block)
+    # Topics overlap, and a repeated paragraph would leak into the held-out share.
+    text = "".join(f"{paragraph}\n" for paragraph in dict.fromkeys(prose) if len(paragraph) > 80)
+    path = home() / "sample" / "python-reference.txt"
+    if not path.exists() or path.read_text(encoding="utf-8") != text:
+        write_atomically(path, text)
+    return path

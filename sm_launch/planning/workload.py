@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from sm_launch.catalog.model_shapes import HEADS, INNER, WIDTH, ModelShape, config_of, shape_by_name, shape_of, size_of
 from sm_launch.entry_points.shared.arguments import FALSE_WORDS, TRUE_WORDS
 from sm_launch.entry_points.shared.instances import A100, INSTANCES, Instance
-from sm_launch.plan import Plan
+from sm_launch.entry_points.shared.tasks import TASKS
+from sm_launch.plan import Offload, Plan
 from sm_launch.planning.memory_estimate import Estimate, Step, estimate
 
 GIB = 1 << 30
 # The share of a GPU's memory, and of a host's, that is left for what the estimate does not count.
 HEADROOM = 0.15
-Offload = Literal["none", "optimizer", "all"]
-Choice = tuple[int | None, Offload]
-# From the fastest to the most sparing.
-_CHOICES: tuple[Choice, ...] = (
-    (0, "none"), (1, "none"), (2, "none"), (3, "none"), (2, "optimizer"), (3, "optimizer"), (3, "all"),
-)  # fmt: skip
-_OFFLOADS: tuple[Offload, ...] = ("none", "optimizer", "all")
-_DEFAULT_BATCH = 8
+# The default of TrainingArguments.
+DEFAULT_BATCH = 8
+# The lowest ZeRO stage that has each kind of offloading. It rises with what is offloaded.
+LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
 _ADVISED_RANK = 16
 _MOST_ADVISED_NODES = 64
 
 
-class Typed:
+class Sharding(NamedTuple):
+    """How a job uses ZeRO. Without a stage, DeepSpeed does not run."""
+
+    stage: int | None
+    offload: Offload = "none"
+
+    @property
+    def flags(self) -> str:
+        return f"--zero {self.stage}" if self.offload == "none" else f"--zero {self.stage} --offload {self.offload}"
+
+
+# They go from the fastest to the most sparing.
+_SHARDINGS = (*map(Sharding, range(4)), Sharding(2, "optimizer"), Sharding(3, "optimizer"), Sharding(3, "all"))
+
+
+class GivenOptions:
     """Options as they were typed. One that makes no sense counts as absent: another check reports it."""
 
     def __init__(self, options: Mapping[str, object]) -> None:
@@ -62,80 +74,82 @@ class Workload:
     nodes: int
     workers: int
 
-    def but(self, **changes: Any) -> Workload:
-        of_step = {key: changes.pop(key) for key in list(changes) if hasattr(self.step, key)}
-        return dataclasses.replace(self, step=dataclasses.replace(self.step, **of_step), **changes)
+    def need(self, choice: Sharding) -> Estimate:
+        tokens, world = self.batch * self.length, self.nodes * self.workers
+        step = replace(self.step, tokens=tokens, world=world, stage=choice.stage, offload=choice.offload)
+        return estimate(self.shape, step)
 
-    def need(self, choice: Choice) -> Estimate:
-        sized = self.but(tokens=self.batch * self.length, world=self.nodes * self.workers)
-        return estimate(self.shape, dataclasses.replace(sized.step, stage=choice[0], offload=choice[1]))
-
-    def host_need(self, choice: Choice) -> int:
+    def host_need(self, choice: Sharding) -> int:
         """Each worker first loads the model in fp32. At stage 3 they take turns, while the first keeps its copy."""
-        copies = min(self.workers, 2) if choice[0] == 3 else self.workers
+        copies = min(self.workers, 2) if choice.stage == 3 else self.workers
         loading = 4 * self.shape.parameters(self.step.language_head) * copies
         return max(loading, self.need(choice).offloaded * self.workers)
 
-    def fits_host(self, choice: Choice) -> bool:
+    def fits_host(self, choice: Sharding) -> bool:
         memory = self.hardware.host_memory_gb * GIB * (1 - HEADROOM)
         return not memory or self.host_need(choice) <= memory
 
-    def fits(self, choice: Choice) -> bool:
+    def fits(self, choice: Sharding) -> bool:
         return self.need(choice).likely <= self.hardware.gpu_memory_gb * GIB * (1 - HEADROOM) and self.fits_host(choice)
 
-    def lowest(self, choices: tuple[Choice, ...]) -> Choice | None:
+    def lowest(self, choices: tuple[Sharding, ...]) -> Sharding | None:
         return next(filter(self.fits, choices), None)
 
-    def remedies(self, choices: tuple[Choice, ...]) -> list[str]:
-        """Flags to add, each of which is enough alone for one of the choices to fit."""
-        return [flags for kind in self._changes() if (flags := _first_that_fits(kind, choices))]
+    def advice(self, choices: tuple[Sharding, ...], with_zero: bool = True) -> str:
+        """What to type so that the job fits, when none of these choices does."""
+        ways = self._remedies(choices)
+        if with_zero and (other := self.lowest(_SHARDINGS)):
+            ways.insert(0, other.flags)
+        if with_zero and not ways:
+            sparing, stage_3 = replace(self, batch=1, step=replace(self.step, checkpointing=True)), Sharding(3)
+            small = "--zero 3 --hp gradient_checkpointing=true --hp per_device_train_batch_size=1"
+            ways = [small] if sparing.fits(stage_3) else [f"{small} {more}" for more in sparing._remedies((stage_3,))]
+            ways = ways[-1:]
+        return f"Try {', or '.join(ways)}." if ways else "Choose a smaller model or a shorter max_seq_length."
+
+    def _remedies(self, choices: tuple[Sharding, ...]) -> list[str]:
+        """Of each kind of change, the flags of the smallest that is enough alone for one of the choices to fit."""
+        smallest = (next((flags for flags, work in kind if work.lowest(choices)), "") for kind in self._changes())
+        return [flags for flags in smallest if flags]
 
     def _changes(self) -> Iterator[list[tuple[str, Workload]]]:
         yield list(self._smaller_steps())
         if self.shape.edges and not self.step.lora_r:
-            yield [(f"--hp lora_r={_ADVISED_RANK}", self.but(lora_r=_ADVISED_RANK))]
+            yield [(f"--hp lora_r={_ADVISED_RANK}", replace(self, step=replace(self.step, lora_r=_ADVISED_RANK)))]
         counts = range(self.nodes + 1, _MOST_ADVISED_NODES + 1)
-        yield [(f"--nodes {count}", self.but(nodes=count)) for count in counts]
+        yield [(f"--nodes {count}", replace(self, nodes=count)) for count in counts]
         current = [each for each in INSTANCES.values() if each.gpu and each.gpu.capability >= A100.capability]
         current.sort(key=lambda each: (each.gpus * each.gpu_memory_gb, each.host_memory_gb))
-        yield [(f"--instance {each.name}", self.but(hardware=each, workers=each.gpus)) for each in current]
+        yield [(f"--instance {each.name}", replace(self, hardware=each, workers=each.gpus)) for each in current]
 
     def _smaller_steps(self) -> Iterator[tuple[str, Workload]]:
         for checkpointing in dict.fromkeys([self.step.checkpointing, True]):
             for size in (self.batch, *(1 << power for power in reversed(range((self.batch - 1).bit_length())))):
-                flags = ["--hp gradient_checkpointing=true"] * (checkpointing != self.step.checkpointing)
+                flags = [] if checkpointing == self.step.checkpointing else ["--hp gradient_checkpointing=true"]
                 if size < self.batch:
-                    more = f"with {-(-self.batch // size)} times the gradient_accumulation_steps"
+                    more = f"with {math.ceil(self.batch / size)} times the gradient_accumulation_steps"
                     flags.append(f"--hp per_device_train_batch_size={size} ({more})")
-                yield " ".join(flags), self.but(batch=size, checkpointing=checkpointing)
+                yield " ".join(flags), replace(self, batch=size, step=replace(self.step, checkpointing=checkpointing))
 
 
-def _first_that_fits(changes: list[tuple[str, Workload]], choices: tuple[Choice, ...]) -> str:
-    return next((flags for flags, changed in changes if changed.lowest(choices)), "")
-
-
-def choices_with(offload: Offload) -> tuple[Choice, ...]:
+def choices_with(offload: Offload) -> tuple[Sharding, ...]:
     """Those that offload no more than this."""
-    return tuple(choice for choice in _CHOICES if _OFFLOADS.index(choice[1]) <= _OFFLOADS.index(offload))
-
-
-def as_flags(choice: Choice) -> str:
-    return f"--zero {choice[0]}" + f" --offload {choice[1]}" * (choice[1] != "none")
+    return tuple(choice for choice in _SHARDINGS if LOWEST_STAGE[choice.offload] <= LOWEST_STAGE[offload])
 
 
 def uses_gpus(plan: Plan) -> bool:
-    return bool(plan.hardware and plan.hardware.gpu) and not Typed(plan.options).is_on("use_cpu", "no_cuda")
+    return bool(plan.hardware and plan.hardware.gpu) and not GivenOptions(plan.options).is_on("use_cpu", "no_cuda")
 
 
 def workload_of(plan: Plan, shape: ModelShape | None) -> Workload | None:
-    if not (shape and plan.hardware and uses_gpus(plan)):
+    if not (shape and plan.task and plan.hardware and uses_gpus(plan)):
         return None
-    options, generates = Typed(plan.options), plan.task in ("causal-lm", "sft")
+    options, task = GivenOptions(plan.options), TASKS[plan.task]
     is_stock = plan.launcher == "smtc" or options.text("fast_path").lower() in FALSE_WORDS
     step = Step(
         tokens=0,
-        language_head=generates or plan.task == "mlm",
-        whole_logits=generates and is_stock,
+        language_head=task.head == "vocabulary",
+        whole_logits=task.generates and is_stock,
         half_precision=options.is_on("fp16", "bf16") or not {"fp16", "bf16"} & options.texts.keys(),
         checkpointing=options.is_on("gradient_checkpointing", "activation_checkpointing"),
         keeps_gradients=plan.nodes * plan.workers > 1 or options.number("gradient_accumulation_steps") > 1,
@@ -143,8 +157,8 @@ def workload_of(plan: Plan, shape: ModelShape | None) -> Workload | None:
         lora_r=options.number("lora_r"),
         frozen_layers=options.number("freeze_below"),
     )
-    batch = options.number("per_device_train_batch_size", "per_gpu_train_batch_size") or _DEFAULT_BATCH
-    length = options.number("max_seq_length") or (1024 if generates else 512)
+    batch = options.number("per_device_train_batch_size", "per_gpu_train_batch_size") or DEFAULT_BATCH
+    length = options.number("max_seq_length") or (1024 if task.generates else 512)
     return Workload(shape, step, batch, length, plan.hardware, plan.nodes, plan.workers)
 
 
@@ -155,7 +169,7 @@ def _optimizer_bytes(name: str) -> int:
     return 2 if "8bit" in name else 8
 
 
-def model_shape(options: Typed, folder: str | None) -> ModelShape | None:
+def model_shape(options: GivenOptions, folder: str | None) -> ModelShape | None:
     """``folder`` is where the job takes the model from, if not from the hub."""
     config = config_of(options.text("model"), folder)
     if options.is_on("from_scratch"):
@@ -163,7 +177,7 @@ def model_shape(options: Typed, folder: str | None) -> ModelShape | None:
     return shape_of(config) or (None if folder else shape_by_name(options.text("model")))
 
 
-def _resized(config: dict[str, object], options: Typed) -> dict[str, object]:
+def _resized(config: dict[str, object], options: GivenOptions) -> dict[str, object]:
     """As the trainer resizes a model. ``shape_of`` reads these names before a model's own."""
     width, heads, inner = (size_of(config, *names) for names in (WIDTH, HEADS, INNER))
     new_width, new_heads = options.number("hidden_size") or width, options.number("num_heads") or heads

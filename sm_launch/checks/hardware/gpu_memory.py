@@ -9,17 +9,16 @@ from pathlib import Path
 
 from sm_launch.errors import Finding
 from sm_launch.plan import MODEL_CHANNEL, Plan
-from sm_launch.planning.steps.zero_stage import advice
-from sm_launch.planning.workload import GIB, Choice, Typed, model_shape, workload_of
+from sm_launch.planning.workload import GIB, GivenOptions, Sharding, model_shape, workload_of
 
-_PLAIN: Choice = None, "none"
+_PLAIN = Sharding(stage=None)
 # What an example is taken to have where the data cannot be read from here.
 _FEWEST_TOKENS = 8
 _SAMPLED_EXAMPLES = 200
 
 
 def findings(plan: Plan) -> Iterator[Finding]:
-    options = Typed(plan.options)
+    options = GivenOptions(plan.options)
     work = workload_of(plan, model_shape(options, plan.channels.get(MODEL_CHANNEL)))
     if not (work and work.hardware.gpu) or plan.zero is not None:
         return
@@ -32,14 +31,14 @@ def findings(plan: Plan) -> Iterator[Finding]:
         message += f"weights, gradients and optimizer state, and {gpu}."
     else:
         if not (plan.launcher == "smtc" and options.text("max_seq_length")):
-            work = work.but(length=_typical_length(plan, options.texts, work.length))
+            work = dataclasses.replace(work, length=_typical_length(plan, options.texts, work.length))
         need = work.need(_PLAIN)
         if need.least <= memory:
             return
         message = f"a batch of {work.batch} examples of {work.length} tokens needs at least {need.least / GIB:,.1f} "
         message += f"GiB of GPU memory ({need.activations / GIB:,.1f} for activations), and {gpu}."
     can_shard = plan.launcher == "ddp" and not plan.smddp and (options.text("optim") or "adamw").startswith("adamw")
-    yield Finding("warning", message, advice(work, (_PLAIN,), with_zero=can_shard), "gpu-memory")
+    yield Finding("warning", message, work.advice((_PLAIN,), with_zero=can_shard), "gpu-memory")
 
 
 def _typical_length(plan: Plan, options: dict[str, str], most: int) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.worker.deepspeed_hooks import VARIABLE
@@ -11,21 +10,22 @@ from sm_launch.errors import refusal
 from sm_launch.plan import Plan
 from sm_launch.planning.builtin_trainer import DEEPSPEED_PIN
 from sm_launch.planning.survey import Survey
+from sm_launch.planning.workload import LOWEST_STAGE
 from sm_launch.spec import JobSpec
 
 CONFIGURATION = "_sm_launch/deepspeed.json"
-# In elements. DeepSpeed's own 5e8 takes gigabytes of a GPU, and `auto` needs a model with a hidden_size.
+# DeepSpeed's own bucket of 5e8 elements takes gigabytes of a GPU, and `auto` needs a model with a hidden_size.
 _BUCKET = 50_000_000
 _REHEARSED_BUCKET = 2_000_000
 _OLDEST_TORCH = (2, 1)
-# They take a norm or a factor over each layer's matrix.
+# These optimizers take a norm or a factor over each layer's matrix.
 _BY_LAYER = ("lamb", "adafactor", "galore", "apollo", "lomo", "adalomo", "muon")
 
 
 def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     if plan.zero is None:
         return plan
-    _refuse_conflicts(plan)
+    _refuse_conflicts(plan, plan.zero)
     options, environment, written = {}, {VARIABLE: CONFIGURATION}, configuration(plan)
     if not plan.task:
         if not survey.script:
@@ -46,11 +46,11 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     return plan.adding(generated={CONFIGURATION: text}, options=options, environment=environment)
 
 
-def configuration(plan: Plan) -> dict[str, Any]:
+def configuration(plan: Plan) -> dict[str, object]:
     """Transformers or Accelerate fills in each ``auto`` from the job's own arguments."""
     on_cpu = plan.is_rehearsed_on_cpu
     bucket = _REHEARSED_BUCKET if on_cpu else _BUCKET
-    zero: dict[str, Any] = {"stage": plan.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    zero: dict[str, object] = {"stage": plan.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     if plan.zero == 3:
         zero.update(
             stage3_prefetch_bucket_size=bucket,
@@ -78,9 +78,8 @@ def configuration(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _refuse_conflicts(plan: Plan) -> None:
-    assert plan.zero is not None
-    flag = f"--zero {plan.zero}"
+def _refuse_conflicts(plan: Plan, stage: int) -> None:
+    flag = f"--zero {stage}"
     if plan.launcher == "smtc" or plan.smddp:
         other = "--smddp" if plan.smddp else "--smtc"
         raise refusal(f"{flag} cannot be combined with {other}: DeepSpeed runs on plain NCCL.", "Drop one of them.")
@@ -88,10 +87,10 @@ def _refuse_conflicts(plan: Plan) -> None:
     own += [name for name in ("ACCELERATE_DEEPSPEED_CONFIG_FILE", "ACCELERATE_USE_FSDP") if name in plan.environment]
     if own:
         raise refusal(f"{flag} writes DeepSpeed's configuration, and the job also gives {own[0]}.", "Drop one of them.")
-    least = {"none": 0, "optimizer": 1, "all": 3}[plan.offload]
-    if plan.zero < least:
-        fix = f"Use --zero {least}{' or higher' * (least < 3)}, or drop --offload."
-        raise refusal(f"ZeRO stage {plan.zero} has no --offload {plan.offload}.", fix)
+    least = LOWEST_STAGE[plan.offload]
+    if stage < least:
+        fix = f"Use --zero {least}{' or higher' if least < 3 else ''}, or drop --offload."
+        raise refusal(f"ZeRO stage {stage} has no --offload {plan.offload}.", fix)
     optimizer = str(plan.options.get("optim", ""))
     if optimizer.lower().startswith(_BY_LAYER):
         raise refusal(
@@ -99,9 +98,8 @@ def _refuse_conflicts(plan: Plan) -> None:
             "Leave out --zero, or use --hp optim=adamw_torch.",
         )
     if plan.image and not plan.sagemaker.image_uri and release(plan.image.torch) < _OLDEST_TORCH:
-        raise refusal(
-            f"{flag} needs torch 2.1 or later, and the image has {plan.image.torch}.", "Choose a newer image."
-        )
+        message = f"{flag} needs torch 2.1 or later, and the image has {plan.image.torch}."
+        raise refusal(message, "Choose a newer image.")
 
 
 def _refuse_script(plan: Plan, survey: Survey) -> None:

@@ -3,14 +3,34 @@
 from __future__ import annotations
 
 from sm_launch.analysis.facts import ScriptFacts
-from sm_launch.catalog.images import TRAINING_IMAGES, Framework, Image, has_kernels, has_smddp
+from sm_launch.catalog.images import COMPILER_FAMILIES, TRAINING_IMAGES, Framework, Image, has_kernels, has_smddp
 from sm_launch.entry_points.hf.releases import OLDEST, release
 from sm_launch.entry_points.shared.instances import Instance
 from sm_launch.errors import refusal
+from sm_launch.plan import Plan
+from sm_launch.planning.survey import Survey
 from sm_launch.spec import JobSpec
 
 
-def choose_image(spec: JobSpec, instance: Instance, facts: ScriptFacts) -> Image:
+def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
+    instance = plan.hardware
+    if not instance:
+        return plan
+    image = _choose(spec, instance, survey.facts)
+    plan = plan.model_copy(update={"image": image})
+    if spec.image:
+        return plan
+    is_refused = (spec.smtc and instance.family not in COMPILER_FAMILIES) or (spec.smddp and not instance.smddp)
+    if instance.gpu and not is_refused and not has_kernels(image, instance):
+        message = f"the image ({image}) is not built with kernels for the {instance.gpu.name}."
+        plan = plan.with_error(message, "Leave the version out to get an image that has them.", "kernels")
+    if survey.facts.uses_transformers and not image.transformers and not survey.has_requirements:
+        fix = "List it in a requirements.txt in the source folder."
+        plan = plan.with_warning("the script imports transformers, which this PyTorch image lacks.", fix, "imports")
+    return plan
+
+
+def _choose(spec: JobSpec, instance: Instance, facts: ScriptFacts) -> Image:
     """The newest image that fits the job. With a custom ``image`` it only says which estimator class to use."""
     framework = _framework(spec, instance, facts)
     images = [i for i in TRAINING_IMAGES if i.framework == framework and bool(i.xla_spawner) == spec.smtc]

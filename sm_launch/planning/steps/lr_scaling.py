@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
 
+from sm_launch.entry_points.shared.wording import plural
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan
 from sm_launch.planning.survey import Survey
-from sm_launch.spec import JobSpec, ScaleLr
-
-# The default of TrainingArguments.
-_TRAINER_BATCH = 8
+from sm_launch.planning.workload import DEFAULT_BATCH
+from sm_launch.spec import JobSpec, Option, ScaleLr
 
 
 def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
@@ -24,24 +22,24 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     options: dict[str, str] = {}
     rate = _value(spec.hyperparameters, scale.lr_key)
     if rate is None:
-        rate, note = _scaled(scale, plan, spec)
-        options[scale.lr_key] = rate
+        options[scale.lr_key], note = _scaled(scale, plan, spec)
+        rate = options[scale.lr_key]
     else:
         note = f"{scale.lr_key} is given as {rate}{spec._where(f'hyperparameters.{scale.lr_key}')}, "
         note += "so scale_lr does not set it."
     if scale.min_lr_ratio is not None and _value(spec.hyperparameters, scale.min_lr_key or "min_lr_ratio") is None:
         if scale.min_lr_key:
-            floor = options[scale.min_lr_key] = _text(_number(rate, scale.lr_key, spec) * scale.min_lr_ratio)
-            note += f" {scale.min_lr_key} = {rate} x {_text(scale.min_lr_ratio)} = {floor}."
+            floor = options[scale.min_lr_key] = _formatted(_number(rate, scale.lr_key, spec) * scale.min_lr_ratio)
+            note += f" {scale.min_lr_key} = {rate} x {_formatted(scale.min_lr_ratio)} = {floor}."
         else:
-            options["min_lr_ratio"] = _text(scale.min_lr_ratio)
+            options["min_lr_ratio"] = _formatted(scale.min_lr_ratio)
     return plan.adding(options=options, notes=[note])
 
 
 def _scaled(scale: ScaleLr, plan: Plan, spec: JobSpec) -> tuple[str, str]:
     batch = _count(plan, spec, scale.batch_key)
     if batch is None and plan.task and scale.batch_key == "per_device_train_batch_size":
-        batch = _TRAINER_BATCH
+        batch = DEFAULT_BATCH
     if batch is None:
         raise refusal(
             f"scale_lr{spec._where('scale_lr')} needs the batch of one device, and {scale.batch_key} is not given.",
@@ -53,12 +51,12 @@ def _scaled(scale: ScaleLr, plan: Plan, spec: JobSpec) -> tuple[str, str]:
     ratio, formula = total / scale.base_batch, f"{total} / {scale.base_batch}"
     if scale.rule == "sqrt":
         ratio, formula = math.sqrt(ratio), f"sqrt({formula})"
-    rate = _text(_rounded(scale.base_lr * ratio, scale.base_lr))
+    rate = _formatted(_rounded(scale.base_lr * ratio, scale.base_lr))
     device = "GPU" if plan.hardware and plan.hardware.gpus else "worker"
-    factors = f"{batch} a device x {_some(workers, device)} x {_some(nodes, 'instance')}"
+    factors = f"{batch} a device x {plural(workers, device)} x {plural(nodes, 'instance')}"
     return rate, (
         f"Global batch: {factors} x {accumulation} accumulation = {total}. "
-        f"{scale.lr_key} = {_text(scale.base_lr)} x {formula} = {rate}."
+        f"{scale.lr_key} = {_formatted(scale.base_lr)} x {formula} = {rate}."
     )
 
 
@@ -78,7 +76,7 @@ def _check_floor(scale: ScaleLr, plan: Plan, spec: JobSpec) -> None:
         raise refusal(message, "Name the script's option for the lowest rate, such as min_lr_key: eta_min.")
 
 
-def _value(options: Mapping[str, Any], key: str) -> Any:
+def _value(options: Mapping[str, Option], key: str) -> Option:
     """Parsers take a dash for an underscore. Of two spellings, the later counts."""
     same = [value for name, value in options.items() if name.replace("-", "_") == key.replace("-", "_")]
     return next((value for value in reversed(same) if value is not None), None)
@@ -89,10 +87,10 @@ def _count(plan: Plan, spec: JobSpec, key: str) -> int | None:
     return None if value is None else int(_number(value, key, spec, whole=True))
 
 
-def _number(value: Any, key: str, spec: JobSpec, whole: bool = False) -> float:
+def _number(value: Option, key: str, spec: JobSpec, whole: bool = False) -> float:
     try:
-        number = float(value)
-    except (TypeError, ValueError):
+        number = float(str(value))
+    except ValueError:
         number = math.nan
     if not 0 <= number <= 1e9 or (whole and (number < 1 or not number.is_integer())):
         where = spec._where(f"hyperparameters.{key}")
@@ -109,9 +107,5 @@ def _rounded(rate: float, base: float) -> float:
     return short if math.isclose(short, rate, rel_tol=slack / 2) else rate
 
 
-def _text(number: float) -> str:
+def _formatted(number: float) -> str:
     return f"{number:.10g}"
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count} {noun}" + "s" * (count != 1)

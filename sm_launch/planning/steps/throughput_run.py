@@ -22,7 +22,8 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
         )
     options = {key: value for key, value in plan.options.items() if key.replace("-", "_") not in NOT_FOR_THROUGHPUT}
     dropped = [key for key, value in spec.hyperparameters.items() if key not in options and value is not None]
-    dropped += ["output_dir"] * bool(plan.output_dir)
+    if plan.output_dir:
+        dropped.append("output_dir")
     note = f"A throughput run takes {THROUGHPUT_STEPS} steps, times all but the first, and evaluates and saves nothing."
     if dropped:
         note += f" It leaves out {', '.join(dropped)}."

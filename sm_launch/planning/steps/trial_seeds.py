@@ -78,7 +78,7 @@ def _derived(text: str) -> int:
 
 def _notes(plan: Plan, trials: Trials) -> list[str]:
     count, option = len(trials.seeds), trials.seed_option
-    seeds = ", ".join(map(str, trials.seeds[:5])) + ", ..." * (count > 5)
+    seeds = ", ".join(map(str, trials.seeds[:5])) + (", ..." if count > 5 else "")
     what = f"{count} trials run in turn, with the seeds" if count > 1 else "1 trial runs, with the seed"
     again = f"--hp {option}" if option else f"--env {_SEED_VARIABLE}"
     notes = [f"{what} {seeds} (to repeat: {again}={trials.seeds[0]}), and logs named {trials.stamp}_<n>.log."]

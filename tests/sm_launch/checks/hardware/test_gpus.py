@@ -5,7 +5,7 @@ import pytest
 
 from sm_launch.catalog.model_shapes import shape_by_name, shape_of
 from sm_launch.planning.memory_estimate import Step, estimate
-from sm_launch.planning.workload import Typed, model_shape
+from sm_launch.planning.workload import GivenOptions, model_shape
 from tests.support import write
 
 T4, V100, A10G = "ml.g4dn.xlarge", "ml.p3.2xlarge", "ml.g5.xlarge"
@@ -90,10 +90,14 @@ def test_a_config_is_read_from_a_folder_or_the_cache(tmp_path, monkeypatch):
     write(tmp_path / "models--me--mine" / "refs" / "main", "abc")
     path = write(tmp_path / "models--me--mine" / "snapshots" / "abc" / "config.json", json.dumps(config))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    assert model_shape(Typed({"model": "me/mine"}), None).layers == model_shape(Typed({}), str(path.parent)).layers == 3
+    assert (
+        model_shape(GivenOptions({"model": "me/mine"}), None).layers
+        == model_shape(GivenOptions({}), str(path.parent)).layers
+        == 3
+    )
     for text in ("[" * 100_000, "[]", '{"model_type": ["gpt2"], "n_embd": "wide"}'):
         path.write_text(text)
-        assert model_shape(Typed({"model": "me/mine"}), None) is None
+        assert model_shape(GivenOptions({"model": "me/mine"}), None) is None
 
 
 @pytest.mark.parametrize("kind", "bert distilbert gpt2 opt llama mistral mixtral qwen2 gemma2 gpt_neox".split())

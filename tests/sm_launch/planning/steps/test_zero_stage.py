@@ -10,7 +10,7 @@ from sm_launch.planning.memory_estimate import Step, estimate
 from sm_launch.planning.resolve import resolve
 from sm_launch.planning.steps import zero_stage
 from sm_launch.planning.survey import Survey
-from sm_launch.planning.workload import Typed, model_shape
+from sm_launch.planning.workload import GivenOptions, model_shape
 from sm_launch.spec import make_spec
 
 A10G, L40S, A100S = "ml.g5.xlarge", "ml.g6e.4xlarge", "ml.p4d.24xlarge"
@@ -18,7 +18,7 @@ OPTIONS = {"per_device_train_batch_size": 4, "max_seq_length": 512, "gradient_ch
 
 
 def shape_for(spec):
-    return model_shape(Typed(builtin_trainer.options(spec, is_default_job=False)), None)
+    return model_shape(GivenOptions(builtin_trainer.options(spec, is_default_job=False)), None)
 
 
 def decide(model, instance, zero="auto", hp=None, **keys):

@@ -1,29 +1,36 @@
-"""What a job's keys may not say together, and what its instance and image cannot do."""
+"""What a job's keys may not say together, and what its instance cannot do."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from sm_launch import names
-from sm_launch.catalog.images import COMPILER_FAMILIES, Image, has_kernels
+from sm_launch.catalog.images import COMPILER_FAMILIES
 from sm_launch.entry_points.shared.instances import INSTANCES, Instance
 from sm_launch.errors import CheckName, Finding, suggestion
+from sm_launch.plan import Plan
 from sm_launch.planning.survey import Survey
 from sm_launch.spec import JobSpec
-from sm_launch.traits import Traits
+
+
+def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
+    found = [*_of_keys(plan, spec), *_deprecations(spec, plan.hardware)]
+    if plan.hardware:
+        found += [*_of_instance(spec, plan.hardware), *_of_account(plan, spec)]
+    return plan.adding(findings=found)
 
 
 def _error(message: str, fix: str, check: CheckName | None = None) -> Finding:
     return Finding("error", message, fix, check)
 
 
-def of_keys(spec: JobSpec, traits: Traits) -> Iterator[Finding]:
+def _of_keys(plan: Plan, spec: JobSpec) -> Iterator[Finding]:
     if spec.script and (spec.task or spec.model):
         fix = "Drop the script to use the built-in trainer, or pass the script its option with --hp."
         yield _error(f"a script and {'--task' if spec.task else '--model'} were both given.", fix)
     if spec.source_dir and not spec.script:
         yield _error("a source folder was given without a script.", "Name the script in it that trains.")
-    if not traits.is_rehearsal and spec.interrupt_after and "interrupt_after" not in spec._origins:
+    if not plan.traits.is_rehearsal and spec.interrupt_after and "interrupt_after" not in spec._origins:
         yield _error("--interrupt-after is for rehearsals, and this job would be submitted.", "Add --backend local.")
     if spec.smtc and spec.smddp:
         yield _error("the Training Compiler does not work with SMDDP.", "Drop --smtc or --smddp.", "compiler")
@@ -40,29 +47,23 @@ def of_keys(spec: JobSpec, traits: Traits) -> Iterator[Finding]:
         yield _error("the built-in trainer reads the channel train, which is not given.", "Add --data train=PATH.")
     if any(set(definition) != {"Name", "Regex"} for definition in spec.metric_definitions):
         yield _error("a metric definition lacks its Name or its Regex.", "Give each one both.")
-    has_request = spec.instance and traits.has_sagemaker_containers
-    if spec.name and not (names.is_run_name(spec.name) and (names.is_job_name(spec.name) or not has_request)):
+    if spec.name and not (names.is_run_name(spec.name) and (names.is_job_name(spec.name) or not plan.instance)):
         yield _error(
             f"{spec.name!r} cannot be a job's name{spec._where('name')}.",
             f"SageMaker takes up to 63 letters, digits and inner hyphens, such as {names.tidy(spec.name)}.",
-            "name" if names.is_run_name(spec.name) else None,  # it is also a folder's
+            # The check cannot be skipped for a name that no folder can have.
+            "name" if names.is_run_name(spec.name) else None,
         )
 
 
-def of_times(spec: JobSpec, max_run: int) -> Iterator[Finding]:
-    if spec.spot and spec.max_wait and spec.max_wait < max_run:
-        message = f"max_wait is shorter than max_run ({max_run} s){spec._where('max_wait')}."
-        yield _error(message, "It includes the run: raise it.", "spot")
+def _of_account(plan: Plan, spec: JobSpec) -> Iterator[Finding]:
+    if plan.role and not names.ROLE.fullmatch(plan.role):
+        yield _error(f"{plan.role} is not an IAM role{spec._where('role')}.", names.ROLE_FIX)
+    if plan.region and not names.is_region(plan.region):
+        yield _error(f"{plan.region} is not an AWS region{spec._where('region')}.", "Give one such as us-east-1.")
 
 
-def of_account(spec: JobSpec, survey: Survey) -> Iterator[Finding]:
-    if survey.role and not names.ROLE.fullmatch(survey.role):
-        yield _error(f"{survey.role} is not an IAM role{spec._where('role')}.", names.ROLE_FIX)
-    if survey.region and not names.is_region(survey.region):
-        yield _error(f"{survey.region} is not an AWS region{spec._where('region')}.", "Give one such as us-east-1.")
-
-
-def of_instance(spec: JobSpec, instance: Instance) -> Iterator[Finding]:
+def _of_instance(spec: JobSpec, instance: Instance) -> Iterator[Finding]:
     if spec.smtc and spec.image:
         yield _error("the Training Compiler runs only in AWS's own images.", "Drop image or --smtc.", "compiler")
     if instance.name not in INSTANCES:
@@ -82,19 +83,7 @@ def of_instance(spec: JobSpec, instance: Instance) -> Iterator[Finding]:
         yield _error(f"SMDDP always uses all {instance.gpus} GPUs of an instance.", "Drop --procs.", "smddp")
 
 
-def of_image(spec: JobSpec, survey: Survey, instance: Instance, image: Image) -> Iterator[Finding]:
-    if spec.image:
-        return
-    unsupported = (spec.smtc and instance.family not in COMPILER_FAMILIES) or (spec.smddp and not instance.smddp)
-    if instance.gpu and not unsupported and not has_kernels(image, instance):
-        message = f"the image ({image}) is not built with kernels for the {instance.gpu.name}."
-        yield _error(message, "Leave the version out to get an image that has them.", "kernels")
-    if survey.facts.uses_transformers and not image.transformers and not survey.has_requirements:
-        fix = "List it in a requirements.txt in the source folder."
-        yield Finding("warning", "the script imports transformers, which this PyTorch image lacks.", fix, "imports")
-
-
-def of_age(spec: JobSpec, instance: Instance | None) -> Iterator[Finding]:
+def _deprecations(spec: JobSpec, instance: Instance | None) -> Iterator[Finding]:
     ended = {}
     if instance and instance.family in ("p2", "p3", "p3dn"):
         ended[f"AWS has deprecated {instance.family} instances"] = (

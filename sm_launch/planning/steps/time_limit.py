@@ -1,0 +1,43 @@
+"""How long a job may run within its budget, and how long a spot job may wait."""
+
+from __future__ import annotations
+
+from sm_launch import costs
+from sm_launch.errors import Finding, collecting, refusal
+from sm_launch.plan import Plan
+from sm_launch.planning.survey import Survey
+from sm_launch.spec import JobSpec
+
+
+def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
+    limits = {"max_run": spec.max_run}
+    found: list[Finding] = []
+    if plan.instance and spec.budget is not None:
+        with collecting(found):
+            limits["max_run"] = _within(spec.budget, plan, spec)
+    if spec.spot:
+        limits["max_wait"] = spec.max_wait or 2 * limits["max_run"]
+        if limits["max_wait"] < limits["max_run"]:
+            message = f"max_wait is shorter than max_run ({limits['max_run']} s){spec._where('max_wait')}."
+            found.append(Finding("error", message, "It includes the run: raise it.", "spot"))
+    return plan.model_copy(update={"sagemaker": plan.sagemaker.model_copy(update=limits)}).adding(findings=found)
+
+
+def _within(budget: float, plan: Plan, spec: JobSpec) -> int:
+    if plan.price is None:
+        region = f" in {plan.region}" if plan.region else ""
+        raise refusal(
+            f"the price of {plan.instance}{region} is not known, so no budget can be kept.",
+            "A submission or `check --online` asks AWS, given pricing:GetProducts. Or set max_run in place of budget.",
+        )
+    seconds = costs.seconds_within(budget, plan.price, plan.nodes, spec.keep_alive_period_in_seconds)
+    if seconds < 1:
+        after = costs.billed_after_limit(spec.keep_alive_period_in_seconds)
+        raise refusal(
+            f"a budget of {costs.dollars(budget)} leaves no time to train{spec._where('budget')}: the {after} s that "
+            f"can be billed after the time limit cost {costs.dollars(costs.cost(plan.price, plan.nodes, after))}.",
+            "Raise it, or choose a cheaper instance.",
+        )
+    if "max_run" in spec.model_fields_set:
+        return min(seconds, spec.max_run)
+    return min(seconds, spec.max_wait or seconds)
