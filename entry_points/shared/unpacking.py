@@ -1,4 +1,8 @@
-"""Reading and unpacking a tar archive that anyone may have made. Python 3.8 has no extraction filters."""
+"""Reading and unpacking a tar archive that anyone may have made.
+
+tarfile's data filter does not limit sizes, and does not see that a later link can redirect an earlier one. The checks
+here cover that, and are the only ones on a Python that has no such filter, as in the compiler's images.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +12,10 @@ import lzma
 import os
 import shutil
 import tarfile
+import time
 import zlib
 from pathlib import Path, PurePosixPath
-from typing import Any, Iterator
+from typing import Iterator
 
 MOST_ENTRIES = 200_000
 MOST_DEPTH = 100
@@ -31,7 +36,7 @@ class TooLarge(tarfile.TarError):
 
 
 class _Member(tarfile.TarInfo):
-    def _proc_member(self, tar: tarfile.TarFile) -> Any:
+    def _proc_member(self, tar: tarfile.TarFile) -> object:
         # tarfile reads a long name's header into memory, whatever its size.
         if self.size < 0 or (self.type in _HEADERS and self.size > _MOST_HEADER_BYTES):
             raise TooLarge(f"one of its headers states a size of {self.size:,} bytes")
@@ -87,7 +92,7 @@ def unpack(archive: Path, folder: Path) -> None:
                 os.link(root / source, _vacated(path, root, member))
                 files.add(path)
             else:
-                _write(tar, member, _vacated(path, root, member))
+                _extract(tar, member, _vacated(path, root, member))
                 files.add(path)
     root.mkdir(parents=True, exist_ok=True)
     _link(links, root)
@@ -123,15 +128,17 @@ def _vacated(path: PurePosixPath, root: Path, member: tarfile.TarInfo) -> Path:
     return target
 
 
-def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> None:
+def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> None:
     free = shutil.disk_usage(target.parent).free
     if member.size > free - SPARE_BYTES:
         raise TooLarge(f"its entry {target.name!a} needs {member.size >> 20:,} MiB, and the disk has {free >> 20:,}")
-    source = tar.extractfile(member)
-    assert source
-    with source, open(target, "xb") as file:
-        shutil.copyfileobj(source, file, 1 << 20)
-    target.chmod(member.mode & 0o755 | 0o600)
+    # The file is dated now, since an archive may state any date.
+    member.name, member.mtime = target.name, time.time()
+    if hasattr(tarfile, "data_filter"):
+        tar.extract(member, target.parent, filter="data")
+    else:
+        tar.extract(member, target.parent, set_attrs=False)
+        target.chmod(member.mode & 0o755 | 0o600)
 
 
 def _link(links: list[tuple[PurePosixPath, tarfile.TarInfo]], root: Path) -> None:
