@@ -1,5 +1,5 @@
 """What runs in the training container, on Python 3.8 or later.
 
-Outside ``data/`` and ``hf/``, modules import only the standard library, and each other by relative name: the launchers
-load this folder under a private name from wherever it was put.
+Outside ``data/``, ``default_handlers/`` and ``hf/``, modules import only the standard library, and each other by
+relative name: the launchers load this folder under a private name from wherever it was put.
 """

@@ -1,4 +1,4 @@
-"""What a launcher does when it is run. Each role imports only its own modules: both delay the first step."""
+"""What a launcher does when it is run. Each role imports only what it needs, since imports delay the first step."""
 
 from __future__ import annotations
 

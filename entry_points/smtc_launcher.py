@@ -9,14 +9,14 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _OURS = {"launch.py", "manifest.py", "supervisor.py"}
 _HANDLERS = {"model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn", "pre_model_fn", "model_warmup_fn"}
 
 
-def _load(module: str) -> Any:
+def _load(module: str) -> ModuleType:
     """A module of ours, from a bundle, a folder ``entry_points`` beside this file, or this file's own folder."""
     places = [os.path.join(_HERE, name) for name in ("_sm_launch/sm_launch/entry_points", "entry_points", "")]
     places = [place for place in places if os.path.isdir(place) and _OURS.issubset(os.listdir(place))]
@@ -24,12 +24,12 @@ def _load(module: str) -> Any:
         if importlib.util.find_spec("sm_launch"):
             return importlib.import_module(f"sm_launch.entry_points.{module}")
         raise SystemExit(f"{__file__} needs sm-launch's entry_points folder beside it. Add it to dependencies=[...].")
-    package = sys.modules.setdefault("_sm_launch_entry_points", type(sys)("_sm_launch_entry_points"))
+    package = sys.modules.setdefault("_sm_launch_entry_points", ModuleType("_sm_launch_entry_points"))
     package.__path__ = places[:1]
     return importlib.import_module(f"{package.__name__}.{module}")
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HANDLERS:
         raise AttributeError(name)
     if __package__ or not os.path.isfile(os.path.join(_HERE, "inference.py")):

@@ -14,18 +14,18 @@ from typing import Callable
 
 from .checkpoints import provenance
 from .host import model_folder
-from .host.attempt import STOPPED, Round, Verdict
+from .host.attempt import STOPPED, Attempt, Interruptions, Verdict
 from .host.commands import Command
 from .host.launcher_log import MOST_REASON, FailureFile, say
 from .host.model_folder import Saved
 from .host.peers import SILENCE_SECONDS, Peers, bind
 from .host.spawner import Workers
-from .host.stop_signals import Interruptions
 from .shared import failure_reasons, folders, model_files, write_errors
 from .shared.cluster import Cluster
 from .shared.failure_reasons import Failure
 from .shared.launch_error import LaunchError
 from .shared.messages import Message, number
+from .shared.wording import plural
 
 # How long the leader waits for an earlier failure than the one it has: briefly, unless that one is a consequence.
 _GATHER_SECONDS, _CONSEQUENCE_SECONDS = 0.5, 3.0
@@ -35,32 +35,32 @@ _STACK_SECONDS = 3.0
 
 
 class Supervisor:
-    def __init__(self, work: Round, cluster: Cluster, failure_file: FailureFile, interruptions: Interruptions) -> None:
-        self._round, self._job, self._cluster = work, work.job, cluster
-        self._failure_file, self._interruptions = failure_file, interruptions
-        self._leads = cluster.current == cluster.leader
-        self._peers = Peers(cluster, work.note)
+    def __init__(self, attempt: Attempt, cluster: Cluster, failure: FailureFile, interruptions: Interruptions) -> None:
+        self._attempt, self._job, self._cluster = attempt, attempt.job, cluster
+        self._failure_file, self._interruptions = failure, interruptions
+        self._peers = Peers(cluster, attempt.note)
         self._workers = Workers(cluster.current, self._report)
         self._verdict: Verdict | None = None
+        # Each is whether it is a consequence, its time and its text, so that the earliest cause sorts first.
         self._failures: list[tuple[bool, float, str]] = []
         self._saved: dict[str, Saved] = {}
-        self._places: dict[str, str] = {}
+        self._stack_summaries: dict[str, str] = {}
         self._order: Message | None = None
-        self._beat = self._peer_progress = time.monotonic()
+        self._last_heartbeat = self._peer_progress = time.monotonic()
 
     def run(self) -> Verdict:
         try:
             try:
                 self._join()
                 if not self._verdict:
-                    self._start(self._round.begin(self._order or {}))
+                    self._start(self._attempt.begin(self._order or {}))
             except LaunchError as error:
                 self._decide(Verdict(1, str(error)))
             except OSError as error:
                 self._decide(Verdict(1, failure_reasons.os_error(self._cluster.current, error)))
             while not self._verdict:
-                self._turn()
-                self._judge()
+                self._poll()
+                self._check_for_end()
             self._wind_down(self._verdict)
         finally:
             self._peers.close()
@@ -85,7 +85,7 @@ class Supervisor:
                 if time.monotonic() - told > 10:
                     told = time.monotonic()
                     say(f"waiting for {', '.join(hosts)} ({trouble})")
-                self._turn(pause)
+                self._poll(pause)
 
         def unreached() -> list[str]:
             self._peers.call_leader()
@@ -95,23 +95,23 @@ class Supervisor:
         if self._verdict:
             return
         say(cluster.describe())
-        if self._leads:
+        if self._cluster.leads:
             if len(cluster.hosts) > 1:
                 self._peers.listen()
             absent = f"no call to {cluster.leader} on port {self._peers.port}"
             wait_for(lambda: [host for host in cluster.hosts[1:] if host not in self._peers.joined], absent, 0.5)
             bind(cluster, cluster.port).close()
             if not self._verdict:
-                self._order = self._round.order(self._peers.notes)
+                self._order = self._attempt.order(self._peers.notes)
                 self._peers.send("start", **self._order)
         else:
             wait_for(unreached, f"no answer on port {self._peers.port}", 0.02)
             while not (self._order or self._verdict):
-                self._turn()
+                self._poll()
 
     def _start(self, command: Command) -> None:
         self._peer_progress = time.monotonic()
-        say(f"{self._cluster.current} starts {command.workers} worker" + "s" * (command.workers > 1))
+        say(f"{self._cluster.current} starts {plural(command.workers, 'worker')}")
         output = folders.output_data()
         if output:
             (output / "launch").mkdir(parents=True, exist_ok=True)
@@ -121,7 +121,7 @@ class Supervisor:
         look_every = min(30.0, self._job.manifest.stall_timeout / 8)
         self._workers.start(command, self._cluster.index * command.workers, look_every)
 
-    def _turn(self, pause: float = 0.05) -> None:
+    def _poll(self, pause: float = 0.05) -> None:
         """Wait a moment for news, and take it in."""
         with selectors.DefaultSelector() as selector:
             for each in (*self._peers.sockets, *self._workers.sockets):
@@ -131,22 +131,22 @@ class Supervisor:
             self._decide(Verdict(STOPPED, reason))
         self._workers.poll()
         for host, message in self._peers.poll():
-            self._hear(host, message)
+            self._on_message(host, message)
         now = time.monotonic()
-        if now - self._beat > min(1.0, self._job.manifest.stall_timeout / 8 or 1.0):
-            self._beat = now
+        if now - self._last_heartbeat > min(1.0, self._job.manifest.stall_timeout / 8 or 1.0):
+            self._last_heartbeat = now
             self._peers.send("beat", quiet=now - self._workers.last_progress)
 
-    def _hear(self, host: str, message: Message) -> None:
+    def _on_message(self, host: str, message: Message) -> None:
         kind, text, now = message["kind"], str(message.get("text", ""))[:MOST_REASON], time.monotonic()
         if kind == "verdict":
             status = int(number(message, "status")) % 256
             self._decide(Verdict(status, text, _saved(message), bool(message.get("is_result"))))
         elif kind == "lost":
             sign = f"has been silent for {SILENCE_SECONDS:g} s" if message.get("silent") else "closed its connection"
-            role = " (the leader)" * (host == self._cluster.leader)
+            role = " (the leader)" if host == self._cluster.leader else ""
             lost = f"{host}{role} was lost: its launcher {sign}. The machine failed or was taken back; resume the job."
-            if self._leads:
+            if self._cluster.leads:
                 self._report(Failure(lost), now)
             else:
                 self._decide(Verdict(1, lost))
@@ -161,34 +161,34 @@ class Supervisor:
         elif kind == "dump":
             self._peers.send("place", text=self._workers.dump_stacks()[:MOST_REASON])
         elif kind == "place":
-            self._places[host] = text
+            self._stack_summaries[host] = text
 
     def _report(self, failure: Failure, when: float) -> None:
-        if self._leads:
+        if self._cluster.leads:
             self._failures.append((failure.consequence, when, failure.text))
         else:
             # Hosts' clocks differ, so the age of a failure travels rather than its time.
             text = failure.text[:MOST_REASON]
             self._peers.send("failure", text=text, consequence=failure.consequence, ago=time.monotonic() - when)
 
-    def _judge(self) -> None:
+    def _check_for_end(self) -> None:
         host = self._cluster.current
         if self._workers.status == 0 and host not in self._saved:
             self._saved[host] = model_folder.what_is_saved()
             if reason := _bad_save(host):
                 self._report(Failure(reason), time.monotonic())
-            if not self._leads:
+            if not self._cluster.leads:
                 self._peers.send("done", saved=self._saved[host])
-        if not self._leads:
+        if not self._cluster.leads:
             return
         if self._failures:
             consequence, when, text = min(self._failures)
             if time.monotonic() - when > (_CONSEQUENCE_SECONDS if consequence else _GATHER_SECONDS):
-                # First, since SageMaker may not wait for this host once another has failed.
+                # This comes first, since SageMaker may not wait for this host once another has failed.
                 model_folder.finish_failed_model(self._job)
-                self._decide(Verdict(1, text, is_result=self._round.failure_is_result()))
+                self._decide(Verdict(1, text, is_result=self._attempt.failure_is_result()))
         elif len(self._saved) == len(self._cluster.hosts):
-            self._decide(Verdict(0, saved=max(self._saved.values()), is_result=self._round.failure_is_result()))
+            self._decide(Verdict(0, saved=max(self._saved.values()), is_result=self._attempt.failure_is_result()))
         elif self._stalled():
             self._fail_stalled()
 
@@ -200,11 +200,11 @@ class Supervisor:
         timeout = self._job.manifest.stall_timeout
         say(f"no rank has made progress for {timeout:g} s; each one's Python stack follows")
         self._peers.send("dump")
-        self._places[self._cluster.current] = self._workers.dump_stacks()
+        self._stack_summaries[self._cluster.current] = self._workers.dump_stacks()
         deadline = time.monotonic() + _STACK_SECONDS
-        while len(self._places) < len(self._cluster.hosts) and time.monotonic() < deadline:
-            self._turn()
-        places = "; ".join(self._places[host] for host in self._cluster.hosts if host in self._places)
+        while len(self._stack_summaries) < len(self._cluster.hosts) and time.monotonic() < deadline:
+            self._poll()
+        places = "; ".join(self._stack_summaries[host] for host in self._cluster.hosts if host in self._stack_summaries)
         reason = (
             f"The job stalled: no rank made progress for {timeout:g} s. Every rank's stack is in the log. "
             f"If this was a long, quiet phase, raise launcher.stall_timeout.\n{places}"
@@ -217,7 +217,7 @@ class Supervisor:
             status, reason, saved, is_result = verdict
             self._peers.send("verdict", status=status, text=reason[:MOST_REASON], saved=saved, is_result=is_result)
             if status and not is_result:
-                # Written now, since SageMaker may not wait for this host once another has failed.
+                # It is written now, since SageMaker may not wait for this host once another has failed.
                 self._failure_file.write(verdict.reason)
 
     def _wind_down(self, verdict: Verdict) -> None:
@@ -227,22 +227,20 @@ class Supervisor:
         began = time.monotonic()
         grace = self._job.manifest.stop_timeout if verdict.status == STOPPED else _FAILURE_GRACE_SECONDS
         # The leader's spawner serves torch's store, which workers on other hosts may need while they save.
-        while self._workers.running or (self._leads and self._peers.joined):
+        while self._workers.running or (self._cluster.leads and self._peers.joined):
             grace = min(grace, _ORPHAN_GRACE_SECONDS) if self._interruptions.orphaned else grace
             if time.monotonic() - began > grace:
                 say(f"workers that are still running after {time.monotonic() - began:.0f} s are killed")
                 return
-            self._turn()
+            self._poll()
 
     def _finish(self, verdict: Verdict) -> None:
         if verdict.status == 0:
-            wants_model = folders.model() and "throughput_run" not in self._job.manifest.options
-            if self._leads and wants_model and not verdict.saved:
-                say(
-                    f"warning: the job saved no model. Only what is saved in $SM_MODEL_DIR ({folders.model()}) is kept."
-                )
-            model_folder.finish_model(self._job, verdict.saved, self._leads)
-        elif verdict.status == STOPPED and self._leads:
+            model, is_benchmark = folders.model(), "throughput_run" in self._job.manifest.options
+            if self._cluster.leads and model and not (verdict.saved or is_benchmark):
+                say(f"warning: the job saved no model. Only what is saved in $SM_MODEL_DIR ({model}) is kept.")
+            model_folder.finish_model(self._job, verdict.saved, self._cluster.leads)
+        elif verdict.status == STOPPED and self._cluster.leads:
             with contextlib.suppress(OSError):
                 model_folder.finish_model(self._job, model_folder.what_is_saved(), leads=True)
 
@@ -254,9 +252,8 @@ def _bad_save(host: str) -> str | None:
         return f"The disk of {full} on {host} is full, so what the job saved may be cut short. {write_errors.MAKE_ROOM}"
     fault = model_files.fault(model_files.in_folder(model), is_finished=True) if model else None
     if model and fault:
-        advice = write_errors.ADVICE.get(
-            write_errors.obstacle([model]), "Check that the script lets its save finish or fail."
-        )
+        obstacle = write_errors.obstacle([model])
+        advice = write_errors.ADVICE.get(obstacle, "Check that the script lets its save finish or fail.")
         return f"The model that {host} saved cannot be loaded: {fault}. {advice}"
     return None
 

@@ -11,20 +11,19 @@ from typing import Any
 class Ranks:
     def __init__(self) -> None:
         distributed, xla = sys.modules.get("torch.distributed"), sys.modules.get("torch_xla.core.xla_model")
-        self._distributed = distributed if distributed and distributed.is_available() else None
         self._xla = None
         self.rank, self.size, self.local_rank = 0, 1, int(os.environ.get("LOCAL_RANK") or 0)
         if xla and hasattr(xla, "xrt_world_size") and xla.xrt_world_size() > 1:
             self._xla = xla
             self.rank, self.size, self.local_rank = xla.get_ordinal(), xla.xrt_world_size(), xla.get_local_ordinal()
-        elif self._distributed and self._distributed.is_initialized():
-            self.rank, self.size = self._distributed.get_rank(), self._distributed.get_world_size()
+        elif distributed and distributed.is_available() and distributed.is_initialized():
+            self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         elif int(os.environ.get("WORLD_SIZE") or 1) > 1:
             raise RuntimeError(
                 "Several workers share checkpoints through torch.distributed: call init_process_group first."
             )
 
-    def gather(self, data: Any) -> list[Any]:
+    def gather(self, data: object) -> list[Any]:
         """Every rank's JSON ``data``, in rank order. Every rank has to call this."""
         if self.size == 1:
             return [data]

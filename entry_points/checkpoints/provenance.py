@@ -43,7 +43,7 @@ class Provenance:
 
 
 def read(checkpoint: Path) -> Provenance | None:
-    """None for a checkpoint that does not tell."""
+    """Returns None for a checkpoint that has no such file."""
     return parse((checkpoint / FILE).read_bytes(), str(checkpoint)) if (checkpoint / FILE).is_file() else None
 
 
@@ -99,5 +99,5 @@ def _as_given(files: dict[str, Path]) -> Fingerprints:
 def _is_older(path: Path, moment: float) -> bool:
     try:
         return path.stat().st_ctime < moment
-    except FileNotFoundError:  # another worker's temporary file
+    except FileNotFoundError:  # It was another worker's temporary file.
         return False

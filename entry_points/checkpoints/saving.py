@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -16,7 +17,7 @@ from typing import Any, Callable, Iterator
 
 from ..shared import write_errors
 from ..shared.cluster import SLURM_VARIABLE
-from . import loader_workers, provenance, seals
+from . import provenance, seals
 from .collectives import Ranks
 
 # The ranks compare notes about this often, since doing so at every step would hold up a GPU.
@@ -54,7 +55,7 @@ class Checkpoints:
         self._defer_sigterm()
 
     def latest(self) -> Path | None:
-        """The newest checkpoint that every host can load, or None for a fresh start. Raises if its data was other."""
+        """The newest checkpoint that every host can load, or None for a fresh start. Raises if the data has changed."""
         checkpoint = self._newest()
         if checkpoint:
             channels = self._provenance.channels if self._provenance else {}
@@ -145,7 +146,7 @@ class Checkpoints:
             if step < oldest_kept and step != self._spared and (self._path(step) / seals.BEGUN).exists():
                 shutil.rmtree(self._path(step), ignore_errors=True)
 
-    def _on_each_host(self, action: Callable[..., Any], *arguments: Any) -> list[tuple[str, Any]]:
+    def _on_each_host(self, action: Callable[..., object], *arguments: object) -> list[tuple[str, Any]]:
         """Have one rank a host do something. Every rank waits for that, and gets each host's name and result."""
         rows = self._ranks.gather([self._host, action(*arguments)] if self._keeps_folder else None)
         return [(row[0], row[1]) for row in rows if row]
@@ -165,7 +166,7 @@ class Checkpoints:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._on_sigterm)
             if SLURM_VARIABLE in os.environ:
-                loader_workers.outlast_sigterm()
+                _keep_loader_workers_alive()
 
     def _on_sigterm(self, number: int, frame: object) -> None:
         self._signalled = True
@@ -173,3 +174,29 @@ class Checkpoints:
             # A forked child, such as a pool's worker, has nothing to save and is expected to end.
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
+
+
+def _keep_loader_workers_alive() -> None:
+    """Slurm sends SIGTERM to every process of a job that it cancels or preempts.
+
+    A DataLoader's worker that dies of it takes the training process with it, before that has saved. This protects the
+    workers that are forked from now on: torch calls the hook in each as it starts.
+    """
+    module, hook = sys.modules.get("torch.utils.data._utils.signal_handling"), "_set_worker_signal_handlers"
+    set_handlers = getattr(module, hook, None)
+    if not set_handlers or set_handlers.__module__ == __name__:
+        return
+
+    def set_ours() -> None:
+        set_handlers()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_on_sigterm_from, args=[os.getppid()], daemon=True).start()
+
+    setattr(module, hook, set_ours)
+
+
+def _exit_on_sigterm_from(parent: int) -> None:
+    """The DataLoader ends its workers with the same signal."""
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        continue
+    os._exit(0)

@@ -41,7 +41,7 @@ def purge(folder: Path, brought_back: Collection[str]) -> None:
             elif path.is_file() and not path.is_symlink() and _blank_file(path, secrets):
                 say(f"a secret in the model's {name} was overwritten with stars")
         except FileNotFoundError:
-            continue  # another worker is doing the same
+            continue  # Another worker is doing the same.
         except OSError as error:
             say(f"warning: the model's {name} may hold credentials, and could not be cleaned: {error.strerror}")
 

@@ -21,28 +21,28 @@ REASON_MARK = "sm-launch: failure: "
 _MOST_READ = 1 << 16
 
 _writing = threading.Lock()
-_copies: list[BinaryIO] = []
+_copy: BinaryIO | None = None
 
 
 def copy_log_to(path: Path | None) -> None:
     """From now on the log goes into this file as well, and no longer into the one before."""
+    global _copy
     with _writing:
-        while _copies:
-            _copies.pop().close()
-        if path:
-            _copies.append(path.open("wb", buffering=0))
+        if _copy:
+            _copy.close()
+        _copy = path.open("wb", buffering=0) if path else None
 
 
-def _copy(data: bytes) -> None:
-    for file in _copies:
+def _write_copy(data: bytes) -> None:
+    if _copy:
         with contextlib.suppress(OSError):
-            file.write(data)
+            _copy.write(data)
 
 
 def emit(data: bytes) -> None:
     """Write whole lines to standard output. A reader that went away is no reason to stop the job."""
     with _writing, contextlib.suppress(OSError):
-        _copy(data)
+        _write_copy(data)
         view = memoryview(_defused(data))
         while view:
             try:
@@ -67,10 +67,16 @@ def say(text: str) -> None:
 
 def own_reason() -> list[str]:
     """What the script wrote into the failure file itself, as SageMaker's documentation tells it to."""
+    text = own_mask().text(_read_failure_file() or "")[: MOST_REASON // 2].strip()
+    return [text] if text else []
+
+
+def _read_failure_file() -> str | None:
     output = folders.output()
-    with contextlib.suppress(OSError), open(output / "failure" if output else os.devnull, errors="replace") as file:
-        return [text] if (text := own_mask().text(file.read(_MOST_READ))[: MOST_REASON // 2].strip()) else []
-    return []
+    if output:
+        with contextlib.suppress(OSError), open(output / "failure", errors="replace") as file:
+            return file.read(_MOST_READ)
+    return None
 
 
 class FailureFile:
@@ -78,36 +84,33 @@ class FailureFile:
 
     def __init__(self, reserve: bool) -> None:
         output = folders.output()
-        # Put before each reason.
+        # This is put before each reason.
         self.heading = ""
-        self._path = output / "failure" if output else None
         self._reserve = output / f".failure-{os.getpid()}" if output else None
-        if reserve and output and self._reserve:
+        if reserve and self._reserve:
             with contextlib.suppress(OSError):
-                output.mkdir(parents=True, exist_ok=True)
+                self._reserve.parent.mkdir(parents=True, exist_ok=True)
                 self._reserve.write_bytes(b" " * 4096)
 
     def write_if_first(self, reason: str) -> None:
         """What the script or another rank has written stays, less its secrets."""
-        if not (self._path and self._path.exists()):
+        written = _read_failure_file()
+        if written is None:
             self.write(reason)
-            return
-        with contextlib.suppress(OSError), open(self._path, errors="replace") as file:
-            told = file.read(_MOST_READ)
-            if own_mask().text(told) != told:
-                self.write(told)
+        elif own_mask().text(written) != written:
+            self.write(written)
 
     def write(self, reason: str) -> None:
         reason = own_mask().text(self.heading + reason)[:MOST_REASON]
         line = _defused(" ".join(_quoted(reason).splitlines()).encode(errors="replace")).decode()
-        if self._path and self._reserve:
+        if self._reserve:
             with contextlib.suppress(OSError):
                 with open(os.open(self._reserve, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
                     file.write(reason.encode(errors="replace"))
                     file.truncate()
-                os.replace(self._reserve, self._path)
+                os.replace(self._reserve, self._reserve.with_name("failure"))
         with _writing, contextlib.suppress(OSError):
-            _copy(f"{REASON_MARK}{line}\n".encode())
+            _write_copy(f"{REASON_MARK}{line}\n".encode())
             print(REASON_MARK + line, file=sys.stderr, flush=True)
 
     def release(self) -> None:

@@ -69,15 +69,13 @@ def remove_credentials(job: ScriptCall) -> None:
 
 
 def _add_handlers(job: ScriptCall, model: Path) -> None:
-    for name, source in job.manifest.serving_files.items():
-        # In training the launcher puts our package on the path. An endpoint has only code/ there.
-        _copy_if_absent(job.launcher.parent / source, model / "code" / re.sub(f"^{OURS}/", "", name))
-    if job.manifest.serving_files:
-        _copy_if_absent(Path(__file__).with_name("endpoint_site.py"), model / "code" / "sitecustomize.py")
-
-
-def _copy_if_absent(source: Path, target: Path) -> None:
-    """Handlers that the script saved itself win."""
-    if source.is_file() and not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, target)
+    # In training the launcher puts our package on the path. An endpoint has only code/ there.
+    files = {re.sub(f"^{OURS}/", "", name): job.launcher.parent / at for name, at in job.manifest.serving_files.items()}
+    if files:
+        files.setdefault("sitecustomize.py", Path(__file__).with_name("endpoint_site.py"))
+    for name, source in files.items():
+        target = model / "code" / name
+        # Handlers that the script saved itself win.
+        if source.is_file() and not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, target)

@@ -5,12 +5,12 @@ The token tells this job's hosts from strays. It is no secret, and the line carr
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import socket
 import time
 import zlib
-from typing import Any
 
 from ..shared.cluster import Cluster, read_port
 from ..shared.launch_error import LaunchError
@@ -60,13 +60,13 @@ class Peers:
         self._strangers.append(Channel(connection))
         self._greet(self._strangers[0], self._cluster.leader)
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, kind: str, **fields: object) -> None:
         for channel in self.joined.values():
             channel.send(kind, **fields)
 
     def poll(self) -> list[tuple[str, Message]]:
         now = time.monotonic()
-        # If this process was itself paused, so were its ears.
+        # A process that was itself paused has heard nothing meanwhile, which is not its peers' fault.
         paused, self._polled = now - self._polled > SILENCE_SECONDS / 2, now
         self._accept()
         events = [event for channel in self._strangers for event in self._meet(channel)]
@@ -88,11 +88,10 @@ class Peers:
             open_socket.close()
 
     def _accept(self) -> None:
-        for _ in range(_MOST_STRANGERS // 2 if self._listener else 0):
-            try:
-                self._strangers.append(Channel(self._listener.accept()[0]))  # type: ignore[union-attr]
-            except OSError:
-                break
+        if self._listener:
+            with contextlib.suppress(OSError):
+                for _ in range(_MOST_STRANGERS // 2):
+                    self._strangers.append(Channel(self._listener.accept()[0]))
         while len(self._strangers) > _MOST_STRANGERS:
             self._strangers.pop(0).close()
 

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 from typing import Iterable, Iterator, NamedTuple
 
 
@@ -66,9 +68,7 @@ class Reaper:
                 with open(read_end, "rb") as pipe:
                     groups = [int(line) for line in pipe]
                 kill_marked(mark, groups)
-                for name in os.listdir(folder):
-                    os.unlink(os.path.join(folder, name))
-                os.rmdir(folder)
+                shutil.rmtree(folder)
             finally:
                 os._exit(0)
         os.close(read_end)
@@ -85,8 +85,7 @@ class Reaper:
 def exit_status(pid: int) -> int | None:
     """How a process that is not our child is ending (negative for a signal), where Linux still has the record."""
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            status = int(file.read().rpartition(b")")[2].split()[49])
+        status = int(_stat(pid)[49])
     except (OSError, ValueError, IndexError):
         return None
     return -(status & 0x7F) or status >> 8 or None
@@ -100,10 +99,13 @@ def _table(mark: bytes) -> Iterator[_Process]:
             if len(row) == 5 and b"".join(row[:3]).isdigit() and not row[3].startswith(b"Z"):
                 yield _Process(int(row[0]), int(row[1]), int(row[2]), mark in row[4])
         return
-    for name in filter(str.isdigit, os.listdir("/proc")):
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError, ValueError):
-            with open(f"/proc/{name}/stat", "rb") as file:
-                state, parent, group = file.read().rpartition(b")")[2].split()[:3]
+            state, parent, group = _stat(pid)[:3]
             if state != b"Z":
-                with open(f"/proc/{name}/environ", "rb") as file:
-                    yield _Process(int(name), int(parent), int(group), mark in file.read())
+                yield _Process(pid, int(parent), int(group), mark in Path(f"/proc/{pid}/environ").read_bytes())
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields after the program's name, which may itself hold spaces and brackets."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

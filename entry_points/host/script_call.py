@@ -6,11 +6,11 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Sequence
 
 from ..manifest import DATA_ROOT, Manifest, input_channel, read_manifest
 from ..shared import folders
-from ..shared.arguments import SCRIPT_KEY, from_toolkit, is_for_script, overridden, to_words, typed
+from ..shared.arguments import SCRIPT_KEY, Value, from_toolkit, is_for_script, overridden, to_words, typed
 from ..shared.launch_error import LaunchError
 
 # Linux refuses to start a process with an environment variable of 128 KiB.
@@ -42,14 +42,14 @@ class ScriptCall:
         return variables if rest and len(variables["SM_HPS"]) < _MOST_VARIABLE_BYTES else {}
 
 
-def as_variable(data: Any) -> str:
+def as_variable(data: object) -> str:
     """Data as AWS's toolkit writes it into an ``SM_*`` variable."""
     if data is None or isinstance(data, str):
         return data or ""
     return json.dumps(data, sort_keys=True, separators=(",", ":"))
 
 
-def read_job(launcher: Path, argv: Sequence[str], forced: dict[str, str] | None = None) -> ScriptCall:
+def read_script_call(launcher: Path, argv: Sequence[str], forced: dict[str, str] | None = None) -> ScriptCall:
     """The options in ``forced`` outrank all others."""
     manifest = read_manifest(launcher.parent)
     hyperparameters = _read_hyperparameters()
@@ -60,7 +60,7 @@ def read_job(launcher: Path, argv: Sequence[str], forced: dict[str, str] | None 
         stop_timeout=_seconds("SM_LAUNCH_STOP_TIMEOUT", Manifest.stop_timeout),
     )
     options = overridden(settings.options, hyperparameters)
-    inputs = _staged({key: options.get(key) for key in settings.inputs})
+    inputs = _input_paths({key: options.get(key) for key in settings.inputs})
     options.update({**inputs, **(forced or {})})
     # With a manifest, the toolkit's words are only the hyperparameters again, perhaps mangled by a shell.
     if manifest and hyperparameters:
@@ -81,13 +81,13 @@ def read_job(launcher: Path, argv: Sequence[str], forced: dict[str, str] | None 
     return ScriptCall(launcher, script, words, settings, bundled=manifest is not None, inputs=inputs, is_tuned=is_tuned)
 
 
-def _staged(planned: dict[str, Any]) -> dict[str, str]:
+def _input_paths(planned: dict[str, Value]) -> dict[str, str]:
     paths = {}
     for option, value in planned.items():
         channel = input_channel(option)
         usual = f"{DATA_ROOT}/{channel}"
-        if not f"{value}/".startswith(f"{usual}/"):  # it was given another value since
-            continue
+        if not (isinstance(value, str) and f"{value}/".startswith(f"{usual}/")):
+            continue  # A hyperparameter has given the option another value.
         folder = Path(os.environ.get(f"SM_CHANNEL_{channel.upper()}") or usual)
         if not folder.is_dir():
             raise LaunchError(f"The input {option} is not on this host. Give the job the channel {channel}.")
@@ -97,7 +97,7 @@ def _staged(planned: dict[str, Any]) -> dict[str, str]:
     return paths
 
 
-def _read_hyperparameters() -> dict[str, Any]:
+def _read_hyperparameters() -> dict[str, object]:
     config = folders.config()
     if config is None or not (config / "hyperparameters.json").exists():
         return {}

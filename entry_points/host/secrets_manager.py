@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from typing import Any
 
 from ..manifest import Manifest
 from ..shared.launch_error import LaunchError
@@ -12,7 +11,7 @@ from ..shared.secret_values import SECRETS_VARIABLE, own_mask
 
 
 def set_secrets(manifest: Manifest, from_shell: bool) -> None:
-    """Put them in this process's environment, which the workers inherit, and have them masked from now on."""
+    """Put the secrets in this process's environment, which the workers inherit, and have them masked from now on."""
     os.environ[SECRETS_VARIABLE] = " ".join(manifest.secrets)
     for name, secret_id in manifest.secrets.items():
         if not from_shell:
@@ -26,7 +25,7 @@ def region_in(secret_id: str) -> str | None:
     return secret_id.split(":")[3] if secret_id.startswith("arn:") else None
 
 
-def _fetch(name: str, secret_id: str, job_region: str | None) -> dict[str, Any]:
+def _fetch(name: str, secret_id: str, job_region: str | None) -> str | None:
     what = f"The secret {secret_id}, for {name},"
     try:
         import boto3
@@ -40,7 +39,7 @@ def _fetch(name: str, secret_id: str, job_region: str | None) -> dict[str, Any]:
     patience = config.Config(connect_timeout=5, read_timeout=20, retries={"mode": "standard", "max_attempts": 4})
     try:
         client = boto3.Session().client("secretsmanager", region_name=region, config=patience)
-        return dict(client.get_secret_value(SecretId=secret_id))
+        return client.get_secret_value(SecretId=secret_id).get("SecretString")
     except exceptions.ClientError as error:
         raise LaunchError(f"{what} {_refused(error.response.get('Error', {}), region)}") from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError):
@@ -64,8 +63,7 @@ def _refused(error: dict[str, str], region: str) -> str:
     return f"cannot be read in {region}: {code}: {said}."
 
 
-def _variable(name: str, secret_id: str, answer: dict[str, Any]) -> str:
-    value = answer.get("SecretString")
+def _variable(name: str, secret_id: str, value: str | None) -> str:
     if value is None or "\0" in value:
         raise LaunchError(
             f"The secret {secret_id} is binary, which the variable {name} cannot hold. Store it with --secret-string."
@@ -73,6 +71,6 @@ def _variable(name: str, secret_id: str, answer: dict[str, Any]) -> str:
     try:
         fields = json.loads(value)
     except ValueError:
-        return str(value)
+        return value
     # AWS's console stores key/value pairs by default.
-    return str(fields[name] if isinstance(fields, dict) and isinstance(fields.get(name), str) else value)
+    return fields[name] if isinstance(fields, dict) and isinstance(fields.get(name), str) else value

@@ -32,6 +32,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 
 @dataclass
 class _Worker:
+    name: str
     rank: int
     local_rank: int
     pid: int
@@ -48,10 +49,10 @@ class Workers:
         # The path of a Unix socket holds about 100 bytes.
         folder = tempfile.mkdtemp(prefix="sm-launch-", dir=None if len(tempfile.gettempdir()) < 60 else "/tmp")
         self._reaper = process_tree.Reaper(self._mark, folder)
-        self._door = socket.socket(socket.AF_UNIX)
-        self._door.bind(os.path.join(folder, "workers"))
-        self._door.listen(128)
-        self._door.setblocking(False)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(os.path.join(folder, "workers"))
+        self._listener.listen(128)
+        self._listener.setblocking(False)
         self._workers: list[_Worker] = []
         self._spawner: subprocess.Popen[bytes] | None = None
         self._spawner_relays: list[Relay] = []
@@ -65,7 +66,7 @@ class Workers:
             **os.environ,
             **command.variables,
             self._mark: "1",
-            SOCKET_VARIABLE: self._door.getsockname(),
+            SOCKET_VARIABLE: self._listener.getsockname(),
             "SM_LAUNCH_FIRST_RANK": str(first_rank),
             "SM_LAUNCH_PROGRESS_SECONDS": str(progress_seconds),
         }
@@ -82,7 +83,7 @@ class Workers:
         os.close(errors_end)
         self._reaper.watch_group(self._spawner.pid)
         # torch.distributed.launch complains at length of its own deprecation and of workers whose failure we report.
-        write_errors = self._keep if "torch.distributed.launch" in command.words[:3] else emit
+        write_errors = self._write_spawner_log if "torch.distributed.launch" in command.words[:3] else emit
         prefix = f"[{self._host}] "
         self._spawner_relays = [Relay(out, prefix, emit), Relay(errors, prefix, write_errors)]
         self._started = self._progress = time.monotonic()
@@ -90,11 +91,11 @@ class Workers:
 
     @property
     def sockets(self) -> list[socket.socket]:
-        return [self._door, *(worker.channel.socket for worker in self._workers if not worker.channel.closed)]
+        return [self._listener, *(worker.channel.socket for worker in self.running)]
 
     @property
-    def running(self) -> bool:
-        return any(not worker.channel.closed for worker in self._workers)
+    def running(self) -> list[_Worker]:
+        return [worker for worker in self._workers if not worker.channel.closed]
 
     @property
     def last_progress(self) -> float:
@@ -102,28 +103,26 @@ class Workers:
 
     def poll(self) -> None:
         ended = self._spawner.poll() if self._spawner and self.status is None else None
-        self._admit()
-        for worker in self._workers:
+        self._accept_workers()
+        for worker in self.running:
             self._listen(worker)
         if ended is not None:
             self.status = ended
             if ended and not any(worker.reported for worker in self._workers):
-                self._blame_from_spawner(ended)
+                self._report_spawner_exit(ended)
 
     def stop(self) -> None:
         """Ask each worker to stop. They are asked directly, because torch would allow them only 30 s."""
         if not self._stopping:
             self._stopping = True
-            for worker in self._workers:
-                if not worker.channel.closed:
-                    process_tree.send(worker.pid, signal.SIGTERM)
+            for worker in self.running:
+                process_tree.send(worker.pid, signal.SIGTERM)
 
     def dump_stacks(self) -> str:
         """Have each worker write its stacks to the log. Returns where each one is, in brief."""
         places = []
-        for worker in self._workers:
-            if not worker.channel.closed:
-                process_tree.send(worker.pid, STACK_SIGNAL)
+        for worker in self.running:
+            process_tree.send(worker.pid, STACK_SIGNAL)
         time.sleep(0.5)
         for worker in self._workers:
             place = "has finished" if worker.channel.closed else _place(worker.relay.last_lines(400))
@@ -143,10 +142,10 @@ class Workers:
         for each in self.sockets:
             each.close()
 
-    def _admit(self) -> None:
+    def _accept_workers(self) -> None:
         while True:
             try:
-                connection, _ = self._door.accept()
+                connection, _ = self._listener.accept()
             except BlockingIOError:
                 return
             connection.settimeout(5)
@@ -161,7 +160,8 @@ class Workers:
                 continue
             descriptors.frombytes(extra[0][2])
             relay = Relay(descriptors[0], f"[{self._host} rank {hello['rank']}] ", emit)
-            worker = _Worker(hello["rank"], hello["local_rank"], hello["pid"], Channel(connection), relay)
+            name = f"{self._host}, rank {hello['rank']}"
+            worker = _Worker(name, hello["rank"], hello["local_rank"], hello["pid"], Channel(connection), relay)
             self._workers.append(worker)
             self._reaper.watch_group(hello["group"])
             if self._stopping:
@@ -169,22 +169,19 @@ class Workers:
             worker.channel.send("welcome")
 
     def _listen(self, worker: _Worker) -> None:
-        if worker.channel.closed:
-            return
         for message in worker.channel.receive():
             if message["kind"] == "progress":
                 self._progress = time.monotonic()
             elif message["kind"] == "raised":
                 worker.reported = True
-                self._on_failure(
-                    failure_reasons.raised(self._name(worker), message["what"], message["where"]), time.monotonic()
-                )
+                failure = failure_reasons.raised(worker.name, message["what"], message["where"], message["is_mistake"])
+                self._on_failure(failure, time.monotonic())
         if worker.channel.closed and not worker.reported and not self._stopping:
             status = process_tree.exit_status(worker.pid)
             if status:
-                self._blame(worker, status)
+                self._report_exit(worker, status)
 
-    def _blame(self, worker: _Worker, status: int) -> None:
+    def _report_exit(self, worker: _Worker, status: int) -> None:
         now = time.monotonic()
         worker.reported = True
         worker.relay.wait(0.2)
@@ -194,30 +191,26 @@ class Workers:
             place = _place(lines[fatal[-1] :], "Current thread")
             lines = [*lines[: fatal[-1]][-4:], f"(It {place}.)"]
         lines = own_reason() or lines
-        self._on_failure(failure_reasons.ended(self._name(worker), status, now - self._started, lines[-5:]), now)
+        self._on_failure(failure_reasons.ended(worker.name, status, now - self._started, lines[-5:]), now)
 
-    def _blame_from_spawner(self, status: int) -> None:
+    def _report_spawner_exit(self, status: int) -> None:
         self._spawner_relays[1].wait(0.2)
         lines = self._spawner_relays[1].last_lines(400)
         report = _SPAWNER_REPORT.search("\n".join(lines))
         for worker in self._workers:
             if report and worker.local_rank == int(report["rank"] or report["index"]):
                 named = report["signal"] and -signal.Signals[report["signal"]]
-                return self._blame(worker, named or int(report["status"] or report["code"]))
+                return self._report_exit(worker, named or int(report["status"] or report["code"]))
             if self._spawner and worker.pid == self._spawner.pid:
-                return self._blame(worker, status)
+                return self._report_exit(worker, status)
         now = time.monotonic()
         lines = lines or self._spawner_relays[0].last_lines(5)
         if not self._stopping:
             say("the spawner failed:\n" + "\n".join(lines[-40:]))
-        return self._on_failure(
-            failure_reasons.ended(f"The spawner on {self._host}", status, now - self._started, lines[-3:]), now
-        )
+        failure = failure_reasons.ended(f"The spawner on {self._host}", status, now - self._started, lines[-3:])
+        return self._on_failure(failure, now)
 
-    def _name(self, worker: _Worker) -> str:
-        return f"{self._host}, rank {worker.rank}"
-
-    def _keep(self, lines: bytes) -> None:
+    def _write_spawner_log(self, lines: bytes) -> None:
         output = folders.output_data()
         if output:
             with contextlib.suppress(OSError), open(output / "launch" / f"{self._host}.log", "ab") as file:

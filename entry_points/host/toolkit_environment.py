@@ -21,7 +21,7 @@ _INHERITED = ("SM_LAUNCH_HOME", "SM_LAUNCH_CACHE_DIR", "SM_LAUNCH_TEST_", "SM_LA
 class Toolkit:
     job_name: str
     entry_point: str
-    hyperparameters: dict[str, Any]
+    hyperparameters: Mapping[str, object]
     host: str
     hosts: tuple[str, ...]
     # The host's own folder, in place of /opt/ml.
@@ -31,7 +31,7 @@ class Toolkit:
     gpus: int
     interface: str
     # Further entries for resourceconfig.json.
-    resources: dict[str, Any] = field(default_factory=dict)
+    resources: dict[str, object] = field(default_factory=dict)
 
     def build(self) -> None:
         for folder in ("input/config", "model", "output/data", "output/intermediate"):
@@ -56,7 +56,7 @@ class Toolkit:
         return [word for key, value in pairs for word in ("-" * min(2, len(key)) + key, str(value))]
 
     def environment(self, chosen: Mapping[str, str], workers_here: int) -> dict[str, str]:
-        """This process's variables, under the job's own, under the toolkit's."""
+        """The toolkit's variables outrank those that the job has ``chosen``, which outrank this process's."""
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED) or k.startswith(_INHERITED)
         }
@@ -69,7 +69,7 @@ class Toolkit:
             "TRAINING_JOB_NAME": self.job_name,
         }
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, object]:
         return {key: value for key, value in self.hyperparameters.items() if not key.startswith("sagemaker_")}
 
     def _resource_config(self) -> dict[str, Any]:
@@ -85,11 +85,11 @@ class Toolkit:
             **self.resources,
         }
 
-    def _input_data_config(self) -> dict[str, Any]:
+    def _input_data_config(self) -> dict[str, object]:
         file_mode = {"TrainingInputMode": "File", "S3DistributionType": "FullyReplicated", "RecordWrapperType": "None"}
         return dict.fromkeys(self.channels, file_mode)
 
-    def _variables(self) -> dict[str, Any]:
+    def _variables(self) -> dict[str, object]:
         resources, options, output = self._resource_config(), self._options(), self.root / "output"
         sdk_keys = {key: value for key, value in self.hyperparameters.items() if key not in options}
         channels = {name: str(folder) for name, folder in self.channels.items()}

@@ -14,10 +14,9 @@ SCRIPT_KEY = "training_script"
 MOST_MIRRORED = 80
 _SHELL_SAFE = re.compile(r"[A-Za-z0-9_@%+=:,./-]{1,2400}")
 RANK_FLAGS = frozenset({"--local_rank", "--local-rank"})
-# What people mean as on and off, in lower case. Only the first of each turns into a switch or a JSON boolean.
+# What people mean as on and off, in lower case.
 TRUE_WORDS = ("true", "yes", "on", "1", "t", "y")
 FALSE_WORDS = ("false", "no", "off", "0", "f", "n")
-_BOOLEANS = {"true": True, "false": False}
 
 
 class Declared(NamedTuple):
@@ -39,18 +38,18 @@ def to_words(options: Mapping[str, Value], declared: Mapping[str, Declared]) -> 
             continue
         flag, switch, off_flag = declared.get(key) or Declared(f"--{key}")
         values = [value] if isinstance(value, str) else list(value)
-        if switch and isinstance(value, str) and value.lower() in _BOOLEANS:
-            chosen = flag if _BOOLEANS[value.lower()] else off_flag
+        if switch and isinstance(is_on := typed(value), bool):
+            chosen = flag if is_on else off_flag
             words += [chosen] if chosen else []
         elif len(values) == 1 and values[0].startswith("-"):
             # Standing alone, argparse would take -1e-5 for another option. After one letter, click would keep the =.
-            words.append(flag + "=" * (len(flag) > 2) + values[0])
+            words.append(f"{flag}={values[0]}" if len(flag) > 2 else flag + values[0])
         else:
             words += [flag, *values]
     return words
 
 
-def to_value(data: Any) -> Value:
+def to_value(data: object) -> Value:
     """A Python or JSON value as an option's value."""
     if data is None:
         return None
@@ -59,16 +58,16 @@ def to_value(data: Any) -> Value:
     return _to_word(data)
 
 
-def _to_word(data: Any) -> str:
+def _to_word(data: object) -> str:
     return json.dumps(data, ensure_ascii=False) if isinstance(data, (dict, list, tuple)) else str(data)
 
 
 def typed(value: Value) -> Any:
-    """The value as JSON data: a number or boolean only where that changes no digit."""
+    """The value as JSON data: a boolean only for true and false, and a number only where that changes no digit."""
     if not isinstance(value, str):
         return value
-    if value.lower() in _BOOLEANS:
-        return _BOOLEANS[value.lower()]
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
     if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e[-+][0-9]+)?", value):
         number = json.loads(value)
         return number if json.dumps(number) == value else value
@@ -86,7 +85,7 @@ def mirror(options: Mapping[str, Value]) -> dict[str, Any]:
     return dict(safe[:MOST_MIRRORED])
 
 
-def overridden(options: Mapping[str, Value], hyperparameters: Mapping[str, Any]) -> dict[str, Value]:
+def overridden(options: Mapping[str, Value], hyperparameters: Mapping[str, object]) -> dict[str, Value]:
     """``options``, with each of the job's hyperparameters that differs (a tuner's choice, say) taking over."""
     merged = dict(options)
     for key, encoded in hyperparameters.items():

@@ -7,7 +7,7 @@ import os
 import re
 import socket
 from dataclasses import dataclass, field
-from typing import Any, Iterable
+from typing import Iterable
 
 from . import folders
 from .launch_error import LaunchError
@@ -33,6 +33,10 @@ class Cluster:
         return self.hosts[0]
 
     @property
+    def leads(self) -> bool:
+        return self.current == self.leader
+
+    @property
     def index(self) -> int:
         return self.hosts.index(self.current)
 
@@ -55,8 +59,8 @@ class Cluster:
         return [host for host in self.hosts if host not in self.addresses]
 
     def describe(self) -> str:
-        rows = (f"{host} {self.address(host)}" + " (leader)" * (host == self.leader) for host in self.hosts)
-        return "hosts: " + ", ".join(rows)
+        leader, *followers = (f"{host} {self.address(host)}" for host in self.hosts)
+        return ", ".join([f"hosts: {leader} (leader)", *followers])
 
 
 def in_order(hosts: Iterable[str]) -> tuple[str, ...]:
@@ -88,7 +92,7 @@ def read_port(variable: str, default: int) -> int:
     return int(text)
 
 
-def _parse(config: Any, port: int) -> Cluster:
+def _parse(config: object, port: int) -> Cluster:
     if not isinstance(config, dict):
         raise ValueError("it holds no object")
     hosts, current = config.get("hosts"), config.get("current_host")

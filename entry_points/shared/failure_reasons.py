@@ -13,7 +13,6 @@ from .secret_values import own_mask
 
 _MOST_DETAIL = 560
 _FULL_BELOW_BYTES = 1 << 20
-_MISTAKE = "error: "
 
 # What a rank sees when another has failed first.
 _CONSEQUENCE = re.compile(
@@ -58,9 +57,9 @@ class Failure(NamedTuple):
     consequence: bool = False
 
 
-def raised(who: str, exception: str, where: str) -> Failure:
-    if exception.startswith(_MISTAKE) and not where:  # its message has the fix, and no rank or line is to blame
-        return Failure(shorten(exception[len(_MISTAKE) :]))
+def raised(who: str, exception: str, where: str, is_mistake: bool = False) -> Failure:
+    if is_mistake:  # Its message has the fix, and no rank or line is to blame.
+        return Failure(shorten(exception))
     text = f"{who} raised {shorten(exception)}" + (f" ({where})" if where else "")
     return Failure(_with_advice(text, exception, who), bool(_CONSEQUENCE.search(exception)))
 
@@ -100,7 +99,7 @@ def signal_name(number: int) -> str:
 
 
 def shorten(text: str, most: int = _MOST_DETAIL) -> str:
-    text = own_mask().text(text).strip()  # first, since half a secret would not be recognised
+    text = own_mask().text(text).strip()  # Masking comes first, since half a secret would not be recognised.
     return text if len(text) <= most else f"{text[: most * 3 // 4]} [...] {text[-most // 4 + 7 :]}"
 
 
@@ -114,8 +113,8 @@ def _with_advice(text: str, evidence: str, who: str) -> str:
         return f"{text}\n{_GPU_MEMORY_ADVICE}"
     if _HOST_MEMORY.search(evidence):
         return f"{text}\n{_HOST_MEMORY_ADVICE}"
-    if write_errors.number_in(evidence) in write_errors.ADVICE:
-        return f"{text}\n{write_errors.ADVICE[write_errors.number_in(evidence)]}"
+    if advice := write_errors.ADVICE.get(write_errors.number_in(evidence)):
+        return f"{text}\n{advice}"
     if _FULL.search(evidence) or full_disk():
         return f"{text}\n{write_errors.ADVICE[errno.ENOSPC]}"
     if _PORT.search(evidence):

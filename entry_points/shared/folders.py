@@ -1,8 +1,9 @@
-"""Where SageMaker's folders are on this host."""
+"""Where SageMaker's folders are on this host. Each is looked up when called, since the variables change."""
 
 from __future__ import annotations
 
 import os
+from functools import partial
 from pathlib import Path
 
 TENSORBOARD_VARIABLE = "SM_LAUNCH_TENSORBOARD_DIR"
@@ -16,24 +17,11 @@ def _folder(variable: str, relative: str) -> Path | None:
     return base / relative if base.is_dir() else None
 
 
-def config() -> Path | None:
-    return _folder("SM_INPUT_CONFIG_DIR", "input/config")
-
-
-def model() -> Path | None:
-    return _folder("SM_MODEL_DIR", "model")
-
-
-def output() -> Path | None:
-    return _folder("SM_OUTPUT_DIR", "output")
-
-
-def output_data() -> Path | None:
-    return _folder("SM_OUTPUT_DATA_DIR", "output/data")
-
-
-def checkpoints() -> Path | None:
-    return _folder("SM_LAUNCH_CHECKPOINT_DIR", "checkpoints")
+config = partial(_folder, "SM_INPUT_CONFIG_DIR", "input/config")
+model = partial(_folder, "SM_MODEL_DIR", "model")
+output = partial(_folder, "SM_OUTPUT_DIR", "output")
+output_data = partial(_folder, "SM_OUTPUT_DATA_DIR", "output/data")
+checkpoints = partial(_folder, "SM_LAUNCH_CHECKPOINT_DIR", "checkpoints")
 
 
 def written() -> list[Path]:

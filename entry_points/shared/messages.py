@@ -32,7 +32,7 @@ class Channel:
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, kind: str, **fields: object) -> None:
         # A peer that is gone or has stopped reading shows itself by its silence.
         with contextlib.suppress(OSError):
             self.socket.sendall(encode(kind, **fields))
@@ -60,7 +60,7 @@ class Channel:
         self.socket.close()
 
 
-def encode(kind: str, **fields: Any) -> bytes:
+def encode(kind: str, **fields: object) -> bytes:
     return json.dumps({"kind": kind, **fields}).encode() + b"\n"
 
 

@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import re
-from typing import Any, Iterator, Mapping
+from typing import Iterable, Iterator, Mapping, TextIO
 
 HIDDEN = "<hidden>"
 # Names the variables that were given with --secret, whose values are secret whatever they are called.
@@ -161,17 +161,17 @@ def own_mask() -> Mask:
 class MaskedStream:
     """Stands in for ``sys.stdout`` or ``sys.stderr`` where no supervisor relays them."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
         self._stream.write(own_mask().text(text) if isinstance(text, str) else text)
         return len(text)
 
-    def writelines(self, lines: Any) -> None:
+    def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
 

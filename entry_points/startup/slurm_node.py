@@ -24,16 +24,16 @@ _SIOCGIFADDR = 0x8915
 
 def prepare_node(launcher: Path, argv: list[str]) -> list[str]:
     """Build this node's folders and set its variables. Returns the arguments that AWS's toolkit would give."""
-    given, code, job = _parse(argv), launcher.parent, os.environ["SLURM_JOB_ID"]
+    options, code, job = _parse(argv), launcher.parent, os.environ["SLURM_JOB_ID"]
     manifest = read_manifest(code)
     assert manifest
     # Lines of a name and an address. A node is listed once for each of its partitions.
-    addresses = dict(line.split() for line in given.nodes.splitlines())
+    addresses = dict(line.split() for line in options.nodes.splitlines())
     host = os.environ["SLURMD_NODENAME"]
     root = code.parent / "hosts" / host
-    file_names = _pairs(given.file_name)
+    file_names = dict(options.file_name)
     toolkit = Toolkit(
-        job_name=given.name,
+        job_name=options.name,
         entry_point=launcher.name,
         hyperparameters=mirror({SCRIPT_KEY: manifest.script, **manifest.options}),
         host=host,
@@ -42,19 +42,19 @@ def prepare_node(launcher: Path, argv: list[str]) -> list[str]:
         code=code,
         channels={
             name: _channel(root, name, place, file_names.get(name), manifest.left_out.get(name, []))
-            for name, place in _pairs(given.data).items()
+            for name, place in dict(options.data).items()
         },
         gpus=len(visible_gpus()),
         interface=_interface_towards([address for name, address in addresses.items() if name != host]),
         resources={"node_addresses": addresses},
     )
     toolkit.build()
-    secrets = {name: os.environ[name] for name in given.secret if name in os.environ}
-    chosen = {**secrets, **_pairs(given.env)}
+    secrets = {name: os.environ[name] for name in options.secret if name in os.environ}
+    chosen = {**secrets, **dict(options.env)}
     environment = toolkit.environment(chosen, manifest.workers or 1)
     # Jobs may share a node. These ports lie below those that Linux gives out by itself.
     environment.setdefault("MASTER_PORT", str(20000 + 2 * (int(job) % 5000)))
-    environment.update({SLURM_VARIABLE: "1", "SM_LAUNCH_CHECKPOINT_DIR": given.checkpoints})
+    environment.update({SLURM_VARIABLE: "1", "SM_LAUNCH_CHECKPOINT_DIR": options.checkpoints})
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(code)
@@ -66,13 +66,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     for name in ("name", "nodes", "checkpoints"):
         parser.add_argument(f"--{name}", required=True)
-    for name in ("data", "file-name", "env", "secret"):
-        parser.add_argument(f"--{name}", action="append", default=[])
+    for name in ("data", "file-name", "env"):
+        parser.add_argument(f"--{name}", action="append", default=[], type=lambda pair: pair.split("=", 1))
+    parser.add_argument("--secret", action="append", default=[])
     return parser.parse_args(argv)
-
-
-def _pairs(texts: list[str]) -> dict[str, str]:
-    return dict(text.split("=", 1) for text in texts)
 
 
 def _channel(root: Path, channel: str, place: str, file_name: str | None, left_out: list[str]) -> Path:
@@ -102,7 +99,7 @@ def _link_all_but(source: Path, left_out: list[str], folder: Path) -> Path:
 def _interface_towards(others: list[str]) -> str:
     """Gloo would go by this host's own name, which Debian and Ubuntu resolve to loopback."""
     with contextlib.suppress(OSError, IndexError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((others[0], 9))  # sends nothing
+        probe.connect((others[0], 9))  # This sends nothing.
         own = socket.inet_aton(probe.getsockname()[0])
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
@@ -121,7 +118,7 @@ def _stop_when_told(folder: Path, names: set[str]) -> None:
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 os.kill(os.getpid(), signal.SIGTERM)
 
-    # A timer, since the supervisor forks and so wants no thread.
+    # This uses a timer, since the supervisor forks and so must have no thread.
     signal.signal(signal.SIGALRM, look)
     signal.setitimer(signal.ITIMER_REAL, 1, 1)
     # Python drops its handlers as it ends, and the next tick would then kill a launcher that has succeeded.

@@ -13,7 +13,7 @@ from typing import Callable
 from ..host import model_folder
 from ..host.commands import XLA_MODULES, Command, ddp_command, worker_words, xla_command
 from ..host.launcher_log import FailureFile, say
-from ..host.script_call import ScriptCall, read_job
+from ..host.script_call import ScriptCall, read_script_call
 from ..manifest import OURS
 from ..shared import failure_reasons, folders
 from ..shared.cluster import Cluster, read_cluster
@@ -27,7 +27,7 @@ def run_host(launcher: str, argv: list[str], index: int | None, xla: bool) -> in
     failure = FailureFile(reserve=not started_by_aws)
     try:
         cluster = read_cluster()
-        job = read_job(Path(os.path.abspath(launcher)), argv)
+        job = read_script_call(Path(os.path.abspath(launcher)), argv)
         _prepare_environment(job, cluster, xla, started_by_aws)
         if job.manifest.secrets:
             from ..host.secrets_manager import set_secrets
@@ -36,9 +36,9 @@ def run_host(launcher: str, argv: list[str], index: int | None, xla: bool) -> in
         if started_by_aws and job.manifest.trials:
             raise LaunchError("Trials cannot be repeated under AWS's own runner. Drop distribution=, or the trials.")
         if started_by_aws:
-            from .unsupervised_worker import run_alone
+            from .unsupervised_worker import run_unsupervised
 
-            return run_alone(job, cluster, index, xla, failure)
+            return run_unsupervised(job, cluster, index, xla, failure)
         status = _supervise(job, cluster, xla, failure)
         if status:
             # SageMaker packs the model's folder of a job that has failed, too.
@@ -57,8 +57,7 @@ def run_host(launcher: str, argv: list[str], index: int | None, xla: bool) -> in
 
 
 def _supervise(job: ScriptCall, cluster: Cluster, xla: bool, failure: FailureFile) -> int:
-    from ..host.attempt import Round
-    from ..host.stop_signals import Interruptions
+    from ..host.attempt import Attempt, Interruptions
     from ..supervisor import Supervisor
 
     build, interruptions = _command_builder(job, cluster, xla), Interruptions(cluster.current)
@@ -66,7 +65,7 @@ def _supervise(job: ScriptCall, cluster: Cluster, xla: bool, failure: FailureFil
         from ..trials.series import Trials
 
         return Trials(job, build, job.manifest.trials, cluster, failure).run(interruptions)
-    return Supervisor(Round(job, build), cluster, failure, interruptions).run().status
+    return Supervisor(Attempt(job, build), cluster, failure, interruptions).run().status
 
 
 def _prepare_environment(job: ScriptCall, cluster: Cluster, xla: bool, started_by_aws: bool) -> None:
@@ -131,9 +130,8 @@ def _worker_count(job: ScriptCall, xla: bool) -> int:
     """One worker a GPU, and one on a CPU, unless the job says otherwise."""
     if job.manifest.workers and "SM_LAUNCH_PROCS" not in os.environ:
         return job.manifest.workers
-    for name in ("SM_LAUNCH_PROCS", *["GPU_NUM_DEVICES"] * xla, "SM_NUM_GPUS"):
-        text = os.environ.get(name)
-        if text:
+    for name in ("SM_LAUNCH_PROCS", "GPU_NUM_DEVICES", "SM_NUM_GPUS") if xla else ("SM_LAUNCH_PROCS", "SM_NUM_GPUS"):
+        if text := os.environ.get(name):
             if not text.isdecimal():
                 raise LaunchError(f"{name} is {text!r}. Set it to a whole number.")
             return max(1, int(text))

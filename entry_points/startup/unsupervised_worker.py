@@ -14,13 +14,12 @@ from ..host.script_call import ScriptCall
 from ..shared import failure_reasons
 from ..shared.cluster import Cluster
 from ..shared.secret_values import MaskedStream, own_mask
-from ..worker.run_script import run_script
-from ..worker.supervised_worker import explain, own_local_rank
+from ..worker.run_script import explain, own_local_rank, run_script
 
 _MPI_NAMES = {"RANK": "RANK", "LOCAL_RANK": "LOCAL_RANK", "WORLD_SIZE": "SIZE", "LOCAL_WORLD_SIZE": "LOCAL_SIZE"}
 
 
-def run_alone(job: ScriptCall, cluster: Cluster, index: int | None, xla: bool, failure: FailureFile) -> int:
+def run_unsupervised(job: ScriptCall, cluster: Cluster, index: int | None, xla: bool, failure: FailureFile) -> int:
     """Be the worker that AWS's runner (mpirun, torchrun or the XLA spawner) has started."""
     environment = os.environ
     if "OMPI_COMM_WORLD_RANK" in environment:
@@ -46,7 +45,7 @@ def run_alone(job: ScriptCall, cluster: Cluster, index: int | None, xla: bool, f
     except Exception as error:
         failure.write_if_first(failure_reasons.raised(who, *explain(error)).text)
         # Not left to rank 0, since AWS's runner kills all ranks when the first has failed.
-        if cluster.current == cluster.leader:
+        if cluster.leads:
             finish_failed_model(job)
         return 1
     except SystemExit as stop:

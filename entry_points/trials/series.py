@@ -5,16 +5,15 @@ Only the leader reads and writes the results. They are in the checkpoint folder 
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import time
-from typing import Callable
 
-from ..host.attempt import STOPPED, Round, Verdict
+from ..host.attempt import STOPPED, Attempt, BuildCommand, Interruptions, Verdict
 from ..host.commands import Command
 from ..host.launcher_log import FailureFile, copy_log_to, say
-from ..host.script_call import ScriptCall, as_variable, read_job
-from ..host.stop_signals import Interruptions
+from ..host.script_call import ScriptCall, as_variable, read_script_call
 from ..manifest import PACKAGE, TrialSet
 from ..shared.cluster import Cluster
 from ..shared.folders import TENSORBOARD_VARIABLE
@@ -27,31 +26,25 @@ _CLEARED = "SM_LAUNCH_CACHES_CLEARED"
 _MOST_CAUSES = 3
 
 
-class Trials(Round):
-    """Each trial's round in turn."""
+class Trials(Attempt):
+    """Stands for each trial's attempt in turn."""
 
     def __init__(
-        self,
-        job: ScriptCall,
-        build_command: Callable[[ScriptCall], Command],
-        trials: TrialSet,
-        cluster: Cluster,
-        failure: FailureFile,
+        self, job: ScriptCall, build_command: BuildCommand, trials: TrialSet, cluster: Cluster, failure: FailureFile
     ) -> None:
         super().__init__(job, build_command)
         self._set, self._cluster, self._failure = trials, cluster, failure
-        self._leads = cluster.current == cluster.leader
         self._files = TrialFiles(trials.stamp)
         self._tensorboard = os.environ.get(TENSORBOARD_VARIABLE)
         self._finished: list[trial_results.Result] = []
         # The latest trial that this launcher has seen end without diverging.
-        self._sound: int | None = None
+        self._last_good: int | None = None
         self._number, self._began, self._resumes, self._cleared = 0, 0.0, False, False
 
     def run(self, interruptions: Interruptions) -> int:
-        if self._leads:
-            self._take_up()
-        with self._files:
+        if self._cluster.leads:
+            self._load_finished()
+        with contextlib.closing(self._files):
             return self._run_all(interruptions)
 
     def _run_all(self, interruptions: Interruptions) -> int:
@@ -63,7 +56,7 @@ class Trials(Round):
             if reason := interruptions.reason():
                 self._failure.write(reason)
                 return STOPPED
-            self._files.make_room(self._number, keep=self._sound == self._number)
+            self._files.make_room(self._number, keep=self._last_good == self._number)
             verdict = Supervisor(self, self._cluster, self._failure, interruptions).run()
             if verdict.status and not verdict.is_result:
                 return verdict.status
@@ -72,14 +65,14 @@ class Trials(Round):
 
     def _after_divergence(self, reason: str) -> int:
         """The last trial has diverged, and its model must not pass for that of a job that completed."""
-        if self._sound:
+        if self._last_good:
             self._files.make_room(self._number, keep=False)
             self._files.bring_back()
-            if self._leads:
-                say(f"the last trial diverged, so the run's model and metrics are those of trial {self._sound}")
+            if self._cluster.leads:
+                say(f"the last trial diverged, so the run's model and metrics are those of trial {self._last_good}")
                 self._repeat_metrics()
             return 0
-        if not self._leads:
+        if not self._cluster.leads:
             # The job fails with its leader, which alone knows the results.
             return 0
         if any(each["status"] != "diverged" for each in self._finished):
@@ -99,30 +92,31 @@ class Trials(Round):
 
     def order(self, notes: dict[str, str]) -> Message:
         causes = [f"on {host} {note}" for host, note in notes.items() if note]
-        more = [f"and on {len(causes) - _MOST_CAUSES} more hosts"] * (len(causes) > _MOST_CAUSES)
+        if len(causes) > _MOST_CAUSES:
+            causes[_MOST_CAUSES:] = [f"and on {len(causes) - _MOST_CAUSES} more hosts"]
         trial = min(len(self._finished) + 1, len(self._set.seeds))
         self._resumes = self._files.begin(trial)
-        return {"trial": trial, "uncleared": "; ".join(causes[:_MOST_CAUSES] + more)}
+        return {"trial": trial, "uncleared": "; ".join(causes)}
 
     def begin(self, order: Message) -> Command:
         self._number, self._began = int(number(order, "trial")), time.monotonic()
         self._cleared = self._set.clears_caches and not order.get("uncleared")
         name = f"{self._number} of {len(self._set.seeds)}, seed {self._seed}"
         self._failure.heading = f"Trial {name}: "
-        if not self._leads:
+        if not self._cluster.leads:
             copy_log_to(self._files.own_output(self._number) / f"{self._cluster.current}.txt")
         elif self._is_new:
             copy_log_to(self._files.log(self._number))
-        say(f"trial {name}" + f", on {self._cluster.current}" * (not self._leads))
-        if self._leads and self._resumes:
+        say(f"trial {name}" if self._cluster.leads else f"trial {name}, on {self._cluster.current}")
+        if self._cluster.leads and self._resumes:
             say("this trial was interrupted and has checkpoints, so its time will not count")
-        if self._leads and self._cleared:
+        if self._cluster.leads and self._cleared:
             say("page caches were cleared on every host")
-        elif self._leads and self._set.clears_caches:
+        elif self._cluster.leads and self._set.clears_caches:
             say(f"warning: could not drop the page caches: {order['uncleared']}.")
         self._set_variables()
         option = self._set.seed_option
-        job = read_job(self.job.launcher, [], {option: str(self._seed)}) if option else self.job
+        job = read_script_call(self.job.launcher, [], {option: str(self._seed)}) if option else self.job
         return self._build_command(job)
 
     def failure_is_result(self) -> bool:
@@ -136,7 +130,7 @@ class Trials(Round):
     def _is_new(self) -> bool:
         return self._number > len(self._finished)
 
-    def _take_up(self) -> None:
+    def _load_finished(self) -> None:
         self._finished = trial_results.load(self._files.checkpoints, self._set.stamp)
         done, count = len(self._finished), len(self._set.seeds)
         for trial in range(1, done + 1):
@@ -167,12 +161,12 @@ class Trials(Round):
     def _end(self, verdict: Verdict) -> None:
         seconds = round(time.monotonic() - self._began, 3)
         if not verdict.is_result:
-            self._sound = self._number
+            self._last_good = self._number
         if self._number < len(self._set.seeds):
             self._files.gather_checkpoints(self._number)
-        if self._leads and self._resumes:
+        if self._cluster.leads and self._resumes:
             trial_results.drop_partial_time(self._files.output)
-        if self._leads and self._is_new:
+        if self._cluster.leads and self._is_new:
             self._record(seconds, verdict)
         copy_log_to(None)
 
@@ -184,10 +178,8 @@ class Trials(Round):
         facts = {"trial": self._number, "seed": self._seed, "log": log.name, "seconds": seconds}
         self._finished.append({**facts, "caches_cleared": self._cleared, **found})
         ending = {"reached": "reached the target", "missed": "missed the target"}.get(found["status"], found["status"])
-        say(
-            f"trial {self._number} {ending} after {seconds:.1f} s of wall time"
-            + f": {verdict.reason}" * bool(verdict.reason)
-        )
+        line = f"trial {self._number} {ending} after {seconds:.1f} s of wall time"
+        say(f"{line}: {verdict.reason}" if verdict.reason else line)
         files.keep_log(self._number)
         for folder in (files.checkpoints, files.output):
             trial_results.store(folder, self._set.stamp, self._set.seeds, self._finished)

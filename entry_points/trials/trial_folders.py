@@ -13,7 +13,7 @@ from ..shared import folders
 from ..shared.launch_error import LaunchError
 from .trial_results import METRICS, RESULTS
 
-# Ours, of this set or another, and the marks of SageMaker's agent.
+# These are our own files, of this set of trials or another, and the marks of SageMaker's agent.
 _NOT_THE_SCRIPTS = re.compile(r"\d{8}-\d{6}-\w+_\d+(\.log|\.begun)?|\.?trials(-.+)?\.json|.*\.sagemaker-upload.*")
 
 
@@ -29,11 +29,11 @@ class TrialFiles:
         self._kept_model: Path | None = None
         self._kept_output: list[Path] = []
 
-    def __enter__(self) -> TrialFiles:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._drop_kept_model()
+    def close(self) -> None:
+        """Drop the model that was kept to fall back on."""
+        if self._kept_model:
+            shutil.rmtree(self._kept_model, ignore_errors=True)
+            self._kept_model = None
 
     def log(self, number: int) -> Path:
         return self.output / f"{self._stamp}_{number}.log"
@@ -69,7 +69,7 @@ class TrialFiles:
             _move(path, self.output)
 
     def begin(self, number: int) -> bool:
-        """For the leader. Returns whether an earlier attempt has left the trial something to go on from."""
+        """The leader marks the trial as begun. Returns whether an earlier attempt left something to go on from."""
         mark = self.checkpoints / f"{self._stamp}_{number}.begun"
         has_own = any(path.is_file() for path in self.own_checkpoints(number).rglob("*"))
         resumes = has_own or (mark.exists() and bool(self._loose_before))
@@ -92,17 +92,12 @@ class TrialFiles:
         return self.log(number).is_file()
 
     def _keep_model(self, model: Path | None) -> None:
-        self._drop_kept_model()
+        self.close()
         if model and model.is_dir():
             # Beside the folder a move is free. But a mount's parent may be the container's own small disk.
             place = None if os.path.ismount(model) or not os.access(model.parent, os.W_OK) else model.parent
             self._kept_model = Path(tempfile.mkdtemp(prefix=".kept-model-", dir=place))
             _move_contents(model, self._kept_model)
-
-    def _drop_kept_model(self) -> None:
-        if self._kept_model:
-            shutil.rmtree(self._kept_model, ignore_errors=True)
-            self._kept_model = None
 
     def _loose(self) -> list[Path]:
         return [path for path in self.checkpoints.iterdir() if not _NOT_THE_SCRIPTS.fullmatch(path.name)]

@@ -24,12 +24,12 @@ Result = Dict[str, Any]
 
 def read_metrics(output: Path) -> dict[str, Any]:
     """The single values in a script's metrics.json, and `diverged` if a loss is not finite. The file is kept whole."""
-    found: Any = None
+    found = {}
     with contextlib.suppress(OSError), open(output / METRICS, "rb") as file:
         found = _parse(own_mask().data(file.read(_MOST_BYTES)))
     single = [
         (key, None if isinstance(value, float) and not math.isfinite(value) else value)
-        for key, value in (found or {}).items()
+        for key, value in found.items()
         if not isinstance(value, (dict, list)) and max(len(key), len(str(value))) <= _MOST_TEXT
         if f"{key}{value}".isprintable()
     ]
@@ -39,7 +39,7 @@ def read_metrics(output: Path) -> dict[str, Any]:
     return metrics
 
 
-def has_diverged(metrics: dict[str, Any]) -> bool:
+def has_diverged(metrics: dict[str, object]) -> bool:
     return metrics.get("diverged") is not None and metrics["diverged"] is not False
 
 
@@ -97,8 +97,8 @@ def store(folder: Path, stamp: str, seeds: list[int], finished: list[Result]) ->
     os.replace(partial, folder / RESULTS)
 
 
-def _from_events(log: Path) -> dict[str, Any]:
-    """As MLPerf counts: from run_start to a run_stop whose status is success."""
+def _from_events(log: Path) -> dict[str, object]:
+    """Time the trial as MLPerf does, from run_start to a run_stop whose status is success."""
     start = samples = None
     with contextlib.suppress(OSError), open(log, "rb") as lines:
         for event in (_parse(line.partition(_EVENT)[2]) for line in lines if _EVENT in line):
@@ -123,5 +123,5 @@ def _parse(data: bytes) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _amount(value: Any) -> float | None:
-    return value if type(value) in (int, float) and 0 <= value < 1e18 else None
+def _amount(value: object) -> float | None:
+    return value if isinstance(value, (int, float)) and not isinstance(value, bool) and 0 <= value < 1e18 else None

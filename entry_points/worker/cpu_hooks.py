@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+from types import ModuleType
 from typing import Any, Callable
 
 from .deepspeed_hooks import PRECISIONS, VARIABLE, build_nothing, join_group
 
 
-def changes() -> dict[str, Callable[[Any], None]]:
-    """By the module's name."""
+def changes() -> dict[str, Callable[[ModuleType], None]]:
+    """What to do to each module, by its name."""
     if os.environ.get("SM_NUM_GPUS", "0") != "0":
         return {}
     found = {
@@ -25,14 +26,14 @@ def changes() -> dict[str, Callable[[Any], None]]:
     return {name: functools.partial(_without_a_device, change) for name, change in found.items()}
 
 
-def _without_a_device(change: Callable[[Any], None], module: Any) -> None:
+def _without_a_device(change: Callable[[ModuleType], None], module: ModuleType) -> None:
     """SM_NUM_GPUS counts only NVIDIA's. Counting leaves CUDA untouched, so that the script can still fork."""
     if not (importlib.util.find_spec("torch_xla") or importlib.import_module("torch").cuda.device_count()):
         change(module)
 
 
-def _train_on_the_cpu(module: Any) -> None:
-    """For every TrainingArguments, however the script makes it. TRL's default is bf16, which few CPUs are built for."""
+def _train_on_the_cpu(module: ModuleType) -> None:
+    """Have every TrainingArguments use the CPU in fp32. TRL's default is bf16, which few CPUs are built for."""
     if "use_cpu" not in module.TrainingArguments.__dataclass_fields__:
         return
     finish = module.TrainingArguments.__post_init__
@@ -54,13 +55,13 @@ def _train_on_the_cpu(module: Any) -> None:
     module.TrainingArguments.__post_init__ = on_the_cpu
 
 
-def _join_on_the_cpu(module: Any) -> None:
+def _join_on_the_cpu(module: ModuleType) -> None:
     """ACCELERATE_USE_CPU would not do: a PartialState ignores it, and an Accelerator then leaves DeepSpeed out."""
     os.environ.pop("ACCELERATE_USE_CPU", None)
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Some releases say cpu:0, which no checkpoint loads onto.
     start = module.PartialState.__init__
 
-    def start_on_the_cpu(state: Any, cpu: bool = False, **keywords: Any) -> None:
+    def start_on_the_cpu(state: Any, cpu: bool = False, **keywords: object) -> None:
         is_first = not state._shared_state
         if keywords.get("backend") == "nccl":
             del keywords["backend"]

@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import sys
+from types import ModuleType
 from typing import Any, Callable
 
 # The path of DeepSpeed's configuration, from the root of the bundle.
@@ -13,8 +14,8 @@ VARIABLE = "SM_LAUNCH_ZERO"
 PRECISIONS = ("fp16", "bf16", "tf32", "fp16_full_eval", "bf16_full_eval")
 
 
-def changes() -> dict[str, Callable[[Any], None]]:
-    """By the module's name."""
+def changes() -> dict[str, Callable[[ModuleType], None]]:
+    """What to do to each module, by its name."""
     if not os.environ.get(VARIABLE):
         return {}
     # The script may leave its folder.
@@ -34,8 +35,8 @@ def join_group() -> None:
     importlib.import_module("deepspeed").init_distributed("gloo", auto_mpi_discovery=False, verbose=False)
 
 
-def _give_configuration(module: Any) -> None:
-    """To every TrainingArguments that has none, however the script makes it."""
+def _give_configuration(module: ModuleType) -> None:
+    """Give the configuration to every TrainingArguments that has none, however the script makes it."""
     finish = module.TrainingArguments.__post_init__
 
     @functools.wraps(finish)
@@ -54,7 +55,7 @@ def _refuse_empty_weights(module: Any) -> None:
     save = module.save_file
 
     @functools.wraps(save)
-    def save_whole(tensors: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
+    def save_whole(tensors: dict[str, Any], *arguments: object, **keywords: object) -> object:
         empty = [name for name, tensor in tensors.items() if tuple(tensor.shape) == (0,)]
         if empty:
             raise RuntimeError(

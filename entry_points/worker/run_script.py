@@ -1,4 +1,4 @@
-"""Running the user's script in this process as ``python script.py`` would, and giving it its local rank."""
+"""Running the user's script in this process as ``python script.py`` would, and explaining what it raises."""
 
 from __future__ import annotations
 
@@ -9,18 +9,33 @@ import functools
 import os
 import sys
 import time
+import traceback
 import types
-from importlib.machinery import PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 from ..shared.arguments import RANK_FLAGS
+from ..shared.printable import printable
 from . import cpu_hooks, deepspeed_hooks
 
-# By name, since importing them would delay every other script.
-_MISTAKES = {"sm_launch.entry_points.hf.usage_error.UsageError", "sm_launch.entry_points.data.DataError"}
-# Python prints this as "error: message", and frames in this folder are left out of a traceback.
-_Mistake = type("error", (Exception,), {"__module__": "builtins"})
+# The built-in trainer's exceptions for a user's mistake. Importing them would delay every other script.
+_MISTAKES = ("UsageError", "DataError")
+# A traceback leaves out the frames of these folders of ours, which only start the script or save for it.
+_OWN_FOLDERS = ("startup", "worker", "checkpoints", "shared")
+
+
+class Raised(NamedTuple):
+    what: str
+    # The user's line that is nearest to the exception.
+    where: str = ""
+    is_mistake: bool = False
+
+
+def own_local_rank(index: int | None) -> int:
+    if index is not None:
+        return index
+    return int(os.environ.get("LOCAL_RANK") or os.environ.get("XRT_SHARD_LOCAL_ORDINAL") or 0)
 
 
 def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: int, xla: bool) -> None:
@@ -31,16 +46,15 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
     sys.path[:] = [*dict.fromkeys([os.path.dirname(path), os.getcwd()]), *others]
     sys.argv = [script, *arguments]
     atexit.register(_let_collectives_finish)
-    changes = [deepspeed_hooks.changes()]
+    changes = list(deepspeed_hooks.changes().items())
     # The built-in trainer chooses its device itself, and needs help only with DeepSpeed.
-    if changes[0] or Path(path).parent != Path(__file__).parents[1] / "hf":
-        changes.insert(0, cpu_hooks.changes())
+    if changes or Path(path).parent != Path(__file__).parents[1] / "hf":
+        changes = [*cpu_hooks.changes().items(), *changes]
     # A process without a rank is in no group, and a script takes any value of --local_rank to say that it is.
     if xla or "LOCAL_RANK" in os.environ:
         _offer_to_argparse(local_rank, xla)
-        changes.append(
-            dict.fromkeys(["click.core", "typer._click.core"], functools.partial(_offer_to_click, local_rank))
-        )
+        offer = functools.partial(_offer_to_click, local_rank)
+        changes += [("click.core", offer), ("typer._click.core", offer)]
     sys.meta_path.insert(0, _ImportHooks(changes))
 
     # XLA's spawners import a script and call _mp_fn. Its main block may well spawn workers itself.
@@ -50,14 +64,41 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
     module.__file__ = path
     sys.modules["_sm_launch_main"] = sys.modules["__main__"]
     sys.modules[name] = module
-    try:
-        exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
-        if by_function:
-            module._mp_fn(local_rank)
-    except ValueError as error:
-        if any(f"{kind.__module__}.{kind.__name__}" in _MISTAKES for kind in type(error).__mro__):
-            raise _Mistake(str(error)) from None
-        raise
+    exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
+    if by_function:
+        module._mp_fn(local_rank)
+
+
+def explain(error: Exception) -> Raised:
+    """Print the traceback as Python would have, or a mistake's message alone."""
+    from ..shared import failure_reasons, folders, write_errors
+
+    classes = [kind for kind in type(error).__mro__ if kind.__module__.startswith("sm_launch.entry_points.")]
+    if any(kind.__name__ in _MISTAKES for kind in classes):
+        print(printable(f"error: {error}"), file=sys.stderr, flush=True)
+        return Raised(failure_reasons.shorten(str(error)), is_mistake=True)
+    ours = [os.path.join(os.path.dirname(os.path.dirname(__file__)), name) for name in _OWN_FOLDERS]
+    trace = error.__traceback__
+    while trace and os.path.dirname(trace.tb_frame.f_code.co_filename) in ours:
+        trace = trace.tb_next
+    # An exception may quote data.
+    sys.stderr.write(printable("".join(traceback.format_exception(type(error), error, trace))))
+    sys.stderr.flush()
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(trace)]
+    if isinstance(error, SyntaxError) and error.filename:
+        places.append((error.filename, error.lineno))
+    own = [each for each in places if not (failure_reasons.is_library(each[0]) or os.path.dirname(each[0]) in ours)]
+    where = ""
+    if places:
+        file, line = (own or places)[-1]
+        inside = os.path.abspath(file).startswith(os.getcwd() + os.sep)
+        where = f"{os.path.relpath(file) if inside else file}, line {line}"
+    # torch's "unexpected pos" says nothing of a full disk.
+    plain = write_errors.cause(error, folders.written()) or error
+    lines = traceback.format_exception_only(type(plain), plain)
+    # A syntax error's first lines only quote the source.
+    what = lines[-1] if isinstance(error, SyntaxError) else "".join(lines)
+    return Raised(failure_reasons.shorten(what), where[-200:])
 
 
 def _let_collectives_finish() -> None:
@@ -73,7 +114,7 @@ def _offer_to_argparse(local_rank: int, xla: bool) -> None:
     """Make the rank the default of the option in any parser that has one. Passing it would break those that don't."""
     parse = argparse.ArgumentParser.parse_known_args
 
-    def parse_known_args(parser: argparse.ArgumentParser, *args: Any, **keywords: Any) -> Any:
+    def parse_known_args(parser: argparse.ArgumentParser, *args: Any, **keywords: Any) -> object:
         # Transformers takes a local rank as an order to use DDP, which is wrong under XLA.
         if not (xla and hasattr(parser, "dataclass_types")):
             for action in parser._actions:
@@ -85,31 +126,31 @@ def _offer_to_argparse(local_rank: int, xla: bool) -> None:
 
 
 class _ImportHooks:
-    """Changes a module as soon as it has loaded, if the script ever imports it. Each mapping is by modules' names."""
+    """Changes a module as soon as it has loaded, if the script ever imports it."""
 
-    def __init__(self, changes: list[dict[str, Callable[[Any], None]]]) -> None:
+    def __init__(self, changes: list[tuple[str, Callable[[types.ModuleType], None]]]) -> None:
         self._changes = changes
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        changes = [each[name] for each in self._changes if name in each]
-        spec: Any = PathFinder.find_spec(name, path) if changes else None
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        changes = [change for module_name, change in self._changes if module_name == name]
+        spec = PathFinder.find_spec(name, path) if changes else None
         if not (spec and isinstance(spec.loader, SourceFileLoader)):
             return None
-        spec.loader.exec_module = functools.partial(_load_and, changes, spec.loader.exec_module)  # type: ignore[method-assign]
+        load = spec.loader.exec_module
+
+        def load_and_change(module: types.ModuleType) -> None:
+            for step in (load, *changes):
+                step(module)
+
+        spec.loader.exec_module = load_and_change  # type: ignore[method-assign]
         return spec
-
-
-def _load_and(changes: list[Callable[[Any], None]], load: Any, module: Any) -> None:
-    load(module)
-    for change in changes:
-        change(module)
 
 
 def _offer_to_click(local_rank: int, module: Any) -> None:
     """Pass the rank to any command of click's, or typer's, that has the option."""
     make_context = module.Command.make_context
 
-    def with_rank(command: Any, info_name: Any, args: list[str], *rest: Any, **keywords: Any) -> Any:
+    def with_rank(command: Any, info_name: str, args: list[str], *rest: object, **keywords: object) -> object:
         flags = [flag for option in command.params for flag in option.opts if flag in RANK_FLAGS]
         words = [*(f"{flag}={local_rank}" for flag in flags[:1]), *args]
         return make_context(command, info_name, words, *rest, **keywords)

@@ -1,4 +1,4 @@
-"""One worker: the user's script, run in this process, with its rank set and its end reported.
+"""One worker: the user's script, run in this process, with its rank set and its progress and end reported.
 
 Every import here delays the first step.
 """
@@ -6,18 +6,24 @@ Every import here delays the first step.
 from __future__ import annotations
 
 import array
+import collections
+import contextlib
 import faulthandler
+import itertools
 import os
 import socket
 import sys
-import traceback
+import threading
 from pathlib import Path
-from typing import Sequence
+from typing import Callable, Hashable, Iterator, Sequence
 
+from ..shared import folders
 from ..shared.messages import SOCKET_VARIABLE, STACK_SIGNAL, encode
-from ..shared.printable import printable
-from .progress import watch_progress
-from .run_script import run_script
+from .run_script import explain, own_local_rank, run_script
+
+# A loop that only waits for something visits a few places over and over. Work keeps reaching others.
+_PLACES_OF_A_WAIT = 4
+_MOST_FILES = 5000
 
 
 def run_supervised(code: Path, script: str, arguments: Sequence[str], index: int | None, xla: bool) -> int:
@@ -28,26 +34,20 @@ def run_supervised(code: Path, script: str, arguments: Sequence[str], index: int
     faulthandler.register(STACK_SIGNAL)
     supervisor = _join_supervisor(rank, local_rank)
 
-    def tell(kind: str, **fields: str) -> None:
+    def tell(kind: str, **fields: object) -> None:
         if supervisor is not None:
             os.write(supervisor, encode(kind, **fields))
 
     pid = os.getpid()
-    with watch_progress(seconds, lambda: tell("progress")):
+    with _watch_progress(seconds, lambda: tell("progress")):
         try:
             run_script(code, script, arguments, local_rank, xla)
         except Exception as error:
-            what, where = explain(error)
+            raised = explain(error)
             if os.getpid() == pid:
-                tell("raised", what=what, where=where)
+                tell("raised", **raised._asdict())
             return 1
     return 0
-
-
-def own_local_rank(index: int | None) -> int:
-    if index is not None:
-        return index
-    return int(os.environ.get("LOCAL_RANK") or os.environ.get("XRT_SHARD_LOCAL_ORDINAL") or 0)
 
 
 def _join_supervisor(rank: int, local_rank: int) -> int | None:
@@ -72,32 +72,56 @@ def _join_supervisor(rank: int, local_rank: int) -> int | None:
     return descriptor
 
 
-def explain(error: Exception) -> tuple[str, str]:
-    """Print the traceback as Python would have. Returns the exception, and the user's line nearest to it."""
-    from ..shared import failure_reasons, folders, write_errors
+@contextlib.contextmanager
+def _watch_progress(seconds: float, on_progress: Callable[[], None]) -> Iterator[None]:
+    """Look every ``seconds`` (0: never) for completed collectives, written files, or a move of the calling thread."""
+    done, watched = threading.Event(), threading.get_ident()
 
-    root = os.path.dirname(os.path.dirname(__file__))
-    ours = [os.path.join(root, name) for name in ("startup", "worker", "checkpoints", "shared")]
-    trace = error.__traceback__
-    while trace and os.path.dirname(trace.tb_frame.f_code.co_filename) in ours:
-        trace = trace.tb_next
-    # An exception may quote data.
-    sys.stderr.write(printable("".join(traceback.format_exception(type(error), error, trace))))
-    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(trace)]
-    if isinstance(error, SyntaxError) and error.filename:
-        places.append((error.filename, error.lineno))
-    own = [
-        place for place in places if not failure_reasons.is_library(place[0]) and os.path.dirname(place[0]) not in ours
-    ]
-    where = ""
-    if places:
-        file, line = (own or places)[-1]
-        inside = os.path.abspath(file).startswith(os.getcwd() + os.sep)
-        where = f"{os.path.relpath(file) if inside else file}, line {line}"
-    # torch's "unexpected pos" says nothing of a full disk.
-    plain = write_errors.cause(error, folders.written()) or error
-    lines = traceback.format_exception_only(type(plain), plain)
-    # A syntax error's first lines only quote the source.
-    what = lines[-1] if isinstance(error, SyntaxError) else "".join(lines)
-    sys.stderr.flush()
-    return failure_reasons.shorten(what), where[-200:]
+    def watch() -> None:
+        counts = None
+        places: collections.deque[Hashable] = collections.deque(maxlen=_PLACES_OF_A_WAIT)
+        while not done.wait(seconds):
+            now, place = (_collectives(), _last_write()), _place(watched)
+            if now != counts or place not in places:
+                with contextlib.suppress(OSError):
+                    on_progress()
+            if place not in places:
+                places.append(place)
+            counts = now
+
+    thread = threading.Thread(target=watch, daemon=True, name="sm-launch progress")
+    if seconds:
+        thread.start()
+    try:
+        yield
+    finally:
+        # A thread that is inside torch when the interpreter shuts down aborts the process.
+        done.set()
+        if thread.is_alive():
+            thread.join(5)
+
+
+def _collectives() -> int | None:
+    try:
+        group = sys.modules["torch.distributed"].group.WORLD
+        return int(group._get_sequence_number_for_group())
+    except Exception:
+        # No torch, no group yet, or a backend that keeps no count.
+        return None
+
+
+def _last_write() -> float:
+    newest = 0.0
+    for folder in folders.written():
+        with contextlib.suppress(OSError):
+            for path in itertools.islice(folder.rglob("*"), _MOST_FILES):
+                newest = max(newest, path.lstat().st_mtime)
+    return newest
+
+
+def _place(thread: int) -> Hashable:
+    frame, place = sys._current_frames().get(thread), []
+    while frame is not None:
+        place.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(place)

@@ -244,7 +244,7 @@ def test_the_container_side_is_python_3_8_and_the_standard_library():
         tree = ast.parse(path.read_text(), feature_version=(3, 8))
         imports = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
         imports += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
-        if path.relative_to(ENTRY_POINTS).parts[0] not in ("data", "hf"):
+        if path.relative_to(ENTRY_POINTS).parts[0] not in ("data", "default_handlers", "hf"):
             # Only a job with secrets imports boto3, which AWS's training toolkit needs too.
             allowed = {"boto3", "botocore"} if path.name == "secrets_manager.py" else {"default_handlers"}
             assert {name.split(".")[0] for name in imports} - allowed <= sys.stdlib_module_names, path
