@@ -28,10 +28,9 @@ def merge(folders: Iterable[Path], target: Path, newest_wins: bool = False) -> l
                 continue
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             if os.path.exists(target / name) and path.is_file():
-                if newest_wins and path.stat().st_mtime_ns <= (target / name).stat().st_mtime_ns:
-                    continue
-                if not newest_wins:
-                    clashes += [] if filecmp.cmp(path, target / name, shallow=False) else [name.as_posix()]
+                if not newest_wins and not filecmp.cmp(path, target / name, shallow=False):
+                    clashes.append(name.as_posix())
+                if not newest_wins or path.stat().st_mtime_ns <= (target / name).stat().st_mtime_ns:
                     continue
             if path.is_symlink() and (inside := Path(os.readlink(path))).is_relative_to(folder):
                 # The host's folder is about to go.

@@ -11,8 +11,6 @@ from pathspec import GitIgnoreSpec
 from sm_launch.entry_points.data.charsets import decode
 from sm_launch.entry_points.shared.credential_files import is_asked_for
 
-OURS = ".smignore"
-
 
 class Rule(NamedTuple):
     """One ignore file. Lists of them start with the outermost."""
@@ -23,13 +21,13 @@ class Rule(NamedTuple):
     brings_back: tuple[str, ...]
 
 
-def rules_in(folder: Path, names: tuple[str, ...] = (".gitignore", OURS)) -> list[Rule]:
-    rules = []
+def rules_in(folder: Path, with_gitignore: bool = True) -> list[Rule]:
+    rules, names = [], (".gitignore", ".smignore") if with_gitignore else (".smignore",)
     for path in (folder / name for name in names):
         if os.path.isfile(path):
             text, _ = decode(path.read_bytes())
             lines = list(filter(_is_pattern, text.splitlines()))
-            negated = tuple(line for line in lines if line.startswith("!") and path.name == OURS)
+            negated = tuple(line for line in lines if line.startswith("!") and path.name == ".smignore")
             rules.append(Rule(folder, GitIgnoreSpec.from_lines(lines), negated))
     return rules
 
@@ -39,6 +37,12 @@ def inherited_rules(root: Path) -> list[Rule]:
     top = next((folder for folder in (root, *root.parents) if os.path.exists(folder / ".git")), root)
     rules = [rule for folder in reversed(root.parents) if folder.is_relative_to(top) for rule in rules_in(folder)]
     return [rule for rule in rules if not is_ignored(root, True, [rule])]
+
+
+def rules_for(root: Path, path: Path) -> list[Rule]:
+    """All that apply to a path under ``root``."""
+    folders = [folder for folder in reversed(path.parents) if folder.is_relative_to(root)]
+    return inherited_rules(root) + [rule for folder in folders for rule in rules_in(folder)]
 
 
 def is_ignored(path: Path, is_folder: bool, rules: list[Rule]) -> bool:

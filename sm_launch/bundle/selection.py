@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from sm_launch.bundle import ignore_rules
-from sm_launch.bundle.ignore_rules import Rule
+from sm_launch.bundle.ignore_rules import Rule, inherited_rules, is_brought_back, is_ignored, rules_for, rules_in
 from sm_launch.entry_points.shared import credential_files
 from sm_launch.entry_points.shared.credential_files import BY_NAME, Credential
 from sm_launch.errors import JobError, refusal
@@ -58,19 +57,18 @@ class _Entry(NamedTuple):
 def source_folder(root: Path, script: str, skip: Iterable[Path] = ()) -> Selection:
     """Links stand for their targets. The script is always in."""
     walk = _Walk(root, is_source=True, skip={folder.resolve() for folder in skip} - {root.resolve()})
-    inherited, size = ignore_rules.inherited_rules(root), 0
-    entries = {script: _Entry(script, root / script, _rules_down_to(root, root / script), None)}
+    inherited, size = inherited_rules(root), 0
+    entries = {script: _Entry(script, root / script, rules_for(root, root / script), None)}
     for entry in walk.entries(inherited):
         entries[entry.name] = entry
         size += 0 if entry.credential else entry.path.stat().st_size
         if len(entries) > MOST_FILES or size > MOST_BYTES:
-            raise refusal(
-                f"the source folder {root} holds over {MOST_FILES:,} files or {MOST_BYTES >> 30} GiB.", _SHRINK
-            )
+            message = f"the source folder {root} holds over {MOST_FILES:,} files or {MOST_BYTES >> 30} GiB."
+            raise refusal(message, _SHRINK)
     selection = Selection(wishes=walk.wishes)
     for entry in entries.values():
         found = entry.credential or credential_files.in_file(str(entry.path))
-        _place(selection, entry, found, is_needed=entry.name in (script, *_INSTALLED))
+        _sort_in(selection, entry, found, is_needed=entry.name in (script, *_INSTALLED))
     return selection
 
 
@@ -81,12 +79,12 @@ def data_folder(place: Path, most_searched_bytes: int = 0) -> Selection:
     """
     selection = Selection()
     # The project's .smignore is usually beside the data folder, and not in it.
-    rules = [rule for folder in reversed(place.parents) for rule in ignore_rules.rules_in(folder, (ignore_rules.OURS,))]
+    rules = [rule for folder in reversed(place.parents) for rule in rules_in(folder, with_gitignore=False)]
     if not place.is_dir():
         names = place.parts[-2:], place.resolve().parts[-2:]
         is_named = any(credential_files.is_named_as_credential("/".join(parts)) for parts in names)
         found = BY_NAME if is_named else credential_files.in_file(str(place))
-        _place(selection, _Entry(place.name, place, rules, None), found, is_needed=True)
+        _sort_in(selection, _Entry(place.name, place, rules, None), found, is_needed=True)
         return selection
     numbered: Counter[str] = Counter()
     for entry in _Walk(place, is_source=False).entries(rules):
@@ -102,7 +100,7 @@ def data_folder(place: Path, most_searched_bytes: int = 0) -> Selection:
                 elif most_searched_bytes > 0:
                     most_searched_bytes -= min(size, credential_files.MOST_READ)
                     found = credential_files.in_file(str(entry.path))
-        _place(selection, entry, found, is_needed=bool(found and (found.is_in_rows or found.is_in_prose)))
+        _sort_in(selection, entry, found, is_needed=bool(found and (found.is_in_rows or found.is_in_prose)))
     return selection
 
 
@@ -119,21 +117,12 @@ def holds_data(place: Path) -> bool:
 
 def is_shipped(root: Path, file: Path) -> bool:
     """Whether the ignore files let a file under ``root`` through."""
-    rules, path = ignore_rules.inherited_rules(root), root
-    for part in file.relative_to(root).parts:
-        rules, path = rules + ignore_rules.rules_in(path), path / part
-        if ignore_rules.is_ignored(path, path != file, rules):
-            return False
-    return file.is_file()
+    way = [path for path in (file, *file.parents) if root in path.parents]
+    return file.is_file() and not any(is_ignored(path, path != file, rules_for(root, path)) for path in way)
 
 
-def _rules_down_to(root: Path, file: Path) -> list[Rule]:
-    folders = [folder for folder in reversed(file.parents) if folder.is_relative_to(root)]
-    return ignore_rules.inherited_rules(root) + [rule for folder in folders for rule in ignore_rules.rules_in(folder)]
-
-
-def _place(selection: Selection, entry: _Entry, found: Credential | None, is_needed: bool) -> None:
-    if found and found != HISTORY and ignore_rules.is_brought_back(entry.path, entry.rules) and entry.path.is_file():
+def _sort_in(selection: Selection, entry: _Entry, found: Credential | None, is_needed: bool) -> None:
+    if found and found != HISTORY and is_brought_back(entry.path, entry.rules) and entry.path.is_file():
         selection.brought_back[entry.name] = found
     elif found and (is_needed or (found.line and _is_part_of_a_model(entry.path))):
         selection.needed[entry.name] = found
@@ -169,9 +158,7 @@ class _Walk:
         if real in above or len(above) > MOST_DEPTH:
             problem = "is a link to a folder above itself" if real in above else f"is over {MOST_DEPTH} folders deep"
             raise self._refusal(f"{folder} {problem}.", "Remove it")
-        rules = rules + (
-            ignore_rules.rules_in(folder) if self._is_source else ignore_rules.rules_in(folder, (ignore_rules.OURS,))
-        )
+        rules = rules + rules_in(folder, with_gitignore=self._is_source)
         self.wishes.update(line for rule in rules for line in rule.brings_back)
         real_folder = self._real_name(real)
         try:
@@ -184,16 +171,14 @@ class _Walk:
             is_folder = os.path.isdir(path) if is_link else child.is_dir()
             real_name = self._real_name(os.path.realpath(path)) if is_link else f"{real_folder}/{child.name}"
             own_names = {child.name, real_name.rpartition("/")[2]}
-            if self._is_source and (
-                _is_unwanted(path, own_names, is_folder) or ignore_rules.is_ignored(path, is_folder, rules)
-            ):
+            if self._is_source and (_is_unwanted(path, own_names, is_folder) or is_ignored(path, is_folder, rules)):
                 continue
-            if own_names.intersection(_VERSION_CONTROL) and not ignore_rules.is_brought_back(path, rules, is_folder):
+            if own_names.intersection(_VERSION_CONTROL) and not is_brought_back(path, rules, is_folder):
                 if not self._is_source:
                     yield _Entry(name, path, rules, HISTORY)
             elif is_folder:
                 yield from self._under(path, f"{name}/", rules, (*above, real))
-            elif _is_named(name, real_name, is_plain=real_name == f"{self._root.name}/{name}"):
+            elif self._is_named_as_credential(name, real_name):
                 yield _Entry(name, path, rules, BY_NAME)
             elif not os.access(path, os.R_OK):
                 problem = "cannot be read" if os.path.exists(path) else "is a link to nothing"
@@ -201,17 +186,16 @@ class _Walk:
             elif child.is_file():
                 yield _Entry(name, path, rules, None)
 
+    def _is_named_as_credential(self, name: str, real_name: str) -> bool:
+        """A link's own name counts as well as its target's."""
+        names = [real_name] if real_name == f"{self._root.name}/{name}" else [real_name, name]
+        return any(map(credential_files.is_named_as_credential, names))
+
     def _real_name(self, real: Path | str) -> str:
         return os.path.relpath(real, self._above_root).replace(os.sep, "/")
 
     def _refusal(self, message: str, fix: str) -> JobError:
         return refusal(message, f"{fix}, or list it in .smignore." if self._is_source else f"{fix}.")
-
-
-def _is_named(name: str, real_name: str, is_plain: bool) -> bool:
-    return credential_files.is_named_as_credential(real_name) or (
-        not is_plain and credential_files.is_named_as_credential(name)
-    )
 
 
 def _is_unwanted(path: Path, names: set[str], is_folder: bool) -> bool:

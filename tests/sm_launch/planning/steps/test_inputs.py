@@ -1,5 +1,7 @@
+import gzip
 import http.server
 import json
+import socket
 import threading
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from sm_launch.spec import make_spec
 from tests.support import ROLE, run_json, write
 
 BODY = b"weights" * 1000
+PACKED = gzip.compress(BODY)
 READER = """
 import argparse, json, os, pathlib
 parser = argparse.ArgumentParser()
@@ -31,6 +34,8 @@ ANSWERS = {
     "/moved.pt": (302, {"Location": "/my%20model.pt"}, b""),
     "/short.pt": (200, {"Content-Length": len(BODY)}, BODY[:100]),
     "/chunks.pt": (200, {"Transfer-Encoding": "chunked"}, b"2\r\nab\r\n"),
+    "/loop.pt": (302, {"Location": "/loop.pt"}, b""),
+    "/packed.gz": (200, {"Content-Encoding": "gzip", "Content-Length": len(PACKED)}, PACKED),
     "/gone.pt": (404, {}, b""),
     "/login.pt": (200, {"Content-Type": "text/html"}, b"<html>"),
     "/empty.pt": (200, {"Content-Length": 0}, b""),
@@ -42,6 +47,7 @@ ANSWERS = {
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
+        self.server.headers = self.headers
         status, headers, body = ANSWERS[self.path.partition("?")[0]]
         self.send_response(status)
         for name, value in headers.items():
@@ -80,6 +86,7 @@ def test_every_host_gets_each_input_and_its_path(server, tmp_path, home):
         ("short", "cut off after 100 of 7,000 bytes"),
         ("chunks", "cut off"),
         ("gone", "answered 404"),
+        ("loop", "answered 302"),
         ("login", "a web page"),
         ("empty", "is empty"),
         ("huge", "free space"),
@@ -108,6 +115,29 @@ def test_a_query_may_name_another_file_but_a_new_signature_does_not(server):
 def test_an_address_is_taken_as_a_browser_shows_it(server):
     assert downloads.fetch(f"{server.url}/café 1.pt?é=%2F", "it", Console()).name == "café 1.pt"
     assert server.asked[-1] == "/caf%C3%A9%201.pt?%C3%A9=%2F"
+
+
+def test_a_file_arrives_as_it_is_sent_and_no_password_goes_with_the_request(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("NETRC", str(write(tmp_path / "netrc", "default login me password mine")))
+    assert downloads.fetch(f"{server.url}/packed.gz", "it", Console()).read_bytes() == PACKED
+    downloads.fetch(f"{server.url}/moved.pt", "it", Console())
+    assert "Authorization" not in server.headers
+
+
+def test_a_failed_connection_is_reported_without_the_signature(server, monkeypatch):
+    monkeypatch.setattr(downloads, "SILENCE_SECONDS", 0.5)
+    with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as silent:
+        closed.bind(("127.0.0.1", 0))
+        causes = {
+            f"http://127.0.0.1:{closed.getsockname()[1]}": "refused",
+            f"http://127.0.0.1:{silent.getsockname()[1]}": "timed out",
+            server.url.replace("http:", "https:"): "SSL",
+            "http://127.0.0.1:port": "bad host or port",
+        }
+        for origin, cause in causes.items():
+            with pytest.raises(JobError, match=cause) as refused:
+                downloads.fetch(f"{origin}/a.pt?signature=s3cr3t", "it", Console())
+            assert "s3cr3t" not in str(refused.value)
 
 
 def test_a_dry_run_downloads_nothing_and_shows_the_paths_on_sagemaker(server, tmp_path):
