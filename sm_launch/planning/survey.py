@@ -16,6 +16,7 @@ from sm_launch.analysis.facts import ScriptFacts, has_handlers, read_script
 from sm_launch.analysis.process_model import Processes, read_processes
 from sm_launch.analysis.program import Program, read_program
 from sm_launch.aws import configuration
+from sm_launch.aws.s3 import split_uri
 from sm_launch.bundle import downloads
 from sm_launch.bundle.selection import holds_data, is_shipped
 from sm_launch.catalog import prices
@@ -71,24 +72,18 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
     """Never refuses: what is wrong is in ``findings``."""
     found: list[Finding] = []
     is_for_sagemaker = traits_of(choose_backend(spec, spec.role)).has_sagemaker_containers
-    places = {name: (place, f"data.{name}") for name, place in spec.data.items() if place}
-    uses_sample = not spec.script and not places and not (spec.task and TASKS[spec.task].data_wanted)
-    if spec.model and not spec.script and is_place(spec.model):
-        places[MODEL_CHANNEL] = spec.model, "model"
-    inputs = {option: place for option, place in spec.inputs.items() if place}
-    places.update((input_channel(option), (place, f"inputs.{option}")) for option, place in inputs.items())
-    channels = {"train": str(_sample_text())} if uses_sample else {}
-    urls = {}
-    for name, (place, key) in places.items():
-        what = f"the input {key[7:]}" if key.startswith("inputs.") else f"the data of the channel {name}"
-        what += spec._where(key)
+    uses_sample = not (spec.script or any(spec.data.values()) or (spec.task and TASKS[spec.task].data_wanted))
+    channels, urls = {"train": str(_sample_text())} if uses_sample else {}, {}
+    for name, (place, what) in _places(spec).items():
         if downloads.is_url(place):
             channels[name], urls[name] = downloads.shown(place), (place, what)
             continue
         channels[name] = place if "://" in place.removeprefix("file://") else str(local_path(place))
         with collecting(found):
             _check_place(place, what)
-    root, script, program, python, output_dir, role, region = None, None, None, sys.executable, None, spec.role, None
+    # Each of these keeps its value here if looking for it is refused.
+    root = script = program = output_dir = region = price = None
+    python, role = sys.executable, spec.role
     with collecting(found):
         if spec.script:
             root, script = _find_script(spec)
@@ -98,7 +93,6 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
         python = spec.python or "python3" if in_image else _find_python(spec)
     with collecting(found):
         output_dir = _check_output_dir(spec)
-    price = None
     if spec.instance and is_for_sagemaker:
         with collecting(found):
             role, region = role or configuration.configured_role(), configuration.configured_region()
@@ -118,7 +112,7 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
         program=program,
         channels=channels,
         urls=urls,
-        input_names={option: _file_name(place) for option, place in inputs.items()},
+        input_names={option: _file_name(place) for option, place in spec.inputs.items() if place},
         uses_sample=uses_sample,
         output_dir=output_dir,
         role=role,
@@ -144,9 +138,18 @@ def channel_place(place: str, channel: str) -> str:
     return _check_place(place, f"the data of the channel {channel}")
 
 
+def _places(spec: JobSpec) -> dict[str, tuple[str, str]]:
+    """Each channel's place as it was given, and what a message calls it."""
+    given = [(name, place, f"the data of the channel {name}", f"data.{name}") for name, place in spec.data.items()]
+    if spec.model and not spec.script and is_place(spec.model):
+        given.append((MODEL_CHANNEL, spec.model, f"the data of the channel {MODEL_CHANNEL}", "model"))
+    given += [(input_channel(key), place, f"the input {key}", f"inputs.{key}") for key, place in spec.inputs.items()]
+    return {name: (place, what + spec._where(key)) for name, place, what, key in given if place}
+
+
 def _file_name(place: str) -> str:
     if "://" in place.removeprefix("file://"):
-        return downloads.file_name(place) if downloads.is_url(place) else place[5:].partition("/")[2].rpartition("/")[2]
+        return downloads.file_name(place) if downloads.is_url(place) else split_uri(place)[1].rpartition("/")[2]
     return "" if os.path.isdir(local_path(place)) else local_path(place).name
 
 
@@ -180,9 +183,8 @@ def _find_script(spec: JobSpec) -> tuple[Path, Path]:
     root = local_path(spec.source_dir) if spec.source_dir else script.parent
     if spec.source_dir:
         if not os.path.isdir(root):
-            raise refusal(
-                f"the source folder {spec.source_dir} is not there{spec._where('source_dir')}.", _nearest(root)
-            )
+            message = f"the source folder {spec.source_dir} is not there{spec._where('source_dir')}."
+            raise refusal(message, _nearest(root))
         if not (os.path.isfile(script) and script.is_relative_to(root)) and os.path.isfile(root / str(spec.script)):
             script = local_path(str(root / str(spec.script)))
     if not os.path.isfile(script):
@@ -192,9 +194,8 @@ def _find_script(spec: JobSpec) -> tuple[Path, Path]:
         raise refusal(f"the script {spec.script} is not a .py file.", "Name a Python script; a job file goes after -f.")
     if not script.is_relative_to(root):
         if not script.parent.resolve().is_relative_to(root.resolve()):
-            raise refusal(
-                f"the script {spec.script} is outside the source folder {root}.", "Give a folder that holds it."
-            )
+            message = f"the script {spec.script} is outside the source folder {root}."
+            raise refusal(message, "Give a folder that holds it.")
         script = root / script.parent.resolve().relative_to(root.resolve()) / script.name
     return root, script
 

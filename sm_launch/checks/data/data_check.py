@@ -9,7 +9,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 from sm_launch.bundle import downloads, packing
 from sm_launch.bundle.selection import data_files
@@ -20,12 +20,15 @@ from sm_launch.entry_points.data.discovery import holds_split
 from sm_launch.entry_points.data.examples import Columns, Reader
 from sm_launch.entry_points.data.labels import label_names
 from sm_launch.entry_points.data.splits import splits_named
-from sm_launch.errors import Finding, JobError
+from sm_launch.entry_points.shared.tasks import TASKS
+from sm_launch.errors import Finding, JobError, refusal
 from sm_launch.plan import ChannelData, Plan
 from sm_launch.planning import builtin_trainer
 
+if TYPE_CHECKING:
+    from botocore.client import BaseClient
+
 CHANNELS = ("train", "validation")
-_LABELLED_TASKS = ("classification", "token-classification")
 _GUESSES = f"{packing.PACKAGE}/data/{charsets.CHECKED}"
 _BRIEF_BYTES = 8 << 20
 _NOT_READ = "Not checked: data in S3 is read only when the job is submitted or by check --online, if S3 answers."
@@ -38,7 +41,7 @@ class _Reading:
     dropped: int = 0
     labels: Counter[str] = dataclasses.field(default_factory=Counter)
     notes: tuple[str, ...] = ()
-    warnings: tuple[Finding, ...] = ()
+    warnings: tuple[str, ...] = ()
     # None where they are not known.
     file_names: tuple[str, ...] | None = None
     is_whole: bool = False
@@ -56,7 +59,9 @@ class DataCheck:
         self._console = console
         self._read_before = {} if read_before is None else read_before
 
-    def run(self, plan: Plan, places: Mapping[str, Any], s3: Any = None, briefly: bool = False) -> Plan:
+    def run(
+        self, plan: Plan, places: Mapping[str, object], s3: BaseClient | None = None, briefly: bool = False
+    ) -> Plan:
         """``read``, and then hold any chats against the model's template. The hub is asked only if S3 may be."""
         plan = self.read(plan, places, s3, briefly)
         if briefly or not any(channel.has_chats for channel in plan.data.values()):
@@ -68,7 +73,9 @@ class DataCheck:
             return plan.adding(notes=[f"Only the job can hold the chats against the model's template: {error.cause}"])
         return plan
 
-    def read(self, plan: Plan, places: Mapping[str, Any], s3: Any = None, briefly: bool = False) -> Plan:
+    def read(
+        self, plan: Plan, places: Mapping[str, object], s3: BaseClient | None = None, briefly: bool = False
+    ) -> Plan:
         """The plan with what its channels hold, and the packages that read them. Raises ``JobError`` for bad data.
 
         ``places`` has each channel's absolute path or S3 URI. Without the client ``s3``, nothing in S3 is read.
@@ -76,12 +83,7 @@ class DataCheck:
         """
         if not plan.task or "data" in plan.skip_checks:
             return plan
-        given = {key.replace("-", "_"): value for key, value in plan.options.items() if value != "None"}
-        chosen: dict[str, Any] = {each.name: given.get(each.name) for each in dataclasses.fields(Columns)}
-        for key, value in chosen.items():
-            if isinstance(value, tuple):
-                raise JobError(Finding("error", f"the option {key} is a list.", "Give it one value."))
-        columns, readings = Columns(**chosen), {}
+        columns, readings = columns_of(plan), {}
         if briefly and columns.encoding and not charsets.is_known(columns.encoding):
             return plan  # The check of the options has said so.
         try:
@@ -93,24 +95,9 @@ class DataCheck:
             label_warnings = _label_warnings(plan.task, readings)
         except DataError as error:
             raise JobError(_finding("error", str(error))) from None
-        data = {
-            channel: ChannelData(
-                examples=r.examples, dropped=r.dropped, labels=len(r.labels), notes=r.notes, has_chats=r.has_chats
-            )
-            for channel, r in readings.items()
-        }
-        warnings = (*plan.findings, *(each for r in readings.values() for each in r.warnings), *label_warnings)
-        are_known = readings and all(reading.file_names is not None for reading in readings.values())
-        names = [name for reading in readings.values() for name in reading.file_names or ()] if are_known else None
-        generated = {name: text for name, text in plan.generated.items() if name != _GUESSES}
-        if guesses := {key: name for reading in readings.values() for key, name in reading.guesses.items()}:
-            generated[_GUESSES] = json.dumps(guesses)
-        plan = plan.model_copy(update={"data": data, "findings": warnings, "generated": generated})
-        return builtin_trainer.with_requirements(
-            plan, names, bool(readings) and all(r.is_whole for r in readings.values())
-        )
+        return _with_readings(plan, readings).adding(findings=label_warnings)
 
-    def _channel(self, place: Any, task: str, columns: Columns, channel: str, s3: Any) -> _Reading:
+    def _channel(self, place: object, task: str, columns: Columns, channel: str, s3: BaseClient | None) -> _Reading:
         if not isinstance(place, str):
             return _Reading(notes=("Not checked: only local files and S3 prefixes can be read from here.",))
         if downloads.is_url(place):
@@ -137,7 +124,7 @@ class DataCheck:
             reader.dropped,
             reader.labels,
             notes=tuple(note for note in reader.notes if note not in reader.warnings),
-            warnings=tuple(_finding("warning", text) for text in reader.warnings),
+            warnings=tuple(reader.warnings),
             file_names=tuple(file.name for file in reader.files),
             is_whole=True,
             has_chats=has_chats,
@@ -146,37 +133,63 @@ class DataCheck:
             guesses=reader.guesses,
         )
 
-    def _from_s3(self, uri: str, task: str, columns: Columns, channel: str, s3: Any) -> _Reading:
+    def _from_s3(self, uri: str, task: str, columns: Columns, channel: str, s3: BaseClient) -> _Reading:
         with tempfile.TemporaryDirectory(prefix="sm-launch-data-") as scratch:
             try:
-                copy = s3_sample.download(s3, uri, channel, Path(scratch), self._console)
+                sample = s3_sample.download(s3, uri, channel, Path(scratch), self._console)
             except s3_sample.Unreadable as error:
-                return _Reading(notes=(f"Not checked: {error}. The job reads it with its own role.",))
-            except s3_sample.Missing as error:  # the check of the account reports it
-                return _Reading(notes=(f"Not checked: {error}.",))
+                # If there is nothing to read, the check of the account reports that.
+                return _Reading(notes=(f"Not checked: {error}",))
 
             def in_s3(text: str) -> str:
-                return text.replace(f"{scratch}/", copy.base).replace(scratch, uri)
+                return text.replace(f"{scratch}/", sample.base).replace(scratch, uri)
 
             reading = _Reading()
             try:
-                if copy.whole or copy.cut or not copy.left_out:
+                if sample.whole or sample.cut or not sample.left_out:
                     reading = self._read(Path(scratch), None, task, columns, channel)
             except DataError as error:
-                if not copy.left_out or any(name in str(error) for name in copy.whole):
+                if not sample.left_out or any(name in str(error) for name in sample.whole):
                     raise DataError(in_s3(str(error))) from None
                 # The fault may lie in where the download ended.
-                reading = _Reading(warnings=(_finding("warning", f"in the part that was read, {in_s3(str(error))}"),))
-        notes = (*map(in_s3, reading.notes), *filter(None, [copy.left_out]))
+                reading = _Reading(warnings=(f"in the part that was read, {error}",))
         return dataclasses.replace(
             reading,
-            notes=notes,
-            warnings=tuple(dataclasses.replace(each, message=in_s3(each.message)) for each in reading.warnings),
-            file_names=copy.names,
-            is_whole=not copy.left_out,
-            holds_validation=copy.holds_validation,
+            notes=(*map(in_s3, reading.notes), *filter(None, [sample.left_out])),
+            warnings=tuple(map(in_s3, reading.warnings)),
+            file_names=sample.names,
+            is_whole=not sample.left_out,
+            holds_validation=sample.holds_validation,
             local_files=frozenset(),
         )
+
+
+def columns_of(plan: Plan) -> Columns:
+    given = {key.replace("-", "_"): value for key, value in plan.options.items() if value != "None"}
+    chosen = {}
+    for key in (each.name for each in dataclasses.fields(Columns)):
+        if isinstance(value := given.get(key), tuple):
+            raise refusal(f"the option {key} is a list.", "Give it one value.")
+        chosen[key] = value
+    return Columns(**chosen)
+
+
+def _with_readings(plan: Plan, readings: Mapping[str, _Reading]) -> Plan:
+    data = {
+        channel: ChannelData(
+            examples=r.examples, dropped=r.dropped, labels=len(r.labels), notes=r.notes, has_chats=r.has_chats
+        )
+        for channel, r in readings.items()
+    }
+    every = readings.values()
+    generated = {name: text for name, text in plan.generated.items() if name != _GUESSES}
+    if guesses := {key: name for reading in every for key, name in reading.guesses.items()}:
+        generated[_GUESSES] = json.dumps(guesses)
+    plan = plan.model_copy(update={"data": data, "generated": generated})
+    plan = plan.adding(findings=[_finding("warning", text) for reading in every for text in reading.warnings])
+    are_known = every and all(reading.file_names is not None for reading in every)
+    names = [name for reading in every for name in reading.file_names or ()] if are_known else None
+    return builtin_trainer.with_requirements(plan, names, bool(every) and all(reading.is_whole for reading in every))
 
 
 def _refuse_lone_test_file(folder: str, names: Sequence[str]) -> None:
@@ -195,20 +208,20 @@ def _refuse_overlap(readings: Mapping[str, _Reading]) -> None:
         )
 
 
-def _is_small(place: str) -> bool:
-    files = data_files(Path(place)).values() if os.path.exists(place) and os.access(place, os.R_OK) else ()
+def _is_small(place: object) -> bool:
+    files = data_files(Path(place)).values() if isinstance(place, str) and os.access(place, os.R_OK) else ()
     return 0 < sum(path.stat().st_size for path in files) <= _BRIEF_BYTES
 
 
 def _label_warnings(task: str, readings: Mapping[str, _Reading]) -> list[Finding]:
     """Labels can be judged only against all of the training data."""
-    if task not in _LABELLED_TASKS or not readings.get("train", _Reading()).is_whole:
+    if not TASKS[task].has_labels or not readings.get("train", _Reading()).is_whole:
         return []
     _, warnings = label_names(task, readings["train"].labels, readings.get("validation", _Reading()).labels)
     return [_finding("warning", text) for text in warnings]
 
 
-def _finding(severity: Any, text: str) -> Finding:
+def _finding(severity: Literal["error", "warning"], text: str) -> Finding:
     """The readers' messages end with their fix, as the last sentence."""
     message, stop, fix = text.rpartition(". ")
     return Finding(severity, f"{message}.", fix, "data") if stop else Finding(severity, text, "Check the data.", "data")

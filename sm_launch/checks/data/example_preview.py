@@ -25,9 +25,9 @@ _passed: set[str] = set()
 class Unavailable(JobError):
     """This machine cannot tokenise the job's data, which says nothing about the job."""
 
-    @property
-    def cause(self) -> str:
-        return self.findings[0].message
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(Finding("error", cause, fix))
+        self.cause = cause
 
 
 def examples(plan: Plan, rows: int, may_download: bool = True) -> list[Shown]:
@@ -36,7 +36,7 @@ def examples(plan: Plan, rows: int, may_download: bool = True) -> list[Shown]:
     for name, place in channels.items():
         if "://" in place:
             flag = "--model FOLDER" if name == MODEL_CHANNEL else f"--data {name}=PATH"
-            raise _unavailable(f"{place} is not on this machine.", f"Give a local copy or a sample with {flag}.")
+            raise Unavailable(f"{place} is not on this machine.", f"Give a local copy or a sample with {flag}.")
     with tempfile.TemporaryDirectory(prefix="sm-launch-preview-") as scratch:
         views = {name: _as_shipped(Path(place), Path(scratch, name, "files")) for name, place in channels.items()}
         variables = {f"SM_CHANNEL_{name.upper()}": str(view) for name, view in views.items()}
@@ -51,7 +51,7 @@ def examples(plan: Plan, rows: int, may_download: bool = True) -> list[Shown]:
 
     if "error" in found:
         message, _, fix = by_own_path(found["error"]).rpartition(". ")
-        raise refusal(f"{message}.", fix, "data") if found["has_tokenizer"] else _unavailable(f"{message}.", fix)
+        raise refusal(f"{message}.", fix, "data") if found["has_tokenizer"] else Unavailable(f"{message}.", fix)
     return [
         Shown(by_own_path(where), [Piece(*piece) for piece in pieces], is_cut)
         for where, pieces, is_cut in found["examples"]
@@ -96,9 +96,5 @@ def _run(plan: Plan, rows: int, variables: dict[str, str], scratch: Path) -> dic
     if not answer.exists():
         cause = (ended.stderr.strip().splitlines() or [f"exit status {ended.returncode}"])[-1].rstrip(".")
         fix = "Install sm-launch with its extra `local`, or name another interpreter with --python."
-        raise _unavailable(f"{python} cannot tokenise the data: {cause}.", fix)
+        raise Unavailable(f"{python} cannot tokenise the data: {cause}.", fix)
     return json.loads(answer.read_bytes())
-
-
-def _unavailable(message: str, fix: str) -> Unavailable:
-    return Unavailable(Finding("error", message, fix))

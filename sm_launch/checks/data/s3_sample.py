@@ -7,31 +7,32 @@ import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from sm_launch.aws.s3 import split_uri
 from sm_launch.console import Console
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.charsets import charset_of
 from sm_launch.entry_points.data.discovery import data_files, holds_split
 
-# For each channel.
+if TYPE_CHECKING:
+    from botocore.client import BaseClient
+
+# The limits are for each channel.
 MOST_BYTES = 64 << 20
 MOST_FILES = 100
 MOST_LISTED = 10_000
 # Kinds of file whose first lines make sense alone.
 _BY_LINE = (".txt", ".csv", ".tsv", ".jsonl", ".conll")
+_OWN_ROLE = "The job reads it with its own role."
 
 
 class Unreadable(Exception):
-    """This machine cannot read the location. The job's role may."""
-
-
-class Missing(Exception):
-    """There is nothing at the location."""
+    """There is nothing at the location, or this machine cannot read it. The text is a note for the plan."""
 
 
 @dataclass(frozen=True)
-class Copy:
+class Sample:
     # The URI that the files' names are relative to.
     base: str
     # All of the channel's data files, or None if they are too many to list.
@@ -45,16 +46,18 @@ class Copy:
     holds_validation: bool
 
 
-def download(s3: Any, uri: str, channel: str, folder: Path, console: Console) -> Copy:
+def download(s3: BaseClient, uri: str, channel: str, folder: Path, console: Console) -> Sample:
     """Fetch the channel's files that fit the limits. If a file of lines is too large for them, fetch its beginning."""
     from botocore.exceptions import BotoCoreError, ClientError
 
-    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+    from sm_launch.aws import clients
+
+    bucket, prefix = split_uri(uri)
     base = prefix[: prefix.rfind("/") + 1]
     try:
         sizes, is_all = _list(s3, bucket, prefix, base)
         if not sizes:
-            raise Missing(f"there are no files at {uri}")
+            raise Unreadable(f"there are no files at {uri}.")
         names, holds_validation = _data_among(sizes, channel, folder, f"s3://{bucket}/{base}")
         sizes = {name: sizes[name] for name in names}
         wanted, cut = _choose(sizes)
@@ -65,12 +68,11 @@ def download(s3: Any, uri: str, channel: str, folder: Path, console: Console) ->
                 (folder / name).write_bytes(_whole_lines(content) if name == cut else content)
                 advance(size)
     except ClientError as error:
-        code = error.response["Error"].get("Code")
-        if code == "NoSuchBucket":
-            raise Missing(f"there is no bucket {bucket}") from None
-        raise Unreadable(f"S3 answered {code} to your own credentials") from None
+        if clients.code(error) == "NoSuchBucket":
+            raise Unreadable(f"there is no bucket {bucket}.") from None
+        raise Unreadable(f"S3 answered {clients.code(error)} to your own credentials. {_OWN_ROLE}") from None
     except (BotoCoreError, OSError) as error:
-        raise Unreadable(str(error).rstrip(".")) from None
+        raise Unreadable(f"{str(error).rstrip('.')}. {_OWN_ROLE}") from None
     whole, left_out = tuple(name for name in wanted if name != cut), None
     if len(whole) < len(sizes) or not is_all:
         over = "" if is_all else "over "
@@ -79,10 +81,10 @@ def download(s3: Any, uri: str, channel: str, folder: Path, console: Console) ->
             f"{len(wanted)} of {over}{len(sizes):,} files, were checked: the limit is {MOST_BYTES >> 20} MiB and "
             f"{MOST_FILES} files. The job checks the rest, and the labels."
         )
-    return Copy(f"s3://{bucket}/{base}", tuple(sizes) if is_all else None, whole, cut, left_out, holds_validation)
+    return Sample(f"s3://{bucket}/{base}", tuple(sizes) if is_all else None, whole, cut, left_out, holds_validation)
 
 
-def _list(s3: Any, bucket: str, prefix: str, base: str) -> tuple[dict[str, int], bool]:
+def _list(s3: BaseClient, bucket: str, prefix: str, base: str) -> tuple[dict[str, int], bool]:
     """Each file's name and size, and whether that is all of them. As for SageMaker, the prefix is plain text."""
     sizes: dict[str, int] = {}
     for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):

@@ -7,8 +7,9 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from sm_launch.errors import Finding
+from sm_launch.errors import Finding, JobError
 from sm_launch.plan import MODEL_CHANNEL, Plan
+from sm_launch.planning.draft import Draft
 from sm_launch.planning.workload import GIB, GivenOptions, Sharding, model_shape, workload_of
 
 _PLAIN = Sharding(stage=None)
@@ -17,10 +18,12 @@ _FEWEST_TOKENS = 8
 _SAMPLED_EXAMPLES = 200
 
 
-def findings(plan: Plan) -> Iterator[Finding]:
-    options = GivenOptions(plan.options)
+def findings(job: Draft) -> Iterator[Finding]:
+    plan, options = job.plan, GivenOptions(job.plan.options)
+    if not (plan.task and plan.hardware) or plan.zero is not None or job.deferred or "gpu-memory" in plan.skip_checks:
+        return
     work = workload_of(plan, model_shape(options, plan.channels.get(MODEL_CHANNEL)))
-    if not (work and work.hardware.gpu) or plan.zero is not None:
+    if not (work and work.hardware.gpu):
         return
     memory, state = work.hardware.gpu_memory_gb * GIB, work.need(_PLAIN).state
     if work.need(_PLAIN).least <= memory:
@@ -31,7 +34,7 @@ def findings(plan: Plan) -> Iterator[Finding]:
         message += f"weights, gradients and optimizer state, and {gpu}."
     else:
         if not (plan.launcher == "smtc" and options.text("max_seq_length")):
-            work = dataclasses.replace(work, length=_typical_length(plan, options.texts, work.length))
+            work = dataclasses.replace(work, length=_typical_length(plan, work.length))
         need = work.need(_PLAIN)
         if need.least <= memory:
             return
@@ -41,19 +44,19 @@ def findings(plan: Plan) -> Iterator[Finding]:
     yield Finding("warning", message, work.advice((_PLAIN,), with_zero=can_shard), "gpu-memory")
 
 
-def _typical_length(plan: Plan, options: dict[str, str], most: int) -> int:
+def _typical_length(plan: Plan, most: int) -> int:
     """Batches are only as long as their examples. Each word is a token or more."""
+    from sm_launch.checks.data.data_check import columns_of
     from sm_launch.entry_points.data import DataError
-    from sm_launch.entry_points.data.columns import Columns
     from sm_launch.entry_points.data.examples import Reader
 
     place, lengths = plan.channels.get("train", "://"), []
     try:
         if "://" not in place:
-            columns = Columns(**{each.name: options.get(each.name) for each in dataclasses.fields(Columns)})
-            for example in itertools.islice(Reader(Path(place), plan.task or "", columns), _SAMPLED_EXAMPLES):
+            reader = Reader(Path(place), plan.task or "", columns_of(plan))
+            for example in itertools.islice(reader, _SAMPLED_EXAMPLES):
                 texts = [example.text, example.completion, *(str(each.get("content")) for each in example.messages)]
                 lengths.append(min(most, len(example.words) or sum(len(text.split()) for text in texts)))
-    except (DataError, OSError):  # the check of the data reports it
+    except (DataError, JobError, OSError):  # The check of the data reports it.
         lengths = []
     return max(1, sum(lengths) // len(lengths)) if lengths else min(most, _FEWEST_TOKENS)

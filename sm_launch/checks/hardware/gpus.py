@@ -23,6 +23,8 @@ _PRECISION = re.compile(
 _BF16 = re.compile(r"(torch\.|amp_)?(bf16|bfloat16)([-_](mixed|true))?")
 # TrainingArguments raises for these on a GPU without the format. Elsewhere, torch passes over a wish for tf32.
 _KEYWORDS = ("bf16", "bf16_full_eval", "tf32")
+# A wish for a number format: how grave it is, who asks, and the format.
+_Wish = tuple[Literal["error", "warning"], str, str]
 
 
 def findings(job: Draft) -> Iterator[Finding]:
@@ -34,11 +36,7 @@ def findings(job: Draft) -> Iterator[Finding]:
             message = f"{asker} asks for {kind}, which the {hardware.gpu.name} of {hardware.name} does not have."
             fix = f"{'Use fp16' if kind == 'bf16' else 'Drop it'}, or choose a newer GPU such as ml.g5.xlarge."
             yield Finding(severity, message, fix, "bf16")
-    if job.plan.task and not job.deferred and "gpu-memory" not in job.plan.skip_checks:
-        yield from gpu_memory.findings(job.plan)
-
-
-_Wish = tuple[Literal["error", "warning"], str, str]
+    yield from gpu_memory.findings(job)
 
 
 def _asked_by_job(job: Draft) -> Iterator[_Wish]:

@@ -12,6 +12,7 @@ from sm_launch.planning.draft import Draft
 from sm_launch.redaction import secrets_in
 
 _INSIST = "--skip-check secrets"
+_FOR_PIP = f"pip runs before --secret is read, so put the package in the source folder, or insist with {_INSIST}."
 
 
 def findings(job: Draft) -> Iterator[Finding]:
@@ -58,12 +59,7 @@ def _of_environment(plan: Plan, where: Callable[[str], str], needed_by_pip: froz
         if not any(secrets_in(name, value)):
             continue
         message = f"the variable {name} holds a token, key or password{where(f'environment.{name}')}"
-        if name in needed_by_pip:
-            fix = (
-                f"pip runs before --secret is read, so put the package in the source folder, or insist with {_INSIST}."
-            )
-        else:
-            fix = f"{_how_to_store(name, plan)} To send it as it is, add {_INSIST}."
+        fix = _FOR_PIP if name in needed_by_pip else f"{_how_to_give(name, plan)} To send it as it is, add {_INSIST}."
         if not plan.traits.is_rehearsal:
             yield Finding("error", f"{message}, which anyone who may describe the job could read.", fix, "secrets")
         else:
@@ -81,13 +77,9 @@ def _needed_by_pip(job: Draft) -> frozenset[str]:
 
 
 def _how_to_give(name: str, plan: Plan) -> str:
-    if plan.instance:
-        return _how_to_store(name, plan)
-    return f"Export that, and give --secret {name}=sm-launch/{name}."
-
-
-def _how_to_store(name: str, plan: Plan) -> str:
     secret_id = f"sm-launch/{name}"
+    if not plan.instance:
+        return f"Export that, and give --secret {name}={secret_id}."
     return (
         f"Store it once, with `{storing_command(name, secret_id, plan.region)}`, and give --secret {name}={secret_id} "
         "in its place (the key secrets in a job file or in Python)."

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sm_launch.analysis.program import read_program
 from sm_launch.bundle import packing
-from sm_launch.bundle import selection as sources
+from sm_launch.bundle.selection import HISTORY, data_folder
 from sm_launch.entry_points.data.charsets import decode
 from sm_launch.entry_points.manifest import MANIFEST
 from sm_launch.entry_points.shared.credential_files import BY_NAME, Credential
@@ -120,7 +120,7 @@ def _included_requirements(root: Path, name: str, seen: set[str]) -> set[str]:
 def _of_channel(plan: Plan, channel: str, place: Path) -> Iterator[Finding]:
     option = next((option for option, name in plan.inputs.items() if name == channel), None)
     what = f"the input {option}" if option else f"the channel {channel}"
-    selection = sources.data_folder(place, _MOST_SEARCHED_BYTES)
+    selection = data_folder(place, _MOST_SEARCHED_BYTES)
     ignore_file = str((place if place.is_dir() else place.parent) / ".smignore")
     in_data = {name: found for name, found in selection.needed.items() if found.is_in_rows or found.is_in_prose}
     for name in sorted(selection.needed.keys() - in_data.keys()):
@@ -150,7 +150,7 @@ def _listed(files: Mapping[str, Credential]) -> str:
         if found.line:
             names.append(f"{name} ({found.kind}, line {found.line})")
         else:
-            names.append(name if found in (BY_NAME, sources.HISTORY) else f"{name} ({found.kind})")
+            names.append(name if found in (BY_NAME, HISTORY) else f"{name} ({found.kind})")
     if len(files) > _MOST_NAMED:
         names.append(f"and {len(files) - _MOST_NAMED:,} more")
     return ", ".join(names)
