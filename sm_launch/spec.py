@@ -178,6 +178,9 @@ class JobSpec(SdkKeys):
         """Text to put after a value in a message: its place in a job file, if it came from one."""
         return f" ({self._origins[key]})" if key in self._origins else ""
 
+    def _is_from_preset(self, key: str) -> bool:
+        return self._origins.get(key, "").startswith("preset ")
+
     @field_validator("hyperparameters")
     @classmethod
     def _check_options(cls, options: dict[str, Option]) -> dict[str, Option]:
