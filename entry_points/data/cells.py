@@ -7,6 +7,7 @@ import json
 import re
 import unicodedata
 import warnings
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Container, Sequence
 
@@ -63,12 +64,7 @@ def as_list(value: object, where: str, what: str) -> Sequence[object]:
     if isinstance(value, (list, tuple)):
         return value
     text = as_text(value, where, what).strip()
-    if not (text.endswith("]") and _LIST.match(text)):
-        return text.split()
-    try:
-        return list(json.loads(text, strict=False))
-    except (ValueError, RecursionError):
-        return list(_literal(text, where, what))
+    return _parsed(text, where, what, "a whole list") if text.endswith("]") and _LIST.match(text) else text.split()
 
 
 def as_structure(value: object, where: str, what: str) -> object:
@@ -76,12 +72,7 @@ def as_structure(value: object, where: str, what: str) -> object:
     if isinstance(value, (list, dict)):
         return value
     text = as_text(value, where, what).strip()
-    if not text:
-        return None
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        return _literal(text, where, what, "valid JSON")
+    return _parsed(text, where, what, "valid JSON") if text else None
 
 
 def without_nulls(value: Any, kept: Container[str] = ()) -> Any:
@@ -91,7 +82,9 @@ def without_nulls(value: Any, kept: Container[str] = ()) -> Any:
     return [without_nulls(part, kept) for part in value] if isinstance(value, list) else value
 
 
-def _literal(text: str, where: str, what: str, wanted: str = "a whole list") -> list[object] | dict[str, object]:
+def _parsed(text: str, where: str, what: str, wanted: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False)
     problem = DataError(f"{where} has {shown(text)} as its {what}, which is not {wanted}. Write it as JSON.")
     if len(text) > _MAX_LITERAL:
         raise problem

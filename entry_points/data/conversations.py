@@ -14,11 +14,11 @@ from sm_launch.entry_points.default_handlers.chat_prompt import (
     CALLING_ROLES,
     KEYS,
     ROLES,
+    Message,
     is_json_result,
 )
 
-# A template may read any key, so a message, a tool and a call stay the mappings that the file holds.
-Message = Dict[str, Any]
+# Like a message, a tool stays the mapping that the file holds.
 Tool = Dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -104,10 +104,8 @@ def _with_system(messages: list[Message], system: str, where: str) -> list[Messa
 def _history(value: object, where: str, tools: Sequence[Tool]) -> list[Message]:
     """Alpaca's earlier turns, which are pairs of a question and its answer."""
     turns = as_structure(value, where, "history") or []
-    if not isinstance(turns, list):
-        turns = [turns]
     messages = []
-    for turn in turns:
+    for turn in turns if isinstance(turns, list) else [turns]:
         if isinstance(turn, list) and len(turn) == 2:
             messages += _turns(turn[0], "user", where, tools) + _turns(turn[1], "assistant", where, tools)
         elif isinstance(turn, dict):

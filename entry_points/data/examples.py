@@ -11,11 +11,12 @@ from sm_launch.entry_points.data import DataError, conll, delimited, excel, json
 from sm_launch.entry_points.data.cells import as_label, as_list, as_text
 from sm_launch.entry_points.data.charsets import check_name
 from sm_launch.entry_points.data.columns import CHAT_ROLES, Columns, Picker, Rows, plain
-from sm_launch.entry_points.data.conversations import Message, Tool, as_chat, holds_messages
+from sm_launch.entry_points.data.conversations import Tool, as_chat, holds_messages
 from sm_launch.entry_points.data.decoding import DataFile, head, lines
 from sm_launch.entry_points.data.discovery import data_files, form_of, suffix_of
 from sm_launch.entry_points.data.labels import is_unlabelled
 from sm_launch.entry_points.data.reader_notes import Notes, shown
+from sm_launch.entry_points.default_handlers.chat_prompt import Message
 from sm_launch.entry_points.shared.tasks import INSTRUCTIONS, LABELLED_TEXTS, PROSE, TAGGED_WORDS, TASKS
 
 MAX_LABELS = 100_000
@@ -185,10 +186,8 @@ def _has_sentence_rows(start: list[str], picker: Picker) -> bool:
 
 
 def _count_labels(labels: Counter[str], example: Example) -> None:
-    if example.tags:
-        labels.update(example.tags)
-    else:
-        labels[example.label] += 1
+    for label in example.tags or (example.label,):
+        labels[label] += 1
     if len(labels) > MAX_LABELS:
         raise DataError(
             f"{example.where} brings the different labels to over {MAX_LABELS:,}, which suggests the wrong column. "

@@ -153,9 +153,8 @@ class _Document:
                 self._check_held(end)
                 return value
 
-    def members(self, brackets: str) -> Iterator[int]:
+    def members(self, opening: str, closing: str) -> Iterator[int]:
         """Open an array or an object, and stop before each of its members with that member's number."""
-        opening, closing = brackets[0], brackets[1]
         self.take(opening)
         if self.peek() == closing:
             self.take(closing)
@@ -168,7 +167,7 @@ class _Document:
 
     def items(self) -> Records:
         # The number tells records apart when the whole file is one line.
-        return ((f"{self.where}, record {number}", self.value()) for number in self.members("[]"))
+        return ((f"{self.where}, record {number}", self.value()) for number in self.members("[", "]"))
 
     def _check_held(self, end: int) -> None:
         if self.held + end - self._at > MAX_HELD:
@@ -210,7 +209,7 @@ def _from_object(file: DataFile, document: _Document, picker: Picker) -> Records
     """The first object may wrap a list of records, be a whole table, or be the first of several records."""
     where, streamed = document.where, None
     fields: dict[str, object] = {}
-    for _ in document.members("{}"):
+    for _ in document.members("{", "}"):
         key = str(document.value())
         document.take(":")
         if document.peek() != "[":

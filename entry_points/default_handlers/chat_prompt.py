@@ -5,11 +5,16 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
-from typing import Any, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Dict, Sequence
 
 from .payloads import BadRequest, keywords_of
 
-OF_CHATS = ("tools", "documents", "chat_template_kwargs")
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# A template may read any key, so a message, a tool and a call stay the mappings that were given.
+Message = Dict[str, Any]
+CHAT_PARAMETERS = ("tools", "documents", "chat_template_kwargs")
 # Each role's spellings in the data sets that the trainer reads.
 ROLES = {role: role for role in "system developer user assistant tool ipython".split()}
 ROLES.update(human="user", gpt="assistant", bot="assistant", model="assistant", chatgpt="assistant")
@@ -18,15 +23,16 @@ ROLES.update(dict.fromkeys(("function", "observation", "function_response", "too
 CALLING_ROLES = ("function_call", "tool_call")
 KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
 ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_PART_TYPES = ("text", "image", "image_url", "audio", "input_audio", "video")
 
 
-def as_message(given: Any, is_ours: bool) -> dict[str, Any]:
-    """In the form that the trainer gives to the template, from OpenAI's or ShareGPT's.
+def as_message(given: object, is_ours: bool) -> Message:
+    """Turn a message in OpenAI's or ShareGPT's form into the form that the trainer gives to the template.
 
     The template of a model that is not the built-in trainer's may have a use of its own for a role such as "function".
     """
-    pairs: Iterable[tuple[str, Any]] = given.items() if isinstance(given, dict) else ()
-    message = {KEYS.get(key.strip().lower(), key): value for key, value in pairs if value is not None}
+    pairs = given.items() if isinstance(given, dict) else ()
+    message: Message = {KEYS.get(key.strip().lower()) or key: value for key, value in pairs if value is not None}
     if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls", "function_call"}:
         raise BadRequest('A message lacks its role or its content. Send each as {"role": ..., "content": ...}.')
     role = message["role"].strip().lower().replace("-", "_")
@@ -46,28 +52,24 @@ def as_message(given: Any, is_ours: bool) -> dict[str, Any]:
         raise BadRequest("A message has a part that is not text, or a call whose arguments are not JSON.") from None
 
 
-def is_json_result(content: Any) -> bool:
-    """As opposed to a list of typed parts, which any message may have."""
+def is_json_result(content: object) -> bool:
+    """Whether a tool's content is JSON data, and not the list of typed parts that any message may have."""
     if isinstance(content, list):
-        return not content or not all(isinstance(part, dict) and _is_part(part) for part in content)
+        return not content or not all(isinstance(part, dict) and part.get("type") in _PART_TYPES for part in content)
     return isinstance(content, dict)
 
 
-def _is_part(part: dict[str, Any]) -> bool:
-    return part.get("type") in ("text", "image", "image_url", "audio", "input_audio", "video")
-
-
-def _parsed(value: Any) -> Any:
+def _parsed(value: object) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
 
-def _functions(given: Any) -> list[dict[str, Any]]:
+def _functions(given: object) -> list[dict[str, object]]:
     """From one tool or call, or a list of them, any of which may be JSON text."""
     found = _parsed(given or [])
     return [_as_function(_parsed(each)) for each in (found if isinstance(found, list) else [found])]
 
 
-def _as_function(given: dict[str, Any]) -> dict[str, Any]:
+def _as_function(given: dict[str, object]) -> dict[str, object]:
     """A tool or a call, which some give without its wrapping."""
     if "function" in given:
         return {"type": "function", **given}
@@ -75,7 +77,7 @@ def _as_function(given: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", **around, "function": {key: given[key] for key in given if key not in around}}
 
 
-def with_arguments(message: dict[str, Any], as_text: bool) -> dict[str, Any]:
+def with_arguments(message: Message, as_text: bool) -> Message:
     """With the arguments of its calls as JSON text, or else as a mapping."""
     message = copy.deepcopy(message)
     for call in message.get("tool_calls", ()):
@@ -87,12 +89,12 @@ def with_arguments(message: dict[str, Any], as_text: bool) -> dict[str, Any]:
     return message
 
 
-def continues(messages: Sequence[dict[str, Any]], parameters: dict[str, Any]) -> bool:
+def continues(messages: Sequence[Message], parameters: dict[str, object]) -> bool:
     """Whether the model goes on with the last message, rather than answering it."""
     return bool(parameters.get("continue_final_message", messages[-1]["role"] == "assistant"))
 
 
-def chat_text(tokenizer: Any, messages: list[dict[str, Any]], parameters: dict[str, Any]) -> str:
+def chat_text(tokenizer: PreTrainedTokenizerBase, messages: list[Message], parameters: dict[str, Any]) -> str:
     if not getattr(tokenizer, "chat_template", None):
         raise BadRequest("This model has no chat template, so it cannot take messages. Send the prompt as a string.")
 
@@ -102,7 +104,7 @@ def chat_text(tokenizer: Any, messages: list[dict[str, Any]], parameters: dict[s
     options["continue_final_message" if continues(messages, parameters) else "add_generation_prompt"] = True
     calls = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ())]
 
-    def write(**extras: Any) -> str:
+    def write(**extras: object) -> str:
         # A template that wants a call's arguments as JSON text fails on a mapping, or spells it as Python does.
         with contextlib.suppress(Exception):
             text = tokenizer.apply_chat_template(messages, tokenize=False, **options, **extras)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .payloads import BadRequest, refuse_unknown, texts_of, whole_number
 from .tokens import QUIET, ending_of, shortened
 from .trained_settings import training_of
 
+if TYPE_CHECKING:
+    from transformers import Pipeline
 
-def fill(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
+
+def fill(pipeline: Pipeline, inputs: object, parameters: dict[str, object]) -> object:
     tokenizer, most = pipeline.tokenizer, pipeline.tokenizer.model_max_length
     texts = [text.strip() if training_of(pipeline).task else text for text in texts_of(inputs)]
     texts = [shortened(tokenizer, text, min(most + 1, sys.maxsize)) for text in texts]
@@ -20,10 +23,10 @@ def fill(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
     return pipeline(texts if isinstance(inputs, list) else texts[0], **parameters)
 
 
-def classify(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
+def classify(pipeline: Pipeline, inputs: object, parameters: dict[str, object]) -> object:
     tokenizer, config, trained = pipeline.tokenizer, pipeline.model.config, training_of(pipeline)
     most = min(whole_number(parameters, "max_length", trained.max_length or sys.maxsize), tokenizer.model_max_length)
-    settings: dict[str, Any] = {"truncation": True, **parameters}
+    settings: dict[str, object] = {"truncation": True, **parameters}
     if most < sys.maxsize:
         settings["max_length"] = most
     if trained.task:
@@ -35,7 +38,7 @@ def classify(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
     if config.pad_token_id is None or config.pad_token_id != tokenizer.pad_token_id or config.model_type == "xlnet":
         settings.pop("batch_size", None)
 
-    def cut(text: Any) -> Any:
+    def cut(text: object) -> object:
         if isinstance(text, dict):
             refuse_unknown(text, ("text", "text_pair"), "A text")
             return {name: cut(part) for name, part in text.items()}

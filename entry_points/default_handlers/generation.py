@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Collection, NamedTuple
+from typing import TYPE_CHECKING, Any, Collection, NamedTuple
 
-from .chat_prompt import OF_CHATS, as_message, chat_text, continues
+from .chat_prompt import CHAT_PARAMETERS, Message, as_message, chat_text, continues
 from .payloads import BadRequest, texts_of, whole_number
 from .tokens import QUIET, ending_of, padded, special_tokens
 from .trained_settings import training_of
 
+if TYPE_CHECKING:
+    from transformers import Pipeline
+
 _MOST_NEW_TOKENS = 256
-OF_GENERATED_TEXT = (
+TEXT_PARAMETERS = (
     *("return_full_text", "return_text", "return_tensors", "skip_special_tokens", "clean_up_tokenization_spaces"),
     *("prefix", "add_special_tokens", "continue_final_message", "stop_sequence", "batch_size", "num_workers"),
     # Prompts are always padded, and cut where they have to be.
     *("padding", "truncation", "handle_long_generation"),
-    *OF_CHATS,
+    *CHAT_PARAMETERS,
 )
-OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+SAMPLING_PARAMETERS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 
 
 class _Prompt(NamedTuple):
-    given: str | list[dict[str, Any]]
+    given: str | list[Message]
     ids: list[int]
     new_tokens: int
 
 
-def generate(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
+def generate(pipeline: Pipeline, inputs: Any, parameters: dict[str, object]) -> object:
     """The pipeline's answers. Its releases differ in how they pad, sample, tokenise and decode, so it is not called."""
     is_one = isinstance(inputs, str) or (isinstance(inputs, list) and inputs and isinstance(inputs[0], dict))
     prompts = [_prompt(pipeline, given, parameters) for given in ([inputs] if is_one else texts_of(inputs, list))]
@@ -37,7 +40,7 @@ def generate(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
     by_room = collections.defaultdict(list)
     for number, prompt in enumerate(prompts):
         by_room[prompt.new_tokens].append(number)
-    answers: list[list[dict[str, Any]]] = [[] for _ in prompts]
+    answers: list[list[dict[str, object]]] = [[] for _ in prompts]
     for new_tokens, numbers in by_room.items():
         for batch in (numbers[at : at + size] for at in range(0, len(numbers), size)):
             tensors = padded(pipeline, [prompts[number].ids for number in batch], left=True)
@@ -49,16 +52,16 @@ def generate(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
     return answers[0] if is_one else answers
 
 
-def _generation_settings(pipeline: Any, parameters: dict[str, Any]) -> dict[str, Any]:
+def _generation_settings(pipeline: Pipeline, parameters: dict[str, object]) -> dict[str, object]:
     """A score counts the likeliest tokens, so those are the answer unless the request asks for sampling."""
     model, tokenizer = pipeline.model, pipeline.tokenizer
     saved = getattr(model, "generation_config", None) or model.config
-    settings = {name: value for name, value in parameters.items() if name not in OF_GENERATED_TEXT}
-    for name in ("max_length", "max_new_tokens"):  # each prompt has its own
-        settings.pop(name, None)
+    # Each prompt has a length of its own.
+    ours = (*TEXT_PARAMETERS, "max_length", "max_new_tokens")
+    settings = {name: value for name, value in parameters.items() if name not in ours}
     if settings.get("temperature") == 0:
         settings.update(temperature=None, do_sample=False)
-    settings.setdefault("do_sample", any(settings.get(name) is not None for name in OF_SAMPLING))
+    settings.setdefault("do_sample", any(settings.get(name) is not None for name in SAMPLING_PARAMETERS))
     if parameters.get("stop_sequence"):
         settings["stop_strings"] = parameters["stop_sequence"]
     if settings.get("stop_strings"):
@@ -68,13 +71,13 @@ def _generation_settings(pipeline: Any, parameters: dict[str, Any]) -> dict[str,
     return {"pad_token_id": padding, **settings, "return_dict_in_generate": False}
 
 
-def _prompt(pipeline: Any, given: Any, parameters: dict[str, Any]) -> _Prompt:
+def _prompt(pipeline: Pipeline, given: str | list[Message], parameters: dict[str, Any]) -> _Prompt:
     tokenizer, trained = pipeline.tokenizer, training_of(pipeline)
     context, opening = min(tokenizer.model_max_length, 1 << 30), []
     if isinstance(given, str):
-        if any(parameters.get(name) for name in OF_CHATS):
-            raise BadRequest(f"Only a chat takes {', '.join(OF_CHATS)}. Send the prompt as a list of messages.")
-        text = (parameters.get("prefix") or "") + (given.lstrip() if trained.task == "causal-lm" else given)
+        if any(parameters.get(name) for name in CHAT_PARAMETERS):
+            raise BadRequest(f"Only a chat takes {', '.join(CHAT_PARAMETERS)}. Send the prompt as a list of messages.")
+        text = (parameters.get("prefix") or "") + (given.lstrip() if trained.continues_prose else given)
         # Not the end token that some tokenizers add: in training, the answer follows the prompt at once.
         opening = special_tokens(tokenizer)[0] if parameters.get("add_special_tokens", True) else []
     else:
@@ -98,8 +101,8 @@ def _prompt(pipeline: Any, given: Any, parameters: dict[str, Any]) -> _Prompt:
 
 
 def _answer(
-    pipeline: Any, prompt: _Prompt, new: list[int], ends: Collection[int], parameters: dict[str, Any]
-) -> dict[str, Any]:
+    pipeline: Pipeline, prompt: _Prompt, new: list[int], ends: Collection[object], parameters: dict[str, object]
+) -> dict[str, object]:
     if parameters.get("return_tensors"):
         return {"generated_token_ids": prompt.ids + new}
     tokenizer, skips = pipeline.tokenizer, parameters.get("skip_special_tokens")

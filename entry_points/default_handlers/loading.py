@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
-from typing import Any, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Callable
 
-from .chat_prompt import OF_CHATS
+from .chat_prompt import CHAT_PARAMETERS
 from .classification import classify, fill
-from .generation import OF_GENERATED_TEXT, OF_SAMPLING, generate
+from .generation import SAMPLING_PARAMETERS, TEXT_PARAMETERS, generate
 from .payloads import BadRequest, keywords_of, refuse_unknown
 from .tagging import tag_texts
 from .trained_settings import Training
 
-_TASKS = {
+if TYPE_CHECKING:
+    from transformers import Pipeline
+
+# The name of Transformers' pipeline, by the ending of the name of a model's class.
+_PIPELINES = {
     "ForMaskedLM": "fill-mask",
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",
@@ -27,19 +31,21 @@ _TASKS = {
 }
 
 
-def model_fn(model_dir: str, context: Any = None) -> Callable[..., Any]:
-    torch = importlib.import_module("torch")
+def model_fn(model_dir: str, context: object = None) -> Callable[..., object]:
+    import torch
+
     # A model server starts one process a GPU, and tells each its own.
     gpu = int(getattr(context, "system_properties", {}).get("gpu_id") or 0) if torch.cuda.is_available() else -1
     if os.path.exists(os.path.join(model_dir, "config.json")):
-        transformers = importlib.import_module("transformers")
-        pipeline = transformers.pipeline(_task(model_dir), model=model_dir, device=gpu)
+        import transformers
+
+        pipeline = transformers.pipeline(_pipeline_name(model_dir), model=model_dir, device=gpu)
         _limit_length(pipeline)
         pipeline.trained = Training.load(model_dir)
         saved = getattr(pipeline.model, "generation_config", None)
         if pipeline.trained.task and saved is not None:
             # The base model's beams, penalties and banned words had no part in the score.
-            kept = ("bos_token_id", "eos_token_id", "pad_token_id", "max_new_tokens", "do_sample", *OF_SAMPLING)
+            kept = ("bos_token_id", "eos_token_id", "pad_token_id", "max_new_tokens", "do_sample", *SAMPLING_PARAMETERS)
             pipeline.model.generation_config = type(saved)(**{name: getattr(saved, name, None) for name in kept})
         return pipeline
     if not os.path.exists(os.path.join(model_dir, "model.pt")):
@@ -56,7 +62,7 @@ def model_fn(model_dir: str, context: Any = None) -> Callable[..., Any]:
             "the training script."
         ) from error
 
-    def run(inputs: Any) -> Any:
+    def run(inputs: object) -> object:
         try:
             batch = torch.as_tensor(inputs, device=device)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -69,14 +75,14 @@ def model_fn(model_dir: str, context: Any = None) -> Callable[..., Any]:
     return run
 
 
-def predict_fn(data: dict[str, Any], model: Callable[..., Any]) -> Any:
+def predict_fn(data: dict[str, object], model: Callable[..., object]) -> object:
     inputs, parameters = data["inputs"], data.get("parameters") or {}
     if not isinstance(parameters, dict):
         raise BadRequest('"parameters" is not an object. Send it as in {"inputs": ..., "parameters": {"top_k": 3}}.')
     kind = type(model).__name__[: -len("Pipeline")]
     known = _parameters_of(model, kind)
     # A row of chat data has these beside its messages.
-    beside = {name: data[name] for name in OF_CHATS if name in data and name in known}
+    beside = {name: data[name] for name in CHAT_PARAMETERS if name in data and name in known}
     for name in data:
         if name in known and name not in beside:
             raise BadRequest(f'The request has "{name}" beside "inputs". Put it under "parameters".')
@@ -96,7 +102,7 @@ def predict_fn(data: dict[str, Any], model: Callable[..., Any]) -> Any:
         raise
 
 
-def _limit_length(pipeline: Any) -> None:
+def _limit_length(pipeline: Pipeline) -> None:
     """Pipelines cut input to the tokenizer's limit, and many tokenizers have none, or one past the model's."""
     positions = getattr(pipeline.model.config, "max_position_embeddings", None) or 0
     if positions > 0 and pipeline.tokenizer is not None:
@@ -107,23 +113,22 @@ def _limit_length(pipeline: Any) -> None:
         pipeline.tokenizer.model_max_length = min(pipeline.tokenizer.model_max_length, positions)
 
 
-def _task(model_dir: str) -> str:
+def _pipeline_name(model_dir: str) -> str:
     if os.environ.get("HF_TASK"):
         return os.environ["HF_TASK"]
-    with open(os.path.join(model_dir, "config.json"), encoding="utf-8") as file:
-        architecture = (json.load(file).get("architectures") or [""])[0]
-    for ending, task in _TASKS.items():
+    architecture = (json.loads(Path(model_dir, "config.json").read_bytes()).get("architectures") or [""])[0]
+    for ending, task in _PIPELINES.items():
         if architecture.endswith(ending):
             return task
     raise ValueError(f"No task is known for the architecture {architecture!r}. Deploy with env={{'HF_TASK': ...}}.")
 
 
-def _parameters_of(model: Any, kind: str) -> set[str]:
+def _parameters_of(model: Pipeline, kind: str) -> set[str]:
     """Pipelines pass on what they do not know, and most of it is then ignored."""
     steps = [getattr(model, name, None) for name in ("_sanitize_parameters", "preprocess", "postprocess")]
     known: set[str] = set()
     if kind == "TextGeneration":
-        known.update(OF_GENERATED_TEXT)
+        known.update(TEXT_PARAMETERS)
     elif all(steps):
         known.update(keywords_of(steps[0]) or [name for step in steps[1:] for name in keywords_of(step)[1:]])
         known.update(("batch_size", "num_workers"))
@@ -132,6 +137,8 @@ def _parameters_of(model: Any, kind: str) -> set[str]:
     elif kind == "TokenClassification":
         known.update(("stride", "is_split_into_words"))
     elif kind.endswith(("Generation", "Summarization", "Translation", "ToText")):
-        config = getattr(importlib.import_module("transformers"), "GenerationConfig", None)
+        import transformers
+
+        config = getattr(transformers, "GenerationConfig", None)
         known.update(vars(config()) if config else keywords_of(model.model.generate))
     return {name for name in known if not name.startswith("_")}

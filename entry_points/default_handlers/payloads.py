@@ -22,7 +22,7 @@ class BadRequest(ValueError, _ToolkitError):
         self.message, self.status_code, self.phrase = message, status_code, "Bad Request"
 
 
-def input_fn(body: str | bytes, content_type: str | None) -> dict[str, Any]:
+def input_fn(body: str | bytes, content_type: str | None) -> dict[str, object]:
     kind = (content_type or "application/json").split(";")[0].strip().lower()
     if kind not in ("application/json", "text/plain", _NUMPY):
         raise BadRequest(f"The content type {content_type} is not supported. Send application/json or text/plain.", 415)
@@ -62,7 +62,7 @@ def refuse_unknown(given: Iterable[str], known: Collection[str], where: str) -> 
             raise BadRequest(f"{where} has the unknown key {json.dumps(name[:100])}. {fix}")
 
 
-def texts_of(inputs: Any, *shapes: type) -> list[Any]:
+def texts_of(inputs: object, *shapes: type) -> list[Any]:
     """The request's texts, each a string or one of `shapes`."""
     if isinstance(inputs, dict) and not (dict in shapes and "text" in inputs):
         keys = f", only the keys {json.dumps(list(inputs)[:5])}" if inputs else ""
@@ -73,7 +73,7 @@ def texts_of(inputs: Any, *shapes: type) -> list[Any]:
     return texts
 
 
-def whole_number(parameters: dict[str, Any], name: str, default: int, least: int = 1) -> int:
+def whole_number(parameters: dict[str, object], name: str, default: int, least: int = 1) -> int:
     number = default if parameters.get(name) is None else parameters[name]
     if type(number) is not int or number < least:
         raise BadRequest(f'"{name}" takes a whole number from {least} up, not {json.dumps(number)}.')

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
-from typing import Any, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 from .payloads import BadRequest, keywords_of, texts_of, whole_number
 from .sentences import Splitter, entities, tag_parts, windows
 from .tokens import padded, special_tokens, tokenise
 from .trained_settings import training_of
 
+if TYPE_CHECKING:
+    from transformers import Pipeline
+
 # Every word of a text is tagged, and an endpoint has 60 s for an answer.
 _MOST_TAGGED_CHARACTERS = 500_000
 
 
-def tag_texts(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
+def tag_texts(pipeline: Pipeline, inputs: object, parameters: dict[str, Any]) -> object:
     is_split = parameters.get("is_split_into_words")
     texts = texts_of(inputs, list) if is_split else texts_of(inputs)
     is_one = isinstance(texts[0], str) if is_split else isinstance(inputs, str)
@@ -30,11 +32,8 @@ def tag_texts(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
     ours = {"aggregation_strategy", "ignore_labels", "stride", "is_split_into_words", "batch_size", "num_workers"}
     strategy = str(parameters.get("aggregation_strategy", "first")).lower()
     if not tokenizer.is_fast or strategy != "first" or parameters.keys() - ours:
-        if (
-            tokenizer.is_fast
-            and strategy not in ("first", "none")
-            and "stride" in keywords_of(pipeline._sanitize_parameters)
-        ):
+        takes_stride = "stride" in keywords_of(pipeline._sanitize_parameters)
+        if takes_stride and tokenizer.is_fast and strategy not in ("first", "none"):
             parameters = {"stride": min(trained.stride, tokenizer.model_max_length // 4), **parameters}
         tokenizer.padding_side = "right"
         return pipeline(inputs, **parameters)
@@ -53,9 +52,11 @@ def tag_texts(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
 
 
 def _tagged_words(
-    pipeline: Any, sentences: Sequence[Sequence[str]], parameters: dict[str, Any]
+    pipeline: Pipeline, sentences: Sequence[Sequence[str]], parameters: dict[str, object]
 ) -> list[list[tuple[int, str, float]]]:
     """For each sentence: the index, the tag and the tag's probability of each word that gives a token."""
+    import torch
+
     tokenizer, trained = pipeline.tokenizer, training_of(pipeline)
     opening, closing = special_tokens(tokenizer)
     room = (trained.max_length or tokenizer.model_max_length) - len(opening) - len(closing)
@@ -68,7 +69,7 @@ def _tagged_words(
     tagged: list[list[tuple[int, str, float]]] = [[] for _ in sentences]
     while batch := list(itertools.islice(waiting, size)):
         rows = [[*opening, *window.ids, *closing] for _, window in batch]
-        with importlib.import_module("torch").no_grad():
+        with torch.no_grad():
             best = pipeline.model(**padded(pipeline, rows, left=False))[0].float().softmax(-1).max(-1)
         for (number, window), scores, classes in zip(batch, best.values.tolist(), best.indices.tolist()):
             for position, word in window.words:
@@ -79,7 +80,7 @@ def _tagged_words(
 
 def _grouped(
     text: str, spans: Sequence[tuple[int, int, bool]], tagged: Sequence[tuple[int, str, float]]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[dict[str, object]]:
     """The entities in the text's order, and between them the runs of other words, as the group O."""
     tags = [tag if spans[word][2] else "O" for word, tag, _ in tagged]
     outside = entities(["outside" if tag_parts(tag)[1] is None else "O" for tag in tags])

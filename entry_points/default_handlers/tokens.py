@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import sys
-from typing import Any, Iterable, Iterator, Sequence, Tuple
+from typing import TYPE_CHECKING, Iterable, Iterator, Sequence, Tuple
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import Pipeline, PreTrainedTokenizerBase
 
 # An id, and the start and end of its characters. One that is longer than a stretch seems to end with that.
 Token = Tuple[int, int, int]
@@ -16,10 +19,12 @@ _REACH = 1024
 QUIET = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
 
 
-def padded(pipeline: Any, rows: Sequence[Sequence[int]], left: bool) -> dict[str, Any]:
-    torch, width = importlib.import_module("torch"), max(map(len, rows))
+def padded(pipeline: Pipeline, rows: Sequence[Sequence[int]], left: bool) -> dict[str, torch.Tensor]:
+    import torch
 
-    def tensor(lists: Iterable[Sequence[int]], filler: int) -> Any:
+    width = max(map(len, rows))
+
+    def tensor(lists: Iterable[Sequence[int]], filler: int) -> torch.Tensor:
         pairs = ((list(row), [filler] * (width - len(row))) for row in lists)
         return torch.tensor([pad + row if left else row + pad for row, pad in pairs], device=pipeline.device)
 
@@ -27,14 +32,14 @@ def padded(pipeline: Any, rows: Sequence[Sequence[int]], left: bool) -> dict[str
     return {"input_ids": tensor(rows, pipeline.tokenizer.pad_token_id or 0), "attention_mask": mask}
 
 
-def special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+def special_tokens(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer puts before a text, and after it."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     ids, mask = encoded["input_ids"], encoded["special_tokens_mask"]
     return ids[: mask.index(0)], ids[len(ids) - mask[::-1].index(0) :]
 
 
-def tokenise(tokenizer: Any, texts: Sequence[str]) -> list[Iterator[Token]]:
+def tokenise(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[Iterator[Token]]:
     """Each text's tokens, without the special ones. Of a long text, no more is tokenised than is read."""
 
     def encode(stretches: list[str]) -> Iterable[tuple[list[int], list[tuple[int, int]]]]:
@@ -59,7 +64,7 @@ def tokenise(tokenizer: Any, texts: Sequence[str]) -> list[Iterator[Token]]:
     return [stream(text, *beginning) for text, beginning in zip(texts, beginnings)]
 
 
-def shortened(tokenizer: Any, text: str, most: int) -> str:
+def shortened(tokenizer: PreTrainedTokenizerBase, text: str, most: int) -> str:
     """A text that is quick to tokenise, and has the same first `most` tokens."""
     if len(text) <= STRETCH:
         return text
@@ -75,7 +80,7 @@ def shortened(tokenizer: Any, text: str, most: int) -> str:
     return "".join(gap if len(gap) <= 2 * _REACH else gap[:_REACH] + gap[-_REACH:] for gap in gaps)
 
 
-def ending_of(tokenizer: Any, text: str, most: int) -> str:
+def ending_of(tokenizer: PreTrainedTokenizerBase, text: str, most: int) -> str:
     """An end of the text that has the same last `most` tokens."""
     size = STRETCH
     while size < len(text):

@@ -11,8 +11,9 @@ import os
 import re
 from typing import Iterator, NamedTuple, Sequence
 
-from sm_launch.entry_points.data.conversations import REASONING_KEYS, Message
+from sm_launch.entry_points.data.conversations import REASONING_KEYS
 from sm_launch.entry_points.data.examples import Example
+from sm_launch.entry_points.default_handlers.chat_prompt import Message
 from sm_launch.entry_points.hf.dataset.chat_template import Inexpressible, Template, own_template
 
 # Texts to look for in what a template writes. They are letters alone, which none escapes or takes for markup.

@@ -7,7 +7,8 @@ import functools
 import json
 from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
 
-from sm_launch.entry_points.data.conversations import Message, Tool
+from sm_launch.entry_points.data.conversations import Tool
+from sm_launch.entry_points.default_handlers.chat_prompt import Message
 from sm_launch.entry_points.hf.usage_error import UsageError
 
 if TYPE_CHECKING:

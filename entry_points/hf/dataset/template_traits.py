@@ -6,8 +6,7 @@ import contextlib
 import re
 from typing import TYPE_CHECKING, Sequence
 
-from sm_launch.entry_points.data.conversations import Message
-from sm_launch.entry_points.default_handlers.chat_prompt import with_arguments
+from sm_launch.entry_points.default_handlers.chat_prompt import Message, with_arguments
 from sm_launch.entry_points.hf.dataset import answers
 from sm_launch.entry_points.hf.dataset.chat_template import Inexpressible, Template
 

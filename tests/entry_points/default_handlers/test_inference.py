@@ -165,3 +165,8 @@ def test_an_empty_program_means_the_archives_handlers_and_the_images_start_up_st
     environment = {"SAGEMAKER_PROGRAM": given, "PYTHONPATH": f"{tmp_path}:{image}:{tmp_path}"}
     command = [sys.executable, "-c", "import os; print(os.environ['SAGEMAKER_PROGRAM'])"]
     assert subprocess.check_output(command, env=environment, text=True).split() == ["image", used]
+
+
+def test_importing_the_handlers_loads_neither_torch_nor_transformers():
+    program = "import sys, sm_launch.entry_points.inference; assert not {'torch', 'transformers'} & {*sys.modules}"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
