@@ -21,9 +21,8 @@ from sm_launch.entry_points.data.labels import label_names
 from sm_launch.entry_points.default_handlers.trained_settings import Training
 from sm_launch.entry_points.hf.dataset import cache, chat_template, corpus, holdout, tokenizing, words
 from sm_launch.entry_points.hf.dataset.batches import Examples
-from sm_launch.entry_points.hf.dataset.corpus import Corpus, LabelledExamples
+from sm_launch.entry_points.hf.dataset.corpus import Corpus, LabelledExamples, MaskedExamples
 from sm_launch.entry_points.hf.dataset.encoder import Encoded, Encoder
-from sm_launch.entry_points.hf.dataset.masking import MaskedExamples
 from sm_launch.entry_points.hf.dataset.scores import Sentence
 from sm_launch.entry_points.hf.fast.families import FAMILIES
 from sm_launch.entry_points.hf.job_environment import JobEnvironment

@@ -5,15 +5,13 @@ from __future__ import annotations
 import datetime
 import functools
 import json
-from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
+
+from transformers import PreTrainedTokenizerBase
 
 from sm_launch.entry_points.data.conversations import Tool
 from sm_launch.entry_points.default_handlers.chat_prompt import Message
 from sm_launch.entry_points.hf.usage_error import UsageError
-
-if TYPE_CHECKING:
-    import jinja2
-    from transformers import PreTrainedTokenizerBase
 
 # For a base model, which has no template. It is saved with the model, so an endpoint writes prompts the same way.
 PLAIN_TEMPLATE = (
@@ -64,7 +62,7 @@ class Template(NamedTuple):
                     list(messages), chat_template=fallback, tokenize=False, **given, **self.options
                 )
             variables = {**self.tokenizer.special_tokens_map, **self.options}
-            return _compiled(own or PLAIN_TEMPLATE).render(messages=list(messages), **given, **variables)
+            return _renderer(own or PLAIN_TEMPLATE)(messages=list(messages), **given, **variables)
         except ImportError as error:
             raise UsageError(f"chats cannot be written: {error}. Add jinja2 to the image.") from error
         except Exception as error:  # A template is a program, and may raise anything.
@@ -87,7 +85,7 @@ def adopt_template(tokenizer: PreTrainedTokenizerBase) -> list[str]:
 
 
 @functools.lru_cache(maxsize=None)
-def _compiled(template: str) -> jinja2.Template:
+def _renderer(template: str) -> Callable[..., str]:
     """The Training Compiler's Transformers is older than chat templates, so this gives them what newer releases do."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -99,4 +97,4 @@ def _compiled(template: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     functions = {"raise_exception": refuse, "strftime_now": datetime.datetime.now().strftime}
-    return environment.from_string(template, globals=functions)
+    return environment.from_string(template, globals=functions).render

@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 import sys
 from collections import Counter
-from typing import TYPE_CHECKING, Iterable, Iterator, NamedTuple, Sequence
+from typing import Iterable, Iterator, NamedTuple, Sequence
+
+from transformers import PreTrainedTokenizerBase
 
 from sm_launch.entry_points.default_handlers.tokens import QUIET, STRETCH, Token, shortened, special_tokens, tokenise
 from sm_launch.entry_points.default_handlers.trained_settings import Training
 from sm_launch.entry_points.hf.usage_error import UsageError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 class Encoded(NamedTuple):

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import itertools
 import os
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, Examples
 from sm_launch.entry_points.hf.dataset.marking import Piece, marked
 from sm_launch.entry_points.shared.tasks import Task
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _MOST_LOGGED = 2000
 

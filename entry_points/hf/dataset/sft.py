@@ -5,18 +5,17 @@ from __future__ import annotations
 import itertools
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Iterator, Sequence
+from typing import Iterator, Sequence
+
+from transformers import PreTrainedTokenizerBase
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.examples import Example
 from sm_launch.entry_points.hf.dataset import answers
+from sm_launch.entry_points.hf.dataset.answers import Dialect
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
 from sm_launch.entry_points.hf.dataset.chat_template import Inexpressible, Template
 from sm_launch.entry_points.hf.dataset.encoder import Encoded, Encoder
-from sm_launch.entry_points.hf.dataset.template_traits import Dialect
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass

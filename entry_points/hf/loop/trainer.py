@@ -15,8 +15,7 @@ from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.callbacks.best_model import Best
 from sm_launch.entry_points.hf.callbacks.divergence import Watch
 from sm_launch.entry_points.hf.callbacks.time_to_target import Goal
-from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batches, Examples, Schedule
-from sm_launch.entry_points.hf.dataset.loader import train_loader
+from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batches, Examples, Schedule, train_loader
 from sm_launch.entry_points.hf.dataset.scores import Scores
 from sm_launch.entry_points.hf.fast.families import FAMILIES
 from sm_launch.entry_points.hf.loop.checkpointing import Saver

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from sm_launch.entry_points.hf.dataset import chat_template
-from sm_launch.entry_points.hf.dataset.template_traits import Dialect
+from sm_launch.entry_points.hf.dataset.answers import Dialect
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
 from sm_launch.entry_points.hf.model import adapters, architecture, pretrained, weights
 from sm_launch.entry_points.hf.model.locate import locate

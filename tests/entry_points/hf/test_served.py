@@ -13,7 +13,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 from sklearn.metrics import f1_score
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
-from sm_launch.entry_points.hf.dataset.masking import MaskedExamples
+from sm_launch.entry_points.hf.dataset.corpus import MaskedExamples
 from tests.entry_points.hf.running import records, write_records
 from tests.entry_points.hf.served import client
 from tests.entry_points.hf.tokens import masked_corpus

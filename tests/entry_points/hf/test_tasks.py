@@ -10,7 +10,7 @@ from seqeval import metrics as seqeval
 from sklearn.metrics import f1_score
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
-from sm_launch.entry_points.hf.dataset.masking import MaskedExamples
+from sm_launch.entry_points.hf.dataset.corpus import MaskedExamples
 from sm_launch.entry_points.shared.tasks import TASKS
 from tests.entry_points.hf.running import LABELS, SGD, assert_same_weights, records, write_records
 from tests.entry_points.hf.tokens import masked_corpus

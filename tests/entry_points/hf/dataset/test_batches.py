@@ -10,7 +10,7 @@ from transformers import AutoModelForMaskedLM
 from sm_launch.entry_points.data.examples import Example, Reader
 from sm_launch.entry_points.hf.dataset import tokenizing
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batches, Schedule, Share
-from sm_launch.entry_points.hf.dataset.masking import MaskedExamples
+from sm_launch.entry_points.hf.dataset.corpus import MaskedExamples
 from sm_launch.entry_points.hf.loop.forward import Passes
 from tests.entry_points.hf.tokens import masked_corpus
 

@@ -17,9 +17,9 @@ from jinja2 import TemplateError
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.examples import Example
 from sm_launch.entry_points.hf.dataset import chat_template, sft
+from sm_launch.entry_points.hf.dataset.answers import Dialect
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
 from sm_launch.entry_points.hf.dataset.encoder import Encoder
-from sm_launch.entry_points.hf.dataset.template_traits import Dialect
 from tests.published_templates import TEMPLATES, make_tokenizer
 
 ROW = "chats.jsonl, line 7"
