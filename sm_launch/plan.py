@@ -58,7 +58,7 @@ class Allocation(_Frozen):
 
     # The scheduler's options by their long names. None is a bare flag.
     options: dict[str, str | None]
-    # In the image, if there is one.
+    # The interpreter's path, which is inside the image if there is one.
     python: str
     image: str | None = None
     # What the nodes are taken to be, if the job names an instance type.
@@ -73,7 +73,7 @@ class Trials(_Frozen):
 
     # The logs are named <stamp>_<n>.log.
     stamp: str
-    # One a trial.
+    # Each trial has its own.
     seeds: tuple[int, ...]
     # The script's option that takes the seed, if it has one.
     seed_option: str | None = None
@@ -93,7 +93,7 @@ class OneProcess(_Frozen):
 class ChannelData(_Frozen):
     """What a check found in one of the built-in trainer's channels."""
 
-    # None if it was not read.
+    # This is None if the channel was not read.
     examples: int | None = None
     dropped: int = 0
     labels: int = 0
@@ -280,7 +280,7 @@ class Plan(_Frozen):
         return self
 
     def as_json(self) -> dict[str, object]:
-        """As it is stored and printed."""
+        """The plan as it is stored and printed."""
         return self.without_secrets().model_dump(mode="json", by_alias=True)
 
     def without_secrets(self) -> Plan:

@@ -135,7 +135,7 @@ def _manifest(plan: Plan, serving_files: dict[str, str], brought_back: list[str]
 
 
 def _left_out_of_data(plan: Plan) -> dict[str, list[str]]:
-    """Without hidden files, which the built-in trainer passes over by itself."""
+    """Hidden files are not listed, since the built-in trainer passes over them by itself."""
     return {
         channel: [name for name in data_folder(Path(place)).left_out if "/." not in f"/{name}"]
         for channel, place in plan.channels.items()

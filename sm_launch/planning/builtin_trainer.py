@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sm_launch.config.preset_files import PRESET
 from sm_launch.entry_points.hf.options import extra_packages
 from sm_launch.entry_points.hf.releases import requirements, tensorboard_requirements
 from sm_launch.entry_points.shared.tasks import TASKS
-from sm_launch.errors import Finding, refusal
+from sm_launch.errors import refusal
 from sm_launch.plan import Plan
 from sm_launch.spec import JobSpec, Option, make_spec
 
@@ -58,21 +57,6 @@ def refuse_without_data(plan: Plan) -> None:
         served = " and ".join(name for name, task in TASKS.items() if not task.data_wanted)
         fix = f"Add --data PATH, with {TASKS[plan.task].data_wanted}."
         raise refusal(f"the task {plan.task} needs data: the sample text serves only {served}.", fix)
-
-
-def missing_checkpoint(plan: Plan, spec: JobSpec) -> list[Finding]:
-    """A preset with a target asks for starting weights by naming that input without a path."""
-    is_asked = "checkpoint" in spec.inputs and spec._origins.get("inputs.checkpoint", "").startswith(PRESET)
-    if not (plan.task and is_asked and extra_packages.has_target(plan.options)):
-        return []
-    if spec.inputs["checkpoint"] or plan.options.get("checkpoint"):
-        return []
-    message = (
-        f"the input checkpoint{spec._where('inputs.checkpoint')} is not given, so training starts from "
-        f"{plan.options['model']}, and its time to the target compares with no run from a phase-1 checkpoint."
-    )
-    fix = "Add --input checkpoint=PATH, or --set inputs.checkpoint=null if that is meant."
-    return [Finding("warning", message, fix, "options")]
 
 
 def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: bool = False) -> Plan:

@@ -133,7 +133,7 @@ class Workload:
 
 
 def choices_with(offload: Offload) -> tuple[Sharding, ...]:
-    """Those that offload no more than this."""
+    """The choices that offload no more than this."""
     return tuple(choice for choice in _SHARDINGS if LOWEST_STAGE[choice.offload] <= LOWEST_STAGE[offload])
 
 

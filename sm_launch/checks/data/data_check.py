@@ -31,21 +31,18 @@ if TYPE_CHECKING:
 CHANNELS = ("train", "validation")
 _GUESSES = f"{packing.PACKAGE}/data/{charsets.CHECKED}"
 _BRIEF_BYTES = 8 << 20
-_NOT_READ = "Not checked: data in S3 is read only when the job is submitted or by check --online, if S3 answers."
+_OFFLINE = "data in S3 is read only when the job is submitted or by check --online, if S3 answers."
 
 
 @dataclasses.dataclass(frozen=True)
 class _Reading:
-    # None where nothing could be read.
-    examples: int | None = None
-    dropped: int = 0
+    # What the plan shows of it.
+    data: ChannelData = dataclasses.field(default_factory=ChannelData)
     labels: Counter[str] = dataclasses.field(default_factory=Counter)
-    notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     # None where they are not known.
     file_names: tuple[str, ...] | None = None
     is_whole: bool = False
-    has_chats: bool = False
     holds_validation: bool = False
     # Where the files really are, if on this machine.
     local_files: frozenset[Path] = frozenset()
@@ -53,7 +50,7 @@ class _Reading:
 
 
 class DataCheck:
-    """Checks a plan's data. Of checks that share ``read_before``, one reads local files while they do not change."""
+    """Checks a plan's data. Checks that share ``read_before`` do not read local files again until they change."""
 
     def __init__(self, console: Console, read_before: dict[object, _Reading] | None = None) -> None:
         self._console = console
@@ -62,7 +59,7 @@ class DataCheck:
     def run(
         self, plan: Plan, places: Mapping[str, object], s3: BaseClient | None = None, briefly: bool = False
     ) -> Plan:
-        """``read``, and then hold any chats against the model's template. The hub is asked only if S3 may be."""
+        """Read the data, and check that the model's template can express its chats. The hub is asked only with S3."""
         plan = self.read(plan, places, s3, briefly)
         if briefly or not any(channel.has_chats for channel in plan.data.values()):
             return plan
@@ -99,11 +96,11 @@ class DataCheck:
 
     def _channel(self, place: object, task: str, columns: Columns, channel: str, s3: BaseClient | None) -> _Reading:
         if not isinstance(place, str):
-            return _Reading(notes=("Not checked: only local files and S3 prefixes can be read from here.",))
+            return _not_checked("only local files and S3 prefixes can be read from here.")
         if downloads.is_url(place):
-            return _Reading(notes=("Not checked: it is downloaded only when the job starts.",))
+            return _not_checked("it is downloaded only when the job starts.")
         if place.startswith("s3://"):
-            return self._from_s3(place, task, columns, channel, s3) if s3 else _Reading(notes=(_NOT_READ,))
+            return self._from_s3(place, task, columns, channel, s3) if s3 else _not_checked(_OFFLINE)
         shipped = data_files(Path(place))
         files = tuple((name, (s := path.stat()).st_size, s.st_mtime_ns) for name, path in shipped.items())
         key = (place, task, channel, dataclasses.astuple(columns), files)
@@ -119,15 +116,19 @@ class DataCheck:
         doing, has_chats = f"Reading the {channel} data (nothing was submitted yet)", False
         for example in self._console.counting(reader, doing, "examples"):
             has_chats = has_chats or bool(example.messages)
+        notes = tuple(note for note in reader.notes if note not in reader.warnings)
         return _Reading(
-            reader.count,
-            reader.dropped,
+            ChannelData(
+                examples=reader.count,
+                dropped=reader.dropped,
+                labels=len(reader.labels),
+                has_chats=has_chats,
+                notes=notes,
+            ),
             reader.labels,
-            notes=tuple(note for note in reader.notes if note not in reader.warnings),
             warnings=tuple(reader.warnings),
             file_names=tuple(file.name for file in reader.files),
             is_whole=True,
-            has_chats=has_chats,
             holds_validation=holds_split(path, "validation", only),
             local_files=frozenset(file.resolve() for file in reader.files),
             guesses=reader.guesses,
@@ -139,7 +140,7 @@ class DataCheck:
                 sample = s3_sample.download(s3, uri, channel, Path(scratch), self._console)
             except s3_sample.Unreadable as error:
                 # If there is nothing to read, the check of the account reports that.
-                return _Reading(notes=(f"Not checked: {error}",))
+                return _not_checked(str(error))
 
             def in_s3(text: str) -> str:
                 return text.replace(f"{scratch}/", sample.base).replace(scratch, uri)
@@ -153,15 +154,20 @@ class DataCheck:
                     raise DataError(in_s3(str(error))) from None
                 # The fault may lie in where the download ended.
                 reading = _Reading(warnings=(f"in the part that was read, {error}",))
+        notes = (*map(in_s3, reading.data.notes), *filter(None, [sample.left_out]))
         return dataclasses.replace(
             reading,
-            notes=(*map(in_s3, reading.notes), *filter(None, [sample.left_out])),
+            data=reading.data.model_copy(update={"notes": notes}),
             warnings=tuple(map(in_s3, reading.warnings)),
             file_names=sample.names,
             is_whole=not sample.left_out,
             holds_validation=sample.holds_validation,
             local_files=frozenset(),
         )
+
+
+def _not_checked(reason: str) -> _Reading:
+    return _Reading(ChannelData(notes=(f"Not checked: {reason}",)))
 
 
 def columns_of(plan: Plan) -> Columns:
@@ -175,12 +181,7 @@ def columns_of(plan: Plan) -> Columns:
 
 
 def _with_readings(plan: Plan, readings: Mapping[str, _Reading]) -> Plan:
-    data = {
-        channel: ChannelData(
-            examples=r.examples, dropped=r.dropped, labels=len(r.labels), notes=r.notes, has_chats=r.has_chats
-        )
-        for channel, r in readings.items()
-    }
+    data = {channel: reading.data for channel, reading in readings.items()}
     every = readings.values()
     generated = {name: text for name, text in plan.generated.items() if name != _GUESSES}
     if guesses := {key: name for reading in every for key, name in reading.guesses.items()}:

@@ -31,7 +31,7 @@ class Unavailable(JobError):
 
 
 def examples(plan: Plan, rows: int, may_download: bool = True) -> list[Shown]:
-    """Those of the first rows. Raises ``JobError`` for any chat of the data that the template cannot express."""
+    """The examples of the first rows. Raises ``JobError`` for any chat of the data that the template cannot express."""
     channels = {name: place for name, place in plan.channels.items() if name in _CHANNELS}
     for name, place in channels.items():
         if "://" in place:

@@ -15,7 +15,7 @@ from sm_launch.plan import Plan
 from sm_launch.planning.draft import Draft
 
 DEFAULT_VOLUME_GB = 30
-# Of a channel's files and folders. Past them its size is a lower bound.
+# Only this many of a channel's files and folders are measured, so the size of a larger channel is a lower bound.
 MOST_MEASURED = 50_000
 # The larger meaning of a volume's "GB", so that an error is certain.
 _GB = 1 << 30
@@ -63,7 +63,7 @@ def local_bytes(plan: Plan) -> int:
 
 
 def _sizes(place: str) -> Iterator[int]:
-    """Of all that is at a place, through links. What cannot be read is for other checks to report."""
+    """The size of each file at a place, following links. What cannot be read is for other checks to report."""
     waiting, entered = [place], set()
     while waiting:
         path, size = waiting.pop(), 0

@@ -70,7 +70,7 @@ def _refusal(name: str, found: Credential) -> Finding:
 
 
 def _used(job: Draft, left_out: Mapping[str, Credential]) -> set[str]:
-    """Those that the job imports, installs or reads. Without them it would fail on paid time, or train otherwise."""
+    """The files that the job imports, installs or reads. Without them it would fail, or train differently."""
     plan, root = job.plan, Path(job.plan.source_dir or "")
     programs = [job.program] if job.program else []
     if plan.handlers and plan.handlers != plan.script:

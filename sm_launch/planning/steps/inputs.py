@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import posixpath
 
+from sm_launch.config.preset_files import PRESET
+from sm_launch.entry_points.hf.options.extra_packages import has_target
 from sm_launch.entry_points.manifest import DATA_ROOT, input_channel
 from sm_launch.plan import Plan
 from sm_launch.planning.survey import Survey
@@ -22,4 +24,19 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
             plan = plan.with_error(f"{what} needs the channel {channel}, which holds data.", "Rename that.")
         if spec.input_mode == "Pipe":
             plan = plan.with_error(f"{what} is a file, and input_mode is Pipe.", "Set it to File.")
+    # A throughput run measures only speed, which does not depend on the starting weights.
+    if _lacks_checkpoint(plan, spec) and not spec.throughput_run:
+        plan = plan.with_warning(
+            f"the input checkpoint{spec._where('inputs.checkpoint')} is not given, so training starts from "
+            f"{plan.options['model']}, and its time to the target compares with no run from a phase-1 checkpoint.",
+            "Add --input checkpoint=PATH, or --set inputs.checkpoint=null if that is meant.",
+            "options",
+        )
     return plan.adding(options=paths, inputs={option: input_channel(option) for option in paths})
+
+
+def _lacks_checkpoint(plan: Plan, spec: JobSpec) -> bool:
+    """A preset with a target asks for starting weights by naming that input without a path."""
+    is_asked = "checkpoint" in spec.inputs and spec._origins.get("inputs.checkpoint", "").startswith(PRESET)
+    is_given = spec.inputs.get("checkpoint") or plan.options.get("checkpoint")
+    return bool(plan.task) and is_asked and not is_given and has_target(plan.options)

@@ -5,15 +5,13 @@ from __future__ import annotations
 from sm_launch.entry_points.hf.options.contradictions import NOT_FOR_THROUGHPUT, THROUGHPUT_STEPS
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan
-from sm_launch.planning import builtin_trainer
 from sm_launch.planning.survey import Survey
 from sm_launch.spec import JobSpec
 
 
 def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     if not spec.throughput_run:
-        # Only speed does not depend on the starting weights.
-        return plan.adding(findings=builtin_trainer.missing_checkpoint(plan, spec))
+        return plan
     if not plan.task:
         raise refusal(
             f"a throughput run{spec._where('throughput_run')} needs the built-in trainer: "
