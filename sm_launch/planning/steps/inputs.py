@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import posixpath
 
-from sm_launch.config.preset_files import PRESET
 from sm_launch.entry_points.hf.options.extra_packages import has_target
 from sm_launch.entry_points.manifest import DATA_ROOT, input_channel
 from sm_launch.plan import Plan
@@ -37,6 +36,6 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
 
 def _lacks_checkpoint(plan: Plan, spec: JobSpec) -> bool:
     """A preset with a target asks for starting weights by naming that input without a path."""
-    is_asked = "checkpoint" in spec.inputs and spec._origins.get("inputs.checkpoint", "").startswith(PRESET)
+    is_asked = "checkpoint" in spec.inputs and spec._is_from_preset("inputs.checkpoint")
     is_given = spec.inputs.get("checkpoint") or plan.options.get("checkpoint")
     return bool(plan.task) and is_asked and not is_given and has_target(plan.options)

@@ -9,7 +9,6 @@ import re
 from sm_launch.analysis.trace import trace
 from sm_launch.analysis.training_arguments import Release
 from sm_launch.analysis.training_arguments_table import RELEASES
-from sm_launch.config.preset_files import PRESET
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan, Trials
 from sm_launch.planning.survey import Survey
@@ -22,8 +21,7 @@ _MOST_SEED = 2**32 - 1
 
 
 def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
-    is_presets = spec._origins.get("trials", "").startswith(PRESET)
-    asked = None if spec.throughput_run and is_presets else spec.trials
+    asked = None if spec.throughput_run and spec._is_from_preset("trials") else spec.trials
     if not (asked or spec.clear_caches):
         return plan
     if plan.smddp:
