@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import traceback
+import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,12 +15,15 @@ import sagemaker.huggingface
 import sagemaker.pytorch
 from sagemaker.debugger import TensorBoardOutputConfig
 from sagemaker.estimator import Framework
+from sagemaker.model import Model
+from sagemaker.predictor import Predictor
 from sagemaker.vpc_utils import VPC_CONFIG_DEFAULT
 from sagemaker.workflow import is_pipeline_variable
+from sagemaker.workflow.entities import PipelineVariable
 from sagemaker.workflow.execution_variables import ExecutionVariables
 from sagemaker.workflow.functions import Join
 from sagemaker.workflow.pipeline_context import PipelineSession
-from sagemaker.workflow.steps import Step, TrainingStep
+from sagemaker.workflow.steps import TrainingStep
 
 from sm_launch import names
 from sm_launch.aws import s3
@@ -28,13 +34,32 @@ from sm_launch.console import Console
 from sm_launch.entry_points.shared.arguments import SCRIPT_KEY, mirror
 from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
 from sm_launch.errors import refusal
-from sm_launch.estimators.fit_checks import EstimatorCheck
-from sm_launch.estimators.image_uris import versions
-from sm_launch.estimators.leaks import refuse_leaks, refuse_leaks_of_model
-from sm_launch.estimators.staging import Staging
+from sm_launch.estimators.fit_checks import EstimatorCheck, refuse_leaks, refuse_leaks_of_model
+from sm_launch.estimators.private_names import step_being_defined
+from sm_launch.estimators.sdk import versions
 from sm_launch.plan import MODEL_CHANNEL, TRAINER, Plan
 from sm_launch.planning.survey import is_place
 from sm_launch.spec import local_path, make_spec
+
+
+class Staging:
+    """The folder in which an estimator's bundle is laid out for the SDK to pack."""
+
+    def __init__(self) -> None:
+        self.folder = tempfile.mkdtemp(prefix="sm-launch-bundle-")
+        self._holds: dict[str, object] = {}
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+
+    def __deepcopy__(self, _: object) -> Staging:
+        """Copies of an estimator share the folder, so they must share what is known of it."""
+        return self
+
+    def update(self, contents: packing.Bundle) -> None:
+        wanted = {name: _identity(content) for name, content in contents.items()}
+        if wanted != self._holds or not all(os.path.exists(os.path.join(self.folder, name)) for name in wanted):
+            self._holds = {}
+            packing.stage(contents, Path(self.folder))
+            self._holds = wanted
 
 
 class _Launched(Framework):
@@ -43,18 +68,19 @@ class _Launched(Framework):
     _plan: Plan | None = None
     _staging: Staging | None = None
     _check: EstimatorCheck | None = None
-    # The latest job's location, if the user gave none.
-    _chosen_checkpoints: Any = None
+    # The checkpoint location that was chosen for the latest job, if the user gave none.
+    _chosen_checkpoints: object = None
     # The folder for the uploads of the submission that is being made.
     _upload_folder: str | None = None
-    checkpoint_s3_uri: Any
-    _hyperparameters: dict[str, Any]
-    environment: Any
-    tensorboard_output_config: Any
+    checkpoint_s3_uri: object
+    model_uri: object
+    _hyperparameters: dict[str, object]
+    environment: dict[str, object] | None
+    tensorboard_output_config: TensorBoardOutputConfig | None
 
     def fit(
-        self, inputs: Any = None, wait: bool = True, logs: Any = "All", job_name: str | None = None, **rest: Any
-    ) -> Any:
+        self, inputs: object = None, wait: bool = True, logs: str = "All", job_name: str | None = None, **rest: object
+    ) -> object:
         """As the SDK's, but the job's ``data`` is the default for ``inputs``, and local paths are uploaded.
 
         The job is checked first, with these inputs. Raises ``JobError`` if it could not run.
@@ -63,7 +89,8 @@ class _Launched(Framework):
         folder = s3.new_upload_folder()
         self._refuse_leaks()
         if not isinstance(inputs, list):
-            channels, task = (dict(self._plan.channels), self._plan.task) if self._plan else ({}, None)
+            channels: dict[str, object] = dict(plan.channels) if plan else {}
+            task = plan.task if plan else None
             if task:
                 # The starting model travels as model_uri, which tuners pass on too.
                 channels.pop(MODEL_CHANNEL, None)
@@ -75,15 +102,17 @@ class _Launched(Framework):
             if task and "train" not in channels:
                 raise refusal("the built-in trainer reads the channel train.", "Call fit({'train': ...}).")
             if plan and self._check:
-                plan = self._checked(plan, self._check, channels)
+                # A pipeline's inputs need not exist before it runs.
+                session = None if self._in_pipeline else self.sagemaker_session.boto_session
+                plan = self._check.at_fit(self._as_now(plan), channels, self._deferred, session)
             inputs = {name: self._in_s3(place, name, job_name, folder) for name, place in channels.items()} or None
         with self._for_one_job(plan, folder):
             if self._in_pipeline:
-                # It takes the folder's hash, for its cache and the upload's place, before it prepares the job.
+                # A pipeline hashes the folder, for its cache and the upload's place, before it prepares the job.
                 self._stage()
             return super().fit(inputs, wait=wait, logs=logs, job_name=job_name, **rest)
 
-    def set_hyperparameters(self, **values: Any) -> None:
+    def set_hyperparameters(self, **values: object) -> None:
         """As the SDK's, but values reach the script as given. The SDK's would encode them twice."""
         known = {key: value for key, value in values.items() if not is_pipeline_variable(value)}
         if self._plan is None:
@@ -91,7 +120,7 @@ class _Launched(Framework):
             return
         if self._plan.task:
             _refuse_another_job(self._plan, values)
-        script = known.pop(SCRIPT_KEY, self._plan.script)
+        script = str(known.pop(SCRIPT_KEY, self._plan.script))
         options = make_spec({"hyperparameters": {**self._plan.options, **known}}).hyperparameters
         for key in [*self._plan.hyperparameters(), *values]:
             self._hyperparameters.pop(key, None)
@@ -100,7 +129,13 @@ class _Launched(Framework):
         self._hyperparameters = {**mirror({SCRIPT_KEY: script, **options}), **self._hyperparameters, **variables}
         self._stage()
 
-    def deploy(self, initial_instance_count: Any = None, instance_type: Any = None, *args: Any, **keywords: Any) -> Any:
+    def deploy(
+        self,
+        initial_instance_count: int | None = None,
+        instance_type: str | None = None,
+        *args: object,
+        **keywords: object,
+    ) -> Predictor:
         """As the SDK's. With no arguments: one instance, with a GPU if the job had one."""
         if not (keywords.get("serverless_inference_config") or keywords.get("inference_recommendation_id")):
             instance_type = instance_type or self._endpoint_choice()[1]
@@ -109,22 +144,22 @@ class _Launched(Framework):
 
     def create_model(
         self,
-        model_server_workers: Any = None,
-        role: Any = None,
-        vpc_config_override: Any = VPC_CONFIG_DEFAULT,
-        entry_point: Any = None,
-        source_dir: Any = None,
-        dependencies: Any = None,
+        model_server_workers: int | None = None,
+        role: str | None = None,
+        vpc_config_override: object = VPC_CONFIG_DEFAULT,
+        entry_point: str | None = None,
+        source_dir: str | None = None,
+        dependencies: list[str] | None = None,
         skip_checks: Collection[str] = (),
         **keywords: Any,
-    ) -> Any:
+    ) -> Model:
         """A model on a real inference image. The archive holds its handlers, so nothing is repacked."""
         skipped = [*skip_checks, *(self._plan.skip_checks if self._plan else ())]
         refuse_leaks_of_model(keywords.get("env") or {}, [source_dir or entry_point, *(dependencies or ())], skipped)
         image, _ = self._endpoint_choice()
         if image.transformers:
             model_class = sagemaker.huggingface.HuggingFaceModel
-            defaults: dict[str, Any] = {"transformers_version": image.transformers, "pytorch_version": image.torch}
+            defaults: dict[str, object] = {"transformers_version": image.transformers, "pytorch_version": image.torch}
         else:
             model_class, defaults = sagemaker.pytorch.PyTorchModel, {"framework_version": image.torch}
             if self._plan and not self._plan.handlers:
@@ -161,12 +196,6 @@ class _Launched(Framework):
         is_trainer = self._hyperparameters.get(SCRIPT_KEY) == TRAINER
         return images.endpoint_choice(self._framework_name, version, had_gpus, is_trainer)
 
-    def _checked(self, plan: Plan, check: EstimatorCheck, inputs: dict[str, Any]) -> Plan:
-        """The plan for one ``fit``."""
-        # A pipeline's inputs need not exist before it runs.
-        session = None if self._in_pipeline else self.sagemaker_session
-        return check.at_fit(self._as_now(plan), inputs, self._deferred, session)
-
     @property
     def _deferred(self) -> frozenset[str]:
         return frozenset(key for key, value in self._hyperparameters.items() if is_pipeline_variable(value))
@@ -175,12 +204,13 @@ class _Launched(Framework):
         """The plan with the attributes and the script as they are now, since users change them."""
         keys = "max_run", "keep_alive_period_in_seconds", "volume_size", "input_mode", "output_path"
         now = {key: getattr(self, key) for key in keys}
-        changes: dict[str, Any] = {
+        changes: dict[str, object] = {
             "sagemaker": plan.sagemaker.model_copy(update={k: v for k, v in now.items() if isinstance(v, str | int)})
         }
         if isinstance(self.instance_type, str) and isinstance(self.instance_count, int):
             changes.update(instance=self.instance_type, nodes=self.instance_count)
-            changes.update({} if self.instance_type == plan.instance else {"price": None})
+            if self.instance_type != plan.instance:
+                changes["price"] = None
         plan = plan.model_copy(update=changes)
         return self._check.with_processes(plan, self._deferred) if self._check else plan
 
@@ -216,14 +246,14 @@ class _Launched(Framework):
         self._stage()
         if self._plan and self._plan.task and MODEL_CHANNEL in self._plan.channels and not self.model_uri:
             folder = self._upload_folder or s3.new_upload_folder()
-            self.model_uri: Any = self._in_s3(self._plan.channels[MODEL_CHANNEL], MODEL_CHANNEL, job_name, folder)
+            self.model_uri = self._in_s3(self._plan.channels[MODEL_CHANNEL], MODEL_CHANNEL, job_name, folder)
         is_chosen = self.checkpoint_s3_uri is None or self.checkpoint_s3_uri is self._chosen_checkpoints
         if self._plan and is_chosen:
             self.checkpoint_s3_uri = self._chosen_checkpoints = self._checkpoint_place(job_name)
         super()._prepare_for_training(job_name)
 
-    def _checkpoint_place(self, job_name: str) -> Any:
-        place, step = s3.job_place(self._root(), job_name, "checkpoints"), _step_being_defined()
+    def _checkpoint_place(self, job_name: str) -> str | PipelineVariable | None:
+        place, step = s3.job_place(self._root(), job_name, "checkpoints"), step_being_defined()
         is_cached = isinstance(step, TrainingStep) and step.cache_config and step.cache_config.enable_caching
         if is_cached and not self.use_spot_instances:
             # The place is part of the cache's key, so with one the step would be trained and billed every time.
@@ -245,7 +275,7 @@ class _Launched(Framework):
         return f"{prefix.removesuffix('/source')}/{self._upload_folder or s3.new_upload_folder()}/source"
 
     def _stage(self) -> None:
-        """So that edits since the estimator was made are in the bundle."""
+        """Lay the bundle out anew, so that it has the edits since the estimator was made."""
         if self._plan and self._staging and self.source_dir == self._staging.folder:
             environment = {k: v for k, v in (self.environment or {}).items() if isinstance(v, str)}
             plan = self._as_now(self._plan).model_copy(update={"environment": environment})
@@ -254,7 +284,7 @@ class _Launched(Framework):
     def _root(self) -> str:
         return self.output_path if isinstance(self.output_path, str) else s3.default_root(self.sagemaker_session)
 
-    def _in_s3(self, place: Any, channel: str, job_name: str, folder: str) -> Any:
+    def _in_s3(self, place: object, channel: str, job_name: str, folder: str) -> object:
         if not isinstance(place, str | Path) or str(place).startswith("s3://"):
             return place
         files = data_files(local_path(str(place)))
@@ -265,7 +295,9 @@ class _Launched(Framework):
 
 class HuggingFace(_Launched, sagemaker.huggingface.HuggingFace):
     @classmethod
-    def _prepare_init_params_from_job_description(cls, job_details: Any, model_channel_name: Any = None) -> Any:
+    def _prepare_init_params_from_job_description(
+        cls, job_details: object, model_channel_name: str | None = None
+    ) -> dict[str, object]:
         """The SDK cannot read the versions back from the tags of its own current images, so they are looked up."""
         parameters = Framework._prepare_init_params_from_job_description(job_details, model_channel_name)
         tag = parameters["image_uri"].rpartition(":")[2]
@@ -279,15 +311,14 @@ class PyTorch(_Launched, sagemaker.pytorch.PyTorch):
     pass
 
 
-def _step_being_defined() -> Step | None:
-    """A pipeline's step has its estimator make the request, and tells it nothing of itself."""
-    callers = (
-        frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "arguments"
-    )
-    return next((caller for caller in callers if isinstance(caller, Step)), None)
+def _identity(content: Path | bytes) -> object:
+    if isinstance(content, bytes):
+        return content
+    found = content.stat()
+    return content, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def _refuse_another_job(plan: Plan, values: dict[str, Any]) -> None:
+def _refuse_another_job(plan: Plan, values: dict[str, object]) -> None:
     """The task decides the plan, and a model that is not on the hub travels as a channel."""
     task, model = values.get("task", plan.task), values.get("model", plan.options["model"])
     needs_channel = MODEL_CHANNEL in plan.channels or (isinstance(model, str | Path) and is_place(str(model)))

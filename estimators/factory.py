@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+import importlib
 import inspect
 from typing import TYPE_CHECKING, Any
 
+from sm_launch import names
 from sm_launch.catalog import images
 from sm_launch.config.layers import combine
 from sm_launch.errors import refusal, suggestion
 from sm_launch.estimators.fit_checks import EstimatorCheck
-from sm_launch.estimators.sdk import require_v2
+from sm_launch.estimators.sdk import SMDDP, require_v2, versions
+from sm_launch.plan import Plan
 from sm_launch.planning import builtin_trainer
 from sm_launch.planning.draft import draft
 from sm_launch.spec import JobSpec
@@ -17,6 +21,8 @@ from sm_launch.traits import SUBMITTED_TO
 
 if TYPE_CHECKING:
     from sagemaker.estimator import Framework
+
+    from sm_launch.estimators.session import Session
 
 # The SDK's names for job keys.
 _ALIASES = {
@@ -29,7 +35,7 @@ _ALIASES = {
 }
 
 
-def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework:
+def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framework:
     """A ``HuggingFace`` or ``PyTorch`` estimator that trains through sm-launch's launchers.
 
     Keywords are job keys, which outrank ``spec``, or the SDK estimator's own, which are passed on.
@@ -38,11 +44,10 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework
     require_v2()
     from sagemaker.workflow import is_pipeline_variable
 
-    from sm_launch.estimators.building import build
     from sm_launch.estimators.classes import HuggingFace, PyTorch
     from sm_launch.estimators.session import make_session
 
-    job: dict[str, Any] = {}
+    job: dict[str, object] = {}
     passed: dict[str, Any] = {}
     sdk_keywords = _sdk_keywords(HuggingFace, PyTorch)
     sdk_names = {ours: theirs for theirs, ours in _ALIASES.items()}
@@ -93,6 +98,48 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: Any) -> Framework
     return estimator
 
 
+def build(plan: Plan, session: Session, named: bool, **passed: Any) -> Framework:
+    """The estimator for a plan. ``passed`` are the SDK's own keywords, and outrank ours."""
+    from sm_launch.estimators.classes import HuggingFace, PyTorch, Staging
+
+    image = plan.image
+    assert image is not None
+    if not (plan.role or "role" in passed):
+        raise refusal("a job on SageMaker needs an execution role.", "Give --role (or role=), or set SAGEMAKER_ROLE.")
+    keywords = {
+        "entry_point": plan.entry_point,
+        "role": plan.role,
+        "instance_type": plan.instance,
+        "instance_count": plan.nodes,
+        "base_job_name": plan.name if named else names.unstamped(plan.name),
+        "sagemaker_session": session,
+        # Both slow a job down, and make the compiler compile again.
+        "debugger_hook_config": False,
+        "disable_profiler": not (passed.get("profiler_config") or passed.get("rules")),
+        **versions(image),
+        **plan.sagemaker.keywords(),
+    }
+    if passed.get("rules"):
+        del keywords["debugger_hook_config"]
+    if image.xla_spawner:
+        keywords["compiler_config"] = importlib.import_module(f"sagemaker.{image.framework}").TrainingCompilerConfig()
+    elif passed.get("compiler_config"):
+        raise refusal("compiler_config was given for a job without the compiler.", "Add smtc=True.")
+    if plan.smddp:
+        keywords["distribution"] = copy.deepcopy(SMDDP)
+    staging = None if "source_dir" in passed else Staging()
+    keywords.update({"source_dir": staging and staging.folder, **passed})
+    keywords["hyperparameters"] = {**plan.hyperparameters(), **passed.get("hyperparameters", {})}
+    environment = {**plan.environment, **passed.get("environment", {})}
+    if passed.get("checkpoint_local_path"):
+        environment.setdefault("SM_LAUNCH_CHECKPOINT_DIR", passed["checkpoint_local_path"])
+    keywords["environment"] = environment or None
+    estimator = (HuggingFace if image.transformers else PyTorch)(**keywords)
+    estimator._plan, estimator._staging = plan, staging
+    estimator._stage()
+    return estimator
+
+
 def _is_enabled(distribution: object) -> bool:
     if not isinstance(distribution, dict):
         return False
@@ -101,5 +148,5 @@ def _is_enabled(distribution: object) -> bool:
 
 def _sdk_keywords(*classes: type) -> set[str]:
     """The SDK takes any keyword and drops those that it does not know, so a typo would pass unseen."""
-    ancestors = {ancestor for each in classes for ancestor in each.__mro__}
-    return {name for each in ancestors for name in inspect.signature(each.__init__).parameters}  # type: ignore[misc]
+    constructors = (vars(ancestor).get("__init__") for each in classes for ancestor in each.__mro__)
+    return {name for each in constructors if each for name in inspect.signature(each).parameters}

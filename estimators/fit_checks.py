@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sm_launch import costs
 from sm_launch.analysis.process_model import read_processes
 from sm_launch.analysis.program import Program, read_program
-from sm_launch.bundle import packing
-from sm_launch.checks.leaks import shipped_credentials
+from sm_launch.bundle import packing, selection
+from sm_launch.checks.leaks import exposed_secrets, shipped_credentials
 from sm_launch.checks.review import offline_findings
 from sm_launch.console import Console
 from sm_launch.describe_plans import describe_cost, describe_data, describe_processes
-from sm_launch.errors import Finding, collecting, refusal
+from sm_launch.errors import Finding, JobError, collecting, refusal
 from sm_launch.plan import Plan
 from sm_launch.planning.draft import Draft, downloaded
 from sm_launch.planning.steps import process_count
 from sm_launch.planning.survey import channel_place
-from sm_launch.spec import JobSpec
+from sm_launch.redaction import secrets_in
+from sm_launch.spec import JobSpec, local_path
+
+if TYPE_CHECKING:
+    import boto3
+    from botocore.client import BaseClient
 
 # Stands for an input that has no path or prefix, or none before its pipeline runs.
 _ELSEWHERE = "s3://not-known/"
@@ -58,11 +64,13 @@ class EstimatorCheck:
         job = Draft(plan.model_copy(update={"channels": {}}), _program(plan), packing.collect(plan), self._spec._where)
         self._say(*map(str, plan.with_findings(shipped_credentials.findings(job)).unless_refused().findings))
 
-    def at_fit(self, plan: Plan, inputs: Mapping[str, Any], deferred: frozenset[str], session: Any) -> Plan:
+    def at_fit(
+        self, plan: Plan, inputs: Mapping[str, object], deferred: frozenset[str], session: boto3.Session | None
+    ) -> Plan:
         """The plan for these inputs. AWS is asked only with a ``session``."""
         _refuse_past_budget(plan)
         found: list[Finding] = []
-        places: dict[str, Any] = {}
+        places: dict[str, object] = {}
         for name, given in inputs.items():
             places[name] = _ELSEWHERE
             with collecting(found):
@@ -77,15 +85,17 @@ class EstimatorCheck:
             from sm_launch.checks.account import online_checks
 
             # The plan's name is only the base of the job's.
-            skipped = (*plan.skip_checks, "name", *["volume"] * any(map(_is_not_copied, inputs.values())))
+            skipped = (*plan.skip_checks, "name")
+            if any(map(_is_not_copied, inputs.values())):
+                skipped += ("volume",)
             asked = plan.model_copy(update={"channels": known, "skip_checks": skipped})
-            answers = online_checks.ask(dataclasses.replace(job, plan=asked), session.boto_session)
+            answers = online_checks.ask(dataclasses.replace(job, plan=asked), session)
             found += map(_softened, answers.findings)
             s3 = answers.s3
             self._say(*answers.notes, f"cost: {describe_cost(plan)}")
         return self._finish(plan.with_findings(found), places, s3)
 
-    def _finish(self, plan: Plan, places: Mapping[str, Any], s3: Any) -> Plan:
+    def _finish(self, plan: Plan, places: Mapping[str, object], s3: BaseClient | None) -> Plan:
         from sm_launch.checks.data.data_check import DataCheck
 
         plan.unless_refused()
@@ -99,6 +109,53 @@ class EstimatorCheck:
             if text and text not in self._said:
                 self._said.add(text)
                 Console().say(text)
+
+
+def refuse_leaks(
+    plan: Plan,
+    environment: Mapping[str, object] | None,
+    tags: dict[str, object] | list[dict[str, object]] | None,
+    packed: Iterable[object],
+) -> None:
+    """The attributes may have changed since the job was checked. A pipeline's parameters have no value yet."""
+    pairs = tags.items() if isinstance(tags, dict) else [(tag["Key"], tag["Value"]) for tag in tags or ()]
+    plain_tags = [
+        {"Key": key, "Value": value} for key, value in pairs if isinstance(key, str) and isinstance(value, str)
+    ]
+    variables = {name: value for name, value in (environment or {}).items() if isinstance(value, str)}
+    now = plan.model_copy(
+        update={"environment": variables, "sagemaker": plan.sagemaker.model_copy(update={"tags": plain_tags})}
+    )
+    found = [finding for finding in exposed_secrets.of_settings(now) if finding.severity == "error"]
+    now.with_findings([*found, *_of_packed(packed)]).unless_refused()
+
+
+def refuse_leaks_of_model(
+    environment: Mapping[str, object], packed: Iterable[object], skipped: Collection[str]
+) -> None:
+    found = list(_of_packed(packed))
+    for name, value in environment.items():
+        if "secrets" not in skipped and isinstance(value, str) and any(secrets_in(name, value)):
+            message = (
+                f"env's {name} holds a token, key or password, which anyone who may describe the model could read."
+            )
+            fix = 'Have your handlers read it from Secrets Manager. To send it as it is, add skip_checks=["secrets"].'
+            found.append(Finding("error", message, fix, "secrets"))
+    if found:
+        raise JobError(*found)
+
+
+def _of_packed(places: Iterable[object]) -> Iterator[Finding]:
+    """The SDK packs these files and folders whole, so nothing can be left out of them."""
+    for given in places:
+        if not isinstance(given, str | os.PathLike) or not os.path.exists(given):
+            continue
+        place = local_path(str(given))
+        files = selection.data_folder(place)
+        held = {**files.left_out, **files.needed}
+        if names := [name for name, found in held.items() if found != selection.HISTORY]:
+            message = f"{place} holds credentials, and the SDK would upload it whole: {', '.join(names[:20])}."
+            yield Finding("error", message, "Take them out of it, or add a line !NAME to its .smignore to send one.")
 
 
 def _program(plan: Plan) -> Program | None:
@@ -119,7 +176,7 @@ def _softened(finding: Finding) -> Finding:
     return dataclasses.replace(finding, severity="warning") if finding.check in _LEFT_TO_SAGEMAKER else finding
 
 
-def _place(given: Any, channel: str) -> Any:
+def _place(given: object, channel: str) -> object:
     """The path or URI of an input, or the input itself if it has neither, as a manifest or a file system has not."""
     if isinstance(given, str | Path):
         return channel_place(str(given), channel)
@@ -127,13 +184,13 @@ def _place(given: Any, channel: str) -> Any:
     return source["S3Uri"] if source.get("S3DataType") == "S3Prefix" else given
 
 
-def _is_not_copied(given: Any) -> bool:
+def _is_not_copied(given: object) -> bool:
     """Whether an input is streamed or shared out, so that no host stores the whole of it."""
     config = getattr(given, "config", None)
     is_sharded = _s3_source(given).get("S3DataDistributionType") == "ShardedByS3Key"
     return is_sharded or (isinstance(config, dict) and config.get("InputMode") in ("FastFile", "Pipe"))
 
 
-def _s3_source(given: Any) -> dict[str, Any]:
+def _s3_source(given: object) -> dict[str, object]:
     config = getattr(given, "config", None)
     return config.get("DataSource", {}).get("S3DataSource", {}) if isinstance(config, dict) else {}

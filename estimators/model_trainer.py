@@ -11,7 +11,6 @@ import logging
 from typing import Any
 
 from sagemaker.core import shapes
-from sagemaker.core._studio import _append_project_tags
 from sagemaker.core.common_utils import instance_supports_kms
 from sagemaker.core.fw_utils import validate_smdistributed
 from sagemaker.train import configs
@@ -19,7 +18,9 @@ from sagemaker.train.model_trainer import Mode, ModelTrainer
 
 from sm_launch.aws import s3
 from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
-from sm_launch.errors import refusal
+from sm_launch.estimators import private_names
+from sm_launch.estimators.sdk import SMDDP
+from sm_launch.estimators.session import Session
 from sm_launch.plan import MODEL_CHANNEL, Plan
 
 # Without a network the toolkit cannot download the bundle, so it comes as a channel.
@@ -27,15 +28,12 @@ _CODE_CHANNEL = "code"
 
 
 def trainer_request(
-    plan: Plan, session: Any, image_uri: str, role: str, output_path: str, source_dir: str, checkpoint_s3_uri: str
-) -> dict[str, Any]:
-    if not hasattr(ModelTrainer, "_create_training_job_args"):
-        message = "this release of the SageMaker SDK cannot make a request without sending it."
-        raise refusal(message, "Upgrade it: pip install --upgrade sagemaker sagemaker-train")
+    plan: Plan, session: Session, image_uri: str, role: str, output_path: str, source_dir: str, checkpoint_s3_uri: str
+) -> dict[str, object]:
     assert plan.instance
     # ModelTrainer passes over most of these, an administrator's VPC and keys among them.
     defaults = session.sagemaker_config["SageMaker"].get("TrainingJob", {})
-    job = {**_from_defaults(defaults, plan.instance), **plan.sagemaker.keywords()}
+    job: dict[str, Any] = {**_from_defaults(defaults, plan.instance), **plan.sagemaker.keywords()}
     channels = _channels(plan)
     if defaults.get("EnableNetworkIsolation"):
         if _CODE_CHANNEL in plan.channels:
@@ -84,22 +82,19 @@ def trainer_request(
         trainer.with_tensorboard_output_config(
             shapes.TensorBoardOutputConfig(s3_output_path=output_path, local_path=folder)
         )
-    # `train` would send this at once, through a client that some releases share with the rest of the process.
-    return _completed(trainer._create_training_job_args(boto3=True), plan, session)
-
-
-def _completed(request: dict[str, Any], plan: Plan, session: Any) -> dict[str, Any]:
-    """With what ModelTrainer cannot say: it adds a time to the name, drops a tag's empty value, and lacks the rest."""
+    request = private_names.request_of(trainer)
+    # ModelTrainer adds a time to the name, drops a tag's empty value, and has no setting for the rest.
     request["TrainingJobName"] = plan.name
     request["AlgorithmSpecification"]["EnableSageMakerMetricsTimeSeries"] = True
     request["ProfilerConfig"] = {"DisableProfiler": True}
-    tags = _append_project_tags([dict(tag) for tag in plan.sagemaker.tags])
-    request["Tags"] = session._append_sagemaker_config_tags(tags, "SageMaker.TrainingJob.Tags")
+    tags = private_names.with_project_tags(job.get("tags", []))
+    keys = {tag["Key"] for tag in tags}
+    request["Tags"] = [*tags, *(tag for tag in defaults.get("Tags", []) if tag["Key"] not in keys)]
     # The API refuses an empty list of channels.
     return {key: value for key, value in request.items() if value}
 
 
-def _from_defaults(defaults: dict[str, Any], instance: str) -> dict[str, Any]:
+def _from_defaults(defaults: dict[str, dict[str, object]], instance: str) -> dict[str, object]:
     vpc, resources = defaults.get("VpcConfig", {}), defaults.get("ResourceConfig", {})
     return {
         "subnets": vpc.get("Subnets"),
@@ -124,9 +119,7 @@ def _hyperparameters(plan: Plan, source_dir: str, region: str) -> dict[str, str]
     if image.xla_spawner:
         values.update(sagemaker_training_compiler_enabled=True, sagemaker_training_compiler_debug_mode=False)
     if plan.smddp:
-        distribution = {"smdistributed": {"dataparallel": {"enabled": True}}}
-        own_image = plan.sagemaker.image_uri
-        validate_smdistributed(plan.instance, "pytorch", image.torch, image.python, distribution, own_image)
+        validate_smdistributed(plan.instance, "pytorch", image.torch, image.python, SMDDP, plan.sagemaker.image_uri)
         values.update(
             sagemaker_distributed_dataparallel_enabled=True,
             sagemaker_instance_type=plan.instance,
@@ -136,7 +129,7 @@ def _hyperparameters(plan: Plan, source_dir: str, region: str) -> dict[str, str]
     return {key: json.dumps(value) for key, value in values.items()}
 
 
-def _channels(plan: Plan) -> list[Any]:
+def _channels(plan: Plan) -> list[shapes.Channel]:
     places = dict(plan.channels)
     model = places.pop(MODEL_CHANNEL, None) if plan.task else None
     channels = [_channel(name, uri) for name, uri in places.items()]
@@ -145,7 +138,7 @@ def _channels(plan: Plan) -> list[Any]:
     return channels
 
 
-def _channel(name: str, uri: str, **settings: str) -> Any:
+def _channel(name: str, uri: str, **settings: str) -> shapes.Channel:
     """Spelled out, since a channel that ModelTrainer makes from a URI is in File mode, whatever the job's mode."""
     source = shapes.S3DataSource(s3_data_type="S3Prefix", s3_uri=uri, s3_data_distribution_type="FullyReplicated")
     return shapes.Channel(channel_name=name, data_source=shapes.DataSource(s3_data_source=source), **settings)

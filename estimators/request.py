@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from sm_launch.aws import s3
 from sm_launch.errors import JobError, refusal
-from sm_launch.estimators.image_uris import training_uri
-from sm_launch.estimators.sdk import credentials_put_off, import_sdk, major_version, offline_defaults, quiet
+from sm_launch.estimators.factory import build
+from sm_launch.estimators.private_names import credentials_put_off
+from sm_launch.estimators.sdk import image_uri, import_sdk, major_version, offline_defaults, quiet
 from sm_launch.plan import Plan
+
+if TYPE_CHECKING:
+    from sm_launch.estimators.session import RecordingSession, Session
 
 # What a request shows where nothing is configured. Nothing can be submitted with these.
 _NO_ACCOUNT, _NO_REGION, _NO_ROLE = "000000000000", "us-east-1", "YOUR-EXECUTION-ROLE"
 
 
-def render(plan: Plan, session: Any = None, upload_folder: str | None = None) -> dict[str, Any]:
+def render(plan: Plan, session: Session | None = None, upload_folder: str | None = None) -> dict[str, Any]:
     """With a real ``session``, its default bucket, role and defaults files take the place of what can be guessed."""
     upload_folder = upload_folder or s3.new_upload_folder()
     import_sdk()
@@ -26,10 +30,10 @@ def render(plan: Plan, session: Any = None, upload_folder: str | None = None) ->
     account = role.split(":")[4] if role.startswith("arn:") else _NO_ACCOUNT
     region = plan.region or _NO_REGION
     assert plan.image and plan.instance
-    image_uri = plan.sagemaker.image_uri or training_uri(plan.image, region, plan.instance)
+    image = plan.sagemaker.image_uri or image_uri(plan.image, region, plan.instance, "training")
     with quiet():
         with offline_defaults():
-            recorder = RecordingSession(region, account, session and session.sagemaker_config)
+            recorder = RecordingSession(region, account, session.sagemaker_config if session else None)
         root = plan.sagemaker.output_path or s3.default_root(session or recorder)
         places = {
             "role": session.expand_role(role) if session else role,
@@ -44,28 +48,22 @@ def render(plan: Plan, session: Any = None, upload_folder: str | None = None) ->
         }
         try:
             with credentials_put_off():
-                return _request(plan.model_copy(update={"channels": channels}), recorder, image_uri, places)
+                return _request(plan.model_copy(update={"channels": channels}), recorder, image, places)
         except JobError:
             raise
         except ValueError as error:
-            raise _as_refusal(error) from None
+            problem = str(error).split(". ")[0].splitlines()[0].rstrip(".")
+            if isinstance(error, ValidationError):
+                first = error.errors()[0]
+                problem = f"{error.title}.{first['loc'][0]}: {first['msg']}" if first["loc"] else first["msg"]
+            raise refusal(f"the SageMaker SDK refuses the job: {problem}.", "Change that setting.") from None
 
 
-def _request(plan: Plan, recorder: Any, image_uri: str, places: dict[str, str]) -> dict[str, Any]:
+def _request(plan: Plan, recorder: RecordingSession, image: str, places: dict[str, str]) -> dict[str, object]:
     if major_version() == 3:
         from sm_launch.estimators.model_trainer import trainer_request
 
-        return trainer_request(plan, recorder, image_uri, **places)
-    from sm_launch.estimators.building import build
-
+        return trainer_request(plan, recorder, image, **places)
     # The estimator finds the same image, and would not take it together with the compiler.
     build(plan, recorder, True, **places).fit(wait=False, job_name=plan.name)
     return recorder.request
-
-
-def _as_refusal(error: ValueError) -> JobError:
-    problem = str(error).split(". ")[0].splitlines()[0].rstrip(".")
-    if isinstance(error, ValidationError):
-        first = error.errors()[0]
-        problem = f"{error.title}.{first['loc'][0]}: {first['msg']}" if first["loc"] else first["msg"]
-    return refusal(f"the SageMaker SDK refuses the job: {problem}.", "Change that setting.")

@@ -1,4 +1,7 @@
-"""Importing the SageMaker SDK, which talks on standard output and may read its defaults from S3 as it loads."""
+"""What is the same under both versions of the SageMaker SDK: importing it, and finding AWS's images in its tables.
+
+The SDK talks on standard output, and may read its defaults from S3 as it loads.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +13,23 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Literal
 
 from sm_launch.aws.configuration import DEFAULTS_FILES
+from sm_launch.catalog.images import Image
 from sm_launch.errors import refusal
+from sm_launch.estimators.private_names import credentials_put_off, require_estimator_hooks
 
 # Where each major version keeps the modules that both have, and what makes its training jobs.
 _MODULES = {
     "jobs": {2: "sagemaker.huggingface", 3: "sagemaker.train.model_trainer"},
     "session": {2: "sagemaker.session", 3: "sagemaker.core.helper.session_helper"},
-    "utils": {2: "sagemaker.utils", 3: "sagemaker.core.common_utils"},
-    "config": {2: "sagemaker.config", 3: "sagemaker.core.config.config"},
     "image_uris": {2: "sagemaker.image_uris", 3: "sagemaker.core.image_uris"},
 }
+# The value of `distribution` that turns on SMDDP.
+SMDDP = {"smdistributed": {"dataparallel": {"enabled": True}}}
 # These parts of v3 would stay behind, and they share files with v2.
 CHANGE_TO_V2 = "pip uninstall -y sagemaker-train sagemaker-serve sagemaker-mlops; pip install 'sagemaker>=2.257,<3'"
 
@@ -41,7 +47,7 @@ def major_version() -> int:
     return int(version[0])
 
 
-def sdk_module(name: str) -> Any:
+def sdk_module(name: str) -> ModuleType:
     """One of ``_MODULES``, from the SDK that is installed."""
     major = major_version()
     with quiet(), offline_defaults(), credentials_put_off():
@@ -54,6 +60,8 @@ def sdk_module(name: str) -> Any:
 
 def import_sdk() -> None:
     sdk_module("jobs")
+    if major_version() == 2:
+        require_estimator_hooks()
 
 
 def require_v2() -> None:
@@ -63,6 +71,38 @@ def require_v2() -> None:
             f"Use train() or the command line, which work with v3, or change to v2: {CHANGE_TO_V2}",
         )
     import_sdk()
+
+
+def image_uri(image: Image, region: str, instance: str, scope: Literal["training", "inference"]) -> str:
+    retrieve = sdk_module("image_uris").retrieve
+    more: dict[str, object] = {}
+    if image.transformers:
+        more["base_framework_version"] = f"pytorch{image.torch}"
+    # These are as v2's estimator gives them. The tables name the CUDA version of all but the oldest images.
+    if scope == "training" and image.xla_spawner:
+        more["training_compiler_config"] = True
+    elif scope == "training" and image.transformers:
+        more["container_version"] = "cu110-ubuntu18.04"
+    version = image.transformers or image.torch
+    try:
+        with quiet():
+            return str(retrieve(image.framework, region, version, image.python, instance, image_scope=scope, **more))
+    except ValueError as error:
+        problem = str(error).split(". ")[0].rstrip(".")
+    what = f"{scope} image with {image}"
+    if problem.startswith("Unsupported region"):
+        raise refusal(f"the SageMaker SDK knows no {what} in the region {region}.", "Choose a region that has it.")
+    raise refusal(
+        f"the SageMaker SDK knows no {what} for {instance} ({problem}).",
+        "Choose another instance or version, or upgrade the SDK.",
+    )
+
+
+def versions(image: Image) -> dict[str, str]:
+    """The keywords with which an estimator finds the image."""
+    if image.transformers:
+        return {"transformers_version": image.transformers, "pytorch_version": image.torch, "py_version": image.python}
+    return {"framework_version": image.torch, "py_version": image.python}
 
 
 @contextlib.contextmanager
@@ -92,34 +132,3 @@ def offline_defaults() -> Iterator[None]:
         yield
     finally:
         os.environ.update(remote)
-
-
-class _LaterCredentials:
-    def __init__(self, find: Callable[[], Any]) -> None:
-        self._find = find
-
-    def get_deferred_property(self, name: str) -> Callable[[], Any]:
-        return lambda: getattr(self._find(), name, None)
-
-    def get_frozen_credentials(self) -> Any:
-        from botocore.exceptions import NoCredentialsError
-
-        if (found := self._find()) is None:
-            raise NoCredentialsError
-        return found.get_frozen_credentials()
-
-
-@contextlib.contextmanager
-def credentials_put_off() -> Iterator[None]:
-    """Clients made meanwhile look for credentials only if they are called.
-
-    The SDK makes some as it loads and for each estimator, and the search can end at EC2's metadata address.
-    """
-    from botocore.session import Session
-
-    find = Session.get_credentials
-    Session.get_credentials = lambda session: _LaterCredentials(functools.partial(find, session))
-    try:
-        yield
-    finally:
-        Session.get_credentials = find

@@ -3,47 +3,36 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import boto3
+import botocore.session
+from botocore.client import BaseClient
+from botocore.model import OperationModel
 from jsonschema import ValidationError
 
+from sm_launch.aws import s3
 from sm_launch.errors import refusal
+from sm_launch.estimators import private_names
 from sm_launch.estimators.sdk import CHANGE_TO_V2, major_version, sdk_module
 
 _SdkSession: Any = sdk_module("session").Session
-_validate = sdk_module("config").validate_sagemaker_config
-
-
-def _validate_once(settings: dict[str, Any]) -> None:
-    if repr(settings) not in _valid_settings:
-        _validate(settings)
-        _valid_settings.add(repr(settings))
-
-
-# The SDK checks its defaults against their schema at each of a job's many look-ups, which adds up to seconds.
-_valid_settings: set[str] = set()
-if major_version() == 2:
-    sdk_module("utils").validate_sagemaker_config = _validate_once
-else:
-    from sagemaker.core.config.config_manager import SageMakerConfig
-
-    SageMakerConfig.validate_sagemaker_config = staticmethod(_validate_once)
+private_names.validate_defaults_once(major_version())
 
 
 class _BotoSession(boto3.Session):
-    def client(self, service_name: str, *args: Any, **keywords: Any) -> Any:
+    def client(self, service_name: str, *args: object, **keywords: object) -> BaseClient:
         # The SDK spells out STS's public address, which would outrank AWS_ENDPOINT_URL. boto3 finds the same one.
         if service_name == "sts":
             keywords.pop("endpoint_url", None)
         return super().client(service_name, *args, **keywords)
 
 
-class _Session(_SdkSession):
+class Session(_SdkSession):
     sagemaker_config: dict[str, Any]
 
-    def __init__(self, boto_session: boto3.Session, **clients: Any) -> None:
+    def __init__(self, boto_session: boto3.Session, **clients: object) -> None:
         try:
             super().__init__(boto_session, **clients)
         except (ValueError, ValidationError) as error:
@@ -56,41 +45,40 @@ class _Session(_SdkSession):
         for key in ("SageMaker", "PythonSDK", "Modules"):
             settings = settings.setdefault(key, {})
         settings.setdefault("TelemetryOptOut", True)
-        _valid_settings.add(repr(self.sagemaker_config))  # The SDK has checked the rest, as it loaded it.
+        # The SDK has checked the rest, as it loaded it.
+        private_names.valid_defaults.add(repr(self.sagemaker_config))
 
 
-def _refuse_call(model: Any, **_: Any) -> None:
+def _refuse_call(model: OperationModel, **_: object) -> None:
     message = f"this release of the SageMaker SDK calls AWS ({model.name}) to make a request."
     raise refusal(message, f"Change to v2: {CHANGE_TO_V2}")
 
 
-class RecordingSession(_Session):
+class RecordingSession(Session):
     """For making a request. It never looks for credentials or calls AWS, and keeps what v2's ``fit`` would send."""
 
     def __init__(self, region: str, account: str, defaults: dict[str, Any] | None) -> None:
+        self.request: dict[str, object] = {}
+        recorder = SimpleNamespace(create_training_job=self.request.update)
         # Each client takes a while to make, and a request needs none of these.
-        unused = {f"sagemaker{part}_client": object() for part in ("", "_runtime", "_featurestore_runtime", "_metrics")}
+        unused = {f"sagemaker_{part}_client": object() for part in ("runtime", "featurestore_runtime", "metrics")}
         offline = boto3.Session("unused", "unused", region_name=region)
         offline.events.register("before-call", _refuse_call)
-        super().__init__(offline, **unused)
+        super().__init__(offline, sagemaker_client=recorder, **unused)
+        own = self.sagemaker_config["SageMaker"]["PythonSDK"]["Modules"].get("Session", {})
+        self._bucket = own.get("DefaultS3Bucket") or s3.default_bucket(region, account)
         self.sagemaker_config = copy.deepcopy(defaults or self.sagemaker_config)
         self.sagemaker_config.setdefault("SageMaker", {})["PythonSDK"] = {"Modules": {"TelemetryOptOut": True}}
-        self.request: dict[str, Any] = {}
         self._account = account
 
     def default_bucket(self) -> str:
-        return str(self._default_bucket_name_override or f"sagemaker-{self.boto_region_name}-{self._account}")
+        return self._bucket
 
     def expand_role(self, role: str) -> str:
         return role if "/" in role else f"arn:aws:iam::{self._account}:role/{role}"
 
-    def _intercept_create_request(
-        self, request: dict[str, Any], create: Callable[..., Any], func_name: Any = None
-    ) -> None:
-        self.request = request
 
-
-def make_session(region: str | None) -> Any:
+def make_session(region: str | None) -> Session:
     """A session with the credentials that boto3's default session has, or would have."""
     default = boto3.DEFAULT_SESSION
     region = region or (default.region_name if default else None)
@@ -100,7 +88,8 @@ def make_session(region: str | None) -> Any:
         session = copy.copy(default)
         session.__class__ = _BotoSession
     else:
-        session = _BotoSession(region_name=region)
+        core = botocore.session.Session()
         if default:
-            session._session._credentials = default.get_credentials()
-    return _Session(session)
+            core.register_component("credential_provider", SimpleNamespace(load_credentials=default.get_credentials))
+        session = _BotoSession(region_name=region, botocore_session=core)
+    return Session(session)

@@ -1,4 +1,4 @@
-"""Clients for AWS, and its errors in plain words."""
+"""Clients for AWS, and the one table of its errors in plain words."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ import random
 import shlex
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from concurrent import futures
+from typing import NamedTuple, TypeVar
 
 import boto3
 from boto3.exceptions import Boto3Error
 from botocore import exceptions
+from botocore.client import BaseClient
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -21,22 +23,90 @@ from sm_launch.errors import JobError, refusal
 FIRST_PAUSE_SECONDS = 1.0
 _MOST_PAUSE_SECONDS = 60.0
 _T = TypeVar("_T")
-_THROTTLED = ("Throttl", "TooManyRequests", "RequestLimitExceeded", "RequestThrottled", "SlowDown")
-_EXPIRED = ("ExpiredToken", "RequestExpired", "TokenRefreshRequired")
-_UNKNOWN_KEY = ("InvalidClientTokenId", "UnrecognizedClient", "InvalidAccessKeyId", "InvalidToken")
-_BAD_SIGNATURE = ("SignatureDoesNotMatch", "InvalidSignature", "RequestTimeTooSkewed")
-_NO_NETWORK = (exceptions.ConnectionError, exceptions.HTTPClientError)
-_FIXES = {
-    "ResourceLimitExceeded": "Ask for more in Service Quotas, wait for other jobs, or choose another instance type.",
-    "ResourceInUse": "Choose another --name.",
-    "AccessDenied": "Ask for that permission, or use another AWS profile.",
-    "403": "Ask for that permission, or use another AWS profile.",
-    "NoSuchEntity": "Check the role's name.",
-    "NoSuchBucket": "Create the bucket, or correct output_path.",
-}
+# botocore raises a bare RuntimeError for credentials that are past their date.
+AWS_ERRORS = (BotoCoreError, ClientError, Boto3Error, RuntimeError)
 
 
-def client(service: str, region: str | None, retries: int = 5) -> Any:
+class Fault(NamedTuple):
+    """One kind of error. In its texts, {text} stands for AWS's own words and {login} for the command that logs in."""
+
+    # Exception classes, and the beginnings of AWS's error codes. An answer to HEAD has only its status for a code.
+    signs: tuple[type[Exception] | str, ...]
+    fix: str = "Correct that and run again."
+    cause: str = "{text}"
+    # The cause in a note that a check was skipped, where it has to read the same for every service.
+    brief: str = ""
+
+
+_EXPIRED = Fault(
+    ("ExpiredToken", "RequestExpired", "TokenRefreshRequired"),
+    "Renew them (with SSO: `{login}`), and run this command again.",
+    "your AWS credentials have expired",
+    "your AWS credentials have expired",
+)
+_THROTTLED = Fault(
+    ("Throttl", "TooManyRequests", "RequestLimit", "RequestThrottled", "SlowDown", "429"),
+    "Try again in a minute.",
+    "AWS is throttling this account's requests",
+    "AWS is throttling requests",
+)
+_NO_NETWORK = Fault(
+    (exceptions.ConnectionError, exceptions.HTTPClientError, futures.TimeoutError),
+    "Check the network, any proxy and AWS_ENDPOINT_URL, and try again.",
+    "AWS cannot be reached ({text})",
+    "AWS did not answer",
+)
+_OF_AWS = Fault((), "Try again in a minute.", "AWS has a fault of its own: {text}")
+_FAULTS = (
+    Fault(
+        (exceptions.SSOError, exceptions.TokenRetrievalError),
+        "Run `{login}`, then this command again.",
+        "your AWS SSO session has expired, or was never begun",
+    ),
+    _EXPIRED,
+    Fault(
+        (exceptions.NoCredentialsError,),
+        "Set up AWS credentials, for example with `aws configure` or AWS_PROFILE.",
+        "no AWS credentials were found",
+        "no AWS credentials were found",
+    ),
+    Fault((exceptions.ProfileNotFound,), "Correct AWS_PROFILE; `aws configure list-profiles` lists them."),
+    Fault(
+        ("InvalidClientToken", "UnrecognizedClient", "InvalidAccessKey", "InvalidToken"),
+        "Check AWS_PROFILE and the AWS_ keys, and that the region is enabled.",
+        "AWS does not know your credentials",
+        "AWS does not accept your credentials",
+    ),
+    Fault(
+        ("SignatureDoesNot", "InvalidSignature", "RequestTimeTooSkewed"),
+        "Check the secret key, and this machine's clock.",
+        "AWS did not accept the request's signature",
+        "AWS does not accept your credentials",
+    ),
+    Fault(
+        (exceptions.PartialCredentialsError, exceptions.CredentialRetrievalError),
+        "Correct your AWS credentials; `aws sts get-caller-identity` tries them.",
+    ),
+    _THROTTLED,
+    _NO_NETWORK,
+    # S3 throttles a HEAD with this status. It does not count as throttling, since the call may have taken effect.
+    _OF_AWS._replace(signs=("503",), brief=_THROTTLED.brief),
+    Fault(
+        ("AccessDenied", "AllAccessDisabled", "Unauthorized", "403"),
+        "Ask for that permission, or use another AWS profile.",
+        brief="AWS denied access",
+    ),
+    Fault(
+        ("ResourceLimitExceeded",),
+        "Ask for more in Service Quotas, wait for other jobs, or choose another instance type.",
+    ),
+    Fault(("ResourceInUse",), "Choose another --name."),
+    Fault(("NoSuchEntity",), "Check the role's name."),
+    Fault(("NoSuchBucket",), "Create the bucket, or correct output_path."),
+)
+
+
+def client(service: str, region: str | None, retries: int = 5) -> BaseClient:
     config = Config(retries={"mode": "standard", "max_attempts": retries}, connect_timeout=5)
     try:
         return boto3.client(service, region_name=region, config=config)
@@ -48,8 +118,8 @@ def client(service: str, region: str | None, retries: int = 5) -> Any:
 def refusing(outcome: str, kind: type[JobError] = JobError) -> Iterator[None]:
     try:
         yield
-    except (BotoCoreError, ClientError, Boto3Error, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not _has_expired(error):
+    except AWS_ERRORS as error:
+        if isinstance(error, RuntimeError) and fault_of(error) is not _EXPIRED:
             raise
         raise kind(*as_refusal(outcome, error).findings) from None
 
@@ -65,38 +135,21 @@ def explain(error: Exception) -> tuple[str, str]:
     if isinstance(error, ClientError):
         message = error.response.get("Error", {}).get("Message") or "no message"
         text = f"{message.rstrip('. ')} ({code(error)} from {error.operation_name})"
-    text = text.rstrip(". ")
     profile = os.environ.get("AWS_PROFILE")
     login = "aws sso login" + (f" --profile {shlex.quote(profile)}" if profile else "")
-    if isinstance(error, exceptions.SSOError | exceptions.TokenRetrievalError):
-        return "your AWS SSO session has expired, or was never begun", f"Run `{login}`, then this command again."
-    if _has_expired(error):
-        return "your AWS credentials have expired", f"Renew them (with SSO: `{login}`), and run this command again."
-    if isinstance(error, exceptions.NoCredentialsError):
-        return (
-            "no AWS credentials were found",
-            "Set up AWS credentials, for example with `aws configure` or AWS_PROFILE.",
-        )
-    if isinstance(error, exceptions.ProfileNotFound):
-        return text, "Correct AWS_PROFILE; `aws configure list-profiles` lists them."
-    if code(error).startswith(_UNKNOWN_KEY):
-        return (
-            "AWS does not know your credentials",
-            "Check AWS_PROFILE and the AWS_ keys, and that the region is enabled.",
-        )
-    if code(error).startswith(_BAD_SIGNATURE):
-        return "AWS did not accept the request's signature", "Check the secret key, and this machine's clock."
-    if isinstance(error, exceptions.PartialCredentialsError | exceptions.CredentialRetrievalError):
-        return text, "Correct your AWS credentials; `aws sts get-caller-identity` tries them."
-    if is_throttled(error):
-        return "AWS is throttling this account's requests", "Try again in a minute."
-    if isinstance(error, _NO_NETWORK):
-        return f"AWS cannot be reached ({text})", "Check the network, any proxy and AWS_ENDPOINT_URL, and try again."
-    if is_passing(error):
-        return f"AWS has a fault of its own: {text}", "Try again in a minute."
-    return text, next(
-        (fix for key, fix in _FIXES.items() if code(error).startswith(key)), "Correct that and run again."
-    )
+    fault = fault_of(error)
+    return fault.cause.format(text=text.rstrip(". ")), fault.fix.format(login=login)
+
+
+def fault_of(error: Exception) -> Fault:
+    is_stale = isinstance(error, RuntimeError) and "credentials are still expired" in str(error)
+    # Earlier releases of botocore lack that class.
+    if is_stale or type(error).__name__ == "LoginRefreshRequired":
+        return _EXPIRED
+    for fault in _FAULTS:
+        if any(code(error).startswith(s) if isinstance(s, str) else isinstance(error, s) for s in fault.signs):
+            return fault
+    return _OF_AWS if _status(error) >= 500 else Fault(())
 
 
 def code(error: Exception) -> str:
@@ -104,15 +157,12 @@ def code(error: Exception) -> str:
 
 
 def is_throttled(error: Exception) -> bool:
-    return code(error).startswith(_THROTTLED)
+    return fault_of(error) is _THROTTLED
 
 
 def is_passing(error: Exception) -> bool:
     """Whether the same call may well work later."""
-    status = (
-        error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) if isinstance(error, ClientError) else 0
-    )
-    return is_throttled(error) or isinstance(error, _NO_NETWORK) or status >= 500
+    return fault_of(error) in (_THROTTLED, _NO_NETWORK) or _status(error) >= 500
 
 
 def pause(failures: int) -> None:
@@ -134,7 +184,5 @@ def patiently(call: Callable[[], _T], say: Callable[[str], None] | None = None, 
             pause(failures)
 
 
-def _has_expired(error: Exception) -> bool:
-    # botocore raises a bare RuntimeError for credentials that are past their date.
-    stale = isinstance(error, RuntimeError) and "credentials are still expired" in str(error)
-    return stale or code(error).startswith(_EXPIRED) or type(error).__name__ == "LoginRefreshRequired"
+def _status(error: Exception) -> int:
+    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) if isinstance(error, ClientError) else 0

@@ -1,16 +1,20 @@
-"""The user's AWS settings, read from this machine alone."""
+"""The user's AWS settings and the description of SageMaker's API, read from this machine alone."""
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from platformdirs import site_config_dir, user_config_dir
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from sm_launch.errors import refusal
+
+if TYPE_CHECKING:
+    from botocore.model import ServiceModel
 
 # Where SageMaker's defaults files are: the user's outranks the administrator's.
 DEFAULTS_FILES = {
@@ -27,7 +31,7 @@ def configured_role() -> str | None:
         path = path / "config.yaml" if path.is_dir() else path
         if path.is_file():
             try:
-                setting: Any = YAML(typ="safe").load(path)
+                setting = YAML(typ="safe").load(path)
             except (OSError, YAMLError) as error:
                 raise refusal(f"SageMaker's defaults file {path} cannot be read: {error}.", "Mend it.") from None
             for key in ("SageMaker", "TrainingJob", "RoleArn"):
@@ -50,3 +54,11 @@ def configured_region() -> str | None:
         raise refusal(
             f"the AWS configuration cannot be read: {error}.", "Check AWS_PROFILE and ~/.aws/config."
         ) from None
+
+
+@functools.cache
+def sagemaker_api() -> ServiceModel:
+    from botocore.loaders import create_loader
+    from botocore.model import ServiceModel
+
+    return ServiceModel(create_loader().load_service_model("sagemaker", "service-2"))

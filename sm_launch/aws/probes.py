@@ -5,33 +5,26 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent import futures
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import boto3
+import botocore.session
+from botocore.client import BaseClient
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, NoCredentialsError
-from botocore.exceptions import ConnectionError as NoConnectionError
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+from sm_launch.aws import clients
 
 DEADLINE_SECONDS = 5.0
 T = TypeVar("T")
-# By the beginnings of AWS's error codes. An answer to HEAD has only its status.
-_CAUSES = {
-    ("AccessDenied", "AllAccessDisabled", "Unauthorized", "403"): "AWS denied access",
-    ("Throttl", "TooManyRequests", "RequestLimit", "SlowDown", "429", "503"): "AWS is throttling requests",
-    ("ExpiredToken", "RequestExpired"): "your AWS credentials have expired",
-    ("InvalidClientToken", "InvalidAccessKey", "UnrecognizedClient", "SignatureDoesNot", "InvalidSignature"): (
-        "AWS does not accept your credentials"
-    ),
-}
 
 
 class Skipped(Exception):
     """A question has no answer that can be relied on. Its text is the cause."""
 
 
-def signed_in(session: Any = None) -> Any:
+def signed_in(session: boto3.Session | None = None) -> boto3.Session:
     """The session, or boto3's default one, with its credentials at hand. Raises if there are none."""
     if session is None:
         if boto3.DEFAULT_SESSION is None:
@@ -44,15 +37,16 @@ def signed_in(session: Any = None) -> Any:
             raise NoCredentialsError
         credentials.get_frozen_credentials()
 
+    profile = botocore.session.Session().full_config["profiles"].get(session.profile_name, {})
     # These may ask the user for a code, which takes as long as it takes.
-    if {"mfa_serial", "credential_process"} & set(session._session.get_scoped_config()):
+    if {"mfa_serial", "credential_process"} & set(profile):
         fetch()
     else:
         side_by_side([fetch])[0].result(timeout=0)
     return session
 
 
-def client(session: Any, service: str, region: str | None) -> Any:
+def client(session: boto3.Session, service: str, region: str | None) -> BaseClient:
     """Sessions are not safe across threads, so make each client before the questions start."""
     retries = {"mode": "standard", "total_max_attempts": 1}
     config = Config(connect_timeout=DEADLINE_SECONDS / 2, read_timeout=DEADLINE_SECONDS, retries=retries)
@@ -60,7 +54,7 @@ def client(session: Any, service: str, region: str | None) -> Any:
 
 
 def side_by_side(questions: Iterable[Callable[[], T]], share: float = 1) -> list[Future[T]]:
-    """Each answer or error after that share of the deadline. For one still out, ``result(timeout=0)`` raises."""
+    """Wait for that share of the deadline. ``result(timeout=0)`` raises for a question that is still unanswered."""
 
     def ask(question: Callable[[], T], answer: Future[T]) -> None:
         try:
@@ -85,13 +79,10 @@ def time_left() -> Callable[[], bool]:
 
 def cause(error: Exception) -> str:
     """Why there is no answer, in words that are the same for every service."""
-    if isinstance(error, futures.TimeoutError | NoConnectionError | HTTPClientError):
-        return "AWS did not answer"
-    if isinstance(error, NoCredentialsError):
-        return "no AWS credentials were found"
+    if brief := clients.fault_of(error).brief:
+        return brief
     if isinstance(error, ClientError):
-        code = str(error.response.get("Error", {}).get("Code"))
-        return next((words for starts, words in _CAUSES.items() if code.startswith(starts)), f"AWS answered {code}")
+        return f"AWS answered {clients.code(error)}"
     if isinstance(error, Skipped | BotoCoreError | ValueError):
         return " ".join(str(error).split())[:200].rstrip(".")
     return "AWS's answer could not be read"

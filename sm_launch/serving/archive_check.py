@@ -14,9 +14,9 @@ from sm_launch.entry_points.manifest import OURS
 from sm_launch.entry_points.shared import model_files, unpacking
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
+from sm_launch.serving.handler_worker import STEPS
 
 _HANDLERS = "code/inference.py"
-_STEPS = {"input_fn", "predict_fn", "output_fn"}
 # How the two files begin that sm-launch may put at _HANDLERS.
 _DEFAULTS, _FORWARDER = b'"""The default handlers of an endpoint', b'"""Written by sm-launch'
 _MOST_SOURCE_BYTES = 1 << 20
@@ -27,9 +27,9 @@ _ADD_HANDLERS = "Put an inference.py with model_fn beside the training script, a
 
 @dataclass(frozen=True)
 class Contents:
-    # SAGEMAKER_PROGRAM
+    # The file from which the toolkit imports the handlers: the value of SAGEMAKER_PROGRAM.
     program: str
-    # Whose toolkit serves it, and so gives the handlers that it lacks.
+    # This framework's toolkit serves the archive, and supplies the handlers that it lacks.
     framework: Framework
     # A folder in code/ that has to be on the path too: older archives have the checkpoint helper only there.
     extra_path: str | None
@@ -114,7 +114,7 @@ def _check_default_model(archive: Path, files: set[str], are_ours: bool) -> None
 
 
 def _has_model_fn(archive: Path, files: set[str], sources: dict[str, bytes], plan: Plan) -> bool:
-    """True also where the source does not tell."""
+    """Where the source does not tell, the handlers are taken to have one."""
     name = _HANDLERS
     if plan.handlers and sources.get(name, b"").startswith(_FORWARDER):
         name = f"code/{plan.handlers}"
@@ -128,13 +128,13 @@ def _has_model_fn(archive: Path, files: set[str], sources: dict[str, bytes], pla
     except (KeyError, ValueError, RecursionError, MemoryError):
         return True
     defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
-    if "transform_fn" in defined and defined & _STEPS:
-        message = f"{name} in {archive} has both transform_fn and {min(defined & _STEPS)}, which endpoints refuse."
+    if "transform_fn" in defined and (steps := defined.intersection(STEPS)):
+        message = f"{name} in {archive} has both transform_fn and {min(steps)}, which endpoints refuse."
         raise refusal(message, "Keep one of them, and train again.")
     bound = {_bound(node) for node in ast.walk(tree)}
     if bound & {"model_fn", "*", "__getattr__", "globals", "setattr", "exec"}:
         return True
-    if not bound & {"transform_fn", *_STEPS}:
+    if not bound & {"transform_fn", *STEPS}:
         raise refusal(f"{archive} has no handler: {name} does not define model_fn.", _ADD_HANDLERS)
     return False
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import shlex
-from typing import Any
 
 from botocore.exceptions import ClientError
 
 from sm_launch import control, names
 from sm_launch.aws import clients
+from sm_launch.aws.clients import AWS_ERRORS
 from sm_launch.catalog import images, prices
 from sm_launch.console import Console
 from sm_launch.costs import dollars
@@ -17,13 +17,13 @@ from sm_launch.runs import records
 from sm_launch.serving import archive_check, endpoint_record, endpoints, hosting
 from sm_launch.serving.endpoint_record import Deployment
 from sm_launch.serving.endpoint_requests import Proposal, Wishes, hosting_type, propose
-from sm_launch.serving.hosting import AWS_ERRORS, Hosting
+from sm_launch.serving.hosting import Hosting
 from sm_launch.serving.model_process import Answer, failure
 
 _NOT_DEPLOYED = "nothing was deployed"
 
 
-def dry_run(name: str, wishes: Wishes, console: Console) -> dict[str, Any]:
+def dry_run(name: str, wishes: Wishes, console: Console) -> dict[str, object]:
     record = records.load(name)
     is_in_s3 = record.plan.traits.keeps_files_in_s3
     if is_in_s3 and not record.archive.exists():
@@ -41,7 +41,7 @@ def dry_run(name: str, wishes: Wishes, console: Console) -> dict[str, Any]:
     return {**_result(planned, None), "requests": proposal.requests(planned, role)}
 
 
-def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str, Any]:
+def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str, object]:
     record = control.current(name)
     if record.run.status == "InProgress":
         control.archive(record, console)  # It refuses, and says how to wait.
@@ -54,29 +54,32 @@ def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str,
             console.say(f"warning: the run ended as {record.run.status}, so its model may be unfinished.")
         with clients.refusing(_NOT_DEPLOYED):
             host = Hosting(_announce(proposal, hosting.account(proposal.region), console, online=True), console)
-            requests = proposal.requests(host.deployment, _role_arn(proposal))
+            role = proposal.role
+            if not role.startswith("arn:"):
+                role = clients.client("iam", proposal.region).get_role(RoleName=role)["Role"]["Arn"]
+            requests = proposal.requests(host.deployment, role)
             if host.named():
                 message = f"there is already an endpoint named {proposal.endpoint}, which this run did not make."
                 raise refusal(message, "Choose another --name.")
         try:
             if proposal.uploads:
-                host.upload(archive, proposal.setting("KmsKeyId"), is_default_bucket=not proposal.output_path)
+                host.upload(archive, proposal.job.output_key, is_default_bucket=not proposal.output_path)
             host.create(requests)
         except KeyboardInterrupt:
             return _give_up(host, "Stopped", "the deploy was interrupted", console)
-        except BaseException as error:
-            if not isinstance(error, AWS_ERRORS):
-                host.remove()
-                raise
+        except AWS_ERRORS as error:
             refused = clients.as_refusal("the deploy failed", error)
             if host.remove():
                 raise refused from None
             console.say(str(refused))
             return _result(host.deployment, "Failed", refused.findings[0].message)
+        except BaseException:
+            host.remove()
+            raise
         return _finish(host, wait, console, is_new=True)
 
 
-def undeploy(name: str, console: Console) -> dict[str, Any]:
+def undeploy(name: str, console: Console) -> dict[str, object]:
     """``name`` is an endpoint's or a run's."""
     meant = endpoints.named(name, "undeploy")
     run = meant.run if meant else name
@@ -118,7 +121,7 @@ def _refuse_unrecorded(run: str) -> None:
         return
     with clients.refusing(f"it is not known whether there is an endpoint named {endpoint}"):
         found = hosting.look_up(clients.client("sagemaker", record.plan.region), endpoint)
-    if found and found["EndpointStatus"] != "Deleting":
+    if found and found.status != "Deleting":
         message = f"there is an endpoint named {endpoint}, which is billed, but this run's deploy did not make it."
         raise refusal(message, f"To remove it: {hosting.deletion(endpoint, record.plan.region)}")
 
@@ -132,17 +135,18 @@ def _earlier(run: records.Run, wishes: Wishes, console: Console) -> Hosting | No
         host = Hosting(found, console)
         host.refuse_another_account()
         endpoint = host.named() if "endpoint" in found.parts else None
-    if not endpoint or host.is_another_runs(endpoint) or endpoint["EndpointStatus"] in ("Failed", "Deleting"):
+    if not endpoint or host.is_another_runs(endpoint) or endpoint.status in ("Failed", "Deleting"):
         if not host.remove():
             raise refusal("an earlier deploy's parts are in the way.", f"Remove them: {found.undeploy}")
         return None
     wanted = wishes.instance and hosting_type(wishes.instance), wishes.region, wishes.name
     has = found.instance, found.region, found.endpoint
-    is_changed = endpoint["EndpointConfigName"] != found.name
+    is_changed = endpoint.configuration != found.name
     is_stale = found.trained not in (None, endpoint_record.training_of(run))
     if is_changed or is_stale or any(wish not in (None, now) for wish, now in zip(wanted, has, strict=True)):
         how = "with a configuration from elsewhere" if is_changed else f"on {found.instance} in {found.region}"
-        how += ", with the model from before the run was resumed" * is_stale
+        if is_stale:
+            how += ", with the model from before the run was resumed"
         message = f"the run {name} already has the endpoint {found.endpoint}, {how}."
         raise refusal(message, f"Remove it first: {found.undeploy}")
     console.say(f"The run {name} already has the endpoint {found.endpoint}, so no other is made.")
@@ -164,13 +168,7 @@ def _announce(proposal: Proposal, account: str, console: Console, online: bool) 
     return planned
 
 
-def _role_arn(proposal: Proposal) -> str:
-    if proposal.role.startswith("arn:"):
-        return proposal.role
-    return str(clients.client("iam", proposal.region).get_role(RoleName=proposal.role)["Role"]["Arn"])
-
-
-def _finish(host: Hosting, wait: bool, console: Console, is_new: bool) -> dict[str, Any]:
+def _finish(host: Hosting, wait: bool, console: Console, is_new: bool) -> dict[str, object]:
     made, run = host.deployment, shlex.quote(host.deployment.run)
     if is_new and not wait:
         console.say(f"It is being created. To wait for it: sm-launch deploy {run}\nTo remove it: {made.undeploy}")
@@ -187,23 +185,23 @@ def _finish(host: Hosting, wait: bool, console: Console, is_new: bool) -> dict[s
             return _give_up(host, "Stopped" if interrupted else "Failed", reason, console)
         console.say(f"error: {reason}. The endpoint stays, and is billed. To remove it: {made.undeploy}")
         return _result(made, "Unknown", reason)
-    status = endpoint["EndpointStatus"] if endpoint else "Deleting"
+    status = endpoint.status if endpoint else "Deleting"
     if status in ("Failed", "Deleting"):
-        cause = (endpoint or {}).get("FailureReason", "someone else removed or changed it").strip().rstrip(".")
+        cause = (endpoint and endpoint.failure_reason) or "someone else removed or changed it"
         logs = f"Its log is in CloudWatch, in /aws/sagemaker/Endpoints/{made.endpoint}"
-        return _give_up(host, "Failed", f"the endpoint failed: {cause}. {logs}", console)
+        return _give_up(host, "Failed", f"the endpoint failed: {cause.strip().rstrip('.')}. {logs}", console)
     console.say(f"{made.endpoint} is {status}.\nTo ask it: sm-launch predict {run} INPUT --endpoint")
     console.say(f"To remove it: {made.undeploy}")
     return _result(made, status)
 
 
-def _give_up(host: Hosting, status: str, reason: str, console: Console) -> dict[str, Any]:
+def _give_up(host: Hosting, status: str, reason: str, console: Console) -> dict[str, object]:
     console.say(f"error: {reason}. Removing what was made.")
     host.remove()
     return _result(host.deployment, status, reason)
 
 
-def _result(made: Deployment, status: str | None, reason: str | None = None) -> dict[str, Any]:
+def _result(made: Deployment, status: str | None, reason: str | None = None) -> dict[str, object]:
     keys = ("endpoint", "region", "instance", "image", "model_data", "usd_per_hour")
     left = [made.describe(part) for part in made.parts] if reason else []
     details = {key: getattr(made, key) for key in keys}

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from sm_launch.aws.s3 import split_uri
 from sm_launch.errors import JobError, refusal
 from sm_launch.home import home, write_atomically
 from sm_launch.runs import locks, records
@@ -26,7 +27,7 @@ class Deployment:
     account: str
     region: str
     endpoint: str
-    # Of the model and the configuration. It has a random part, so whatever bears it is this deployment's.
+    # The name of the model and the configuration. It has a random part, so whatever bears it is this deployment's.
     name: str
     instance: str
     image: str
@@ -34,16 +35,12 @@ class Deployment:
     usd_per_hour: float | None
     # What may exist because of this deployment, in the order of making.
     parts: list[Part] = field(default_factory=list)
-    # From ``training_of``, when the model was taken.
+    # What ``training_of`` said of the run when its model was deployed.
     trained: str | None = None
 
     @property
     def bucket(self) -> str:
-        return self.model_data.split("/")[2]
-
-    @property
-    def key(self) -> str:
-        return self.model_data.split("/", 3)[3]
+        return split_uri(self.model_data)[0]
 
     @property
     def undeploy(self) -> str:
@@ -71,9 +68,9 @@ class Deployment:
 
     def _save(self) -> None:
         if self.parts:
-            write_atomically(_path(self.run), json.dumps({"version": VERSION, **dataclasses.asdict(self)}, indent=1))
+            write_atomically(self.file, json.dumps({"version": VERSION, **dataclasses.asdict(self)}, indent=1))
         else:
-            _path(self.run).unlink(missing_ok=True)
+            self.file.unlink(missing_ok=True)
 
 
 def training_of(run: records.Run) -> str:

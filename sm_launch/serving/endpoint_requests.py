@@ -5,15 +5,13 @@ from __future__ import annotations
 import posixpath
 import re
 from dataclasses import dataclass
-from typing import Any
-
-import botocore.session
+from typing import NamedTuple
 
 from sm_launch import names
-from sm_launch.aws import configuration
+from sm_launch.aws import configuration, s3
 from sm_launch.catalog import images
 from sm_launch.errors import refusal, suggestion
-from sm_launch.estimators.image_uris import inference_uri
+from sm_launch.estimators.sdk import image_uri
 from sm_launch.runs.records import Record
 from sm_launch.serving.archive_check import Contents
 from sm_launch.serving.endpoint_record import Deployment, training_of
@@ -33,8 +31,21 @@ class Wishes:
     name: str | None = None
 
 
+class JobSettings(NamedTuple):
+    """What an endpoint takes over from the job that trained its model."""
+
+    role: str | None
+    vpc: object
+    tags: object
+    output_key: str | None
+    volume_key: str | None
+    is_isolated: bool = False
+
+
 @dataclass(frozen=True)
 class Proposal:
+    """A deployment as it is decided before AWS has been asked for the account."""
+
     record: Record
     contents: Contents
     endpoint: str
@@ -42,6 +53,7 @@ class Proposal:
     image: images.Image
     role: str
     region: str
+    job: JobSettings
 
     @property
     def uploads(self) -> bool:
@@ -54,66 +66,53 @@ class Proposal:
         plan = self.record.plan
         return plan.sagemaker.output_path if plan.region in (None, self.region) else None
 
-    def setting(self, key: str) -> Any:
-        """A part of the job's request, which SageMaker's defaults file may have added to, or else of its plan."""
-        if self.record.request:
-            return {**self.record.request, **self.record.request["OutputDataConfig"]}.get(key)
-        given = self.record.plan.sagemaker
-        vpc = {"Subnets": given.subnets, "SecurityGroupIds": given.security_group_ids}
-        return {
-            "VpcConfig": vpc if all(vpc.values()) else None,
-            "Tags": given.tags or None,
-            "KmsKeyId": given.output_kms_key,
-            "ResourceConfig": {"VolumeKmsKeyId": given.volume_kms_key},
-        }.get(key)
-
     def deployment(self, account: str, usd_per_hour: float | None) -> Deployment:
         run = self.record.run
         name = names.stamped(names.unstamped(self.endpoint), names.new_stamp())
-        root = self.output_path or f"s3://sagemaker-{self.region}-{account}"
+        root = self.output_path or f"s3://{s3.default_bucket(self.region, account)}"
         model_data = posixpath.join(root, name, "model.tar.gz") if self.uploads else run.model_dir
-        image = inference_uri(self.image, self.region, self.instance)
+        image = image_uri(self.image, self.region, self.instance, "inference")
         place = account, self.region, self.endpoint, name
         return Deployment(run.name, *place, self.instance, image, model_data, usd_per_hour, trained=training_of(run))
 
-    def requests(self, deployment: Deployment, role: str) -> dict[str, dict[str, Any]]:
+    def requests(self, deployment: Deployment, role: str) -> dict[str, dict[str, object]]:
         environment = {
             "SAGEMAKER_PROGRAM": self.contents.program,
             "SAGEMAKER_SUBMIT_DIRECTORY": _CODE,
             "SAGEMAKER_CONTAINER_LOG_LEVEL": "20",
             "SAGEMAKER_REGION": self.region,
-            **({"PYTHONPATH": f"{_CODE}/{self.contents.extra_path}"} if self.contents.extra_path else {}),
         }
+        if self.contents.extra_path:
+            environment["PYTHONPATH"] = f"{_CODE}/{self.contents.extra_path}"
         container = {"Image": deployment.image, "ModelDataUrl": deployment.model_data, "Environment": environment}
         variant = {"VariantName": "AllTraffic", "ModelName": deployment.name, "InstanceType": self.instance}
-        requests: dict[str, dict[str, Any]] = {
+        requests: dict[str, dict[str, object]] = {
             "CreateModel": {
                 "ModelName": deployment.name,
                 "ExecutionRoleArn": role,
                 "PrimaryContainer": container,
-                "VpcConfig": self.setting("VpcConfig"),
-                "EnableNetworkIsolation": self.setting("EnableNetworkIsolation"),
+                "VpcConfig": self.job.vpc,
+                "EnableNetworkIsolation": self.job.is_isolated,
             },
             "CreateEndpointConfig": {
                 "EndpointConfigName": deployment.name,
                 "ProductionVariants": [{**variant, "InitialInstanceCount": 1}],
-                "KmsKeyId": self.setting("ResourceConfig").get("VolumeKmsKeyId"),
+                "KmsKeyId": self.job.volume_key,
             },
             "CreateEndpoint": {"EndpointName": self.endpoint, "EndpointConfigName": deployment.name},
         }
         return {
-            operation: {key: value for key, value in {**request, "Tags": self.setting("Tags")}.items() if value}
+            operation: {key: value for key, value in {**request, "Tags": self.job.tags}.items() if value}
             for operation, request in requests.items()
         }
 
 
 def propose(record: Record, contents: Contents, wishes: Wishes) -> Proposal:
-    plan = record.plan
+    plan, job = record.plan, _job_settings(record)
     is_known = plan.image and plan.image.framework == contents.framework and not plan.sagemaker.image_uri
     version = plan.image.transformers or plan.image.torch if plan.image and is_known else None
-    had_gpus = bool(plan.gpus)
-    image, instance = images.endpoint_choice(contents.framework, version, had_gpus, bool(plan.task))
-    role = wishes.role or (record.request or {}).get("RoleArn") or plan.role or configuration.configured_role()
+    image, instance = images.endpoint_choice(contents.framework, version, bool(plan.gpus), bool(plan.task))
+    role = wishes.role or job.role or configuration.configured_role()
     region = wishes.region or plan.region or configuration.configured_region()
     endpoint = names.tidy(record.run.name) if wishes.name is None else wishes.name
     if not role:
@@ -127,17 +126,28 @@ def propose(record: Record, contents: Contents, wishes: Wishes) -> Proposal:
     if not names.is_job_name(endpoint):
         message = f"an endpoint's name has up to 63 letters, digits and inner hyphens, and {endpoint!r} does not."
         raise refusal(message, f"Use --name {names.tidy(endpoint)}.")
-    proposal = Proposal(record, contents, endpoint, hosting_type(wishes.instance or instance), image, role, region)
-    keys = proposal.setting("KmsKeyId") or proposal.setting("ResourceConfig").get("VolumeKmsKeyId")
-    if plan.region not in (None, region) and (keys or proposal.setting("VpcConfig")):
+    instance = hosting_type(wishes.instance or instance)
+    if plan.region not in (None, region) and (job.output_key or job.volume_key or job.vpc):
         message = f"the job's VPC or KMS key is in {plan.region}, and an endpoint in {region} could not keep it."
         raise refusal(message, "Drop --region.")
-    return proposal
+    return Proposal(record, contents, endpoint, instance, image, role, region, job)
+
+
+def _job_settings(record: Record) -> JobSettings:
+    """A stored request outranks the plan, because SageMaker's defaults file may have added to it."""
+    if sent := record.request:
+        role, is_isolated = sent.get("RoleArn") or record.plan.role, bool(sent.get("EnableNetworkIsolation"))
+        keys = sent["OutputDataConfig"].get("KmsKeyId"), sent["ResourceConfig"].get("VolumeKmsKeyId")
+        return JobSettings(role, sent.get("VpcConfig"), sent.get("Tags"), *keys, is_isolated)
+    given = record.plan.sagemaker
+    vpc = {"Subnets": given.subnets, "SecurityGroupIds": given.security_group_ids}
+    keys = given.output_kms_key, given.volume_kms_key
+    return JobSettings(record.plan.role, vpc if all(vpc.values()) else None, given.tags, *keys)
 
 
 def hosting_type(given: str) -> str:
     name = images.instance_named(given).name
-    known = botocore.session.Session().get_service_model("sagemaker").shape_for("ProductionVariantInstanceType").enum
+    known = configuration.sagemaker_api().shape_for("ProductionVariantInstanceType").enum
     if name not in known:
         fix = suggestion(name, known, "Give one such as --instance ml.g4dn.xlarge.")
         raise refusal(f"{given} is not an instance type for endpoints.", fix)

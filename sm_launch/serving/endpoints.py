@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sm_launch import names
 from sm_launch.backends import Unreachable
@@ -68,7 +68,7 @@ def live(console: Console, run: str | None = None) -> list[Endpoint]:
     """One run's, or all. An endpoint is left out only if AWS says that it is gone."""
 
     def warn(error: JobError) -> None:
-        console.say(f"warning: {str(error).removeprefix('error: ')}")
+        console.say("\n".join(str(replace(finding, severity="warning")) for finding in error.findings))
 
     recorded, found = endpoint_record.everything(warn), []
     unreachable: set[str] = set()
@@ -92,7 +92,7 @@ def live(console: Console, run: str | None = None) -> list[Endpoint]:
 
 
 def _status(made: Deployment, console: Console) -> str | None:
-    # Only now, since boto3 is slow to import and most runs have no endpoint.
+    # These are imported only now, since boto3 is slow to import and most runs have no endpoint.
     from sm_launch.aws import clients
     from sm_launch.serving.hosting import Hosting
 
@@ -100,7 +100,7 @@ def _status(made: Deployment, console: Console) -> str | None:
         host = Hosting(made, console)
         host.refuse_another_account()
         endpoint = host.named()
-    return str(endpoint["EndpointStatus"]) if endpoint and not host.is_another_runs(endpoint) else None
+    return endpoint.status if endpoint and not host.is_another_runs(endpoint) else None
 
 
 def _own_name(made: Deployment, recorded: list[Deployment]) -> str:

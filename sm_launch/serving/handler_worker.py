@@ -14,18 +14,20 @@ import io
 import json
 import os
 import re
+import runpy
 import sys
 import traceback
 import types
+from collections.abc import Callable
 from typing import IO, Any
 
 JSON, CSV, NUMPY = "application/json", "text/csv", "application/x-npy"
-_STEPS = ("input_fn", "predict_fn", "output_fn")
+STEPS = ("input_fn", "predict_fn", "output_fn")
 # What torch says of a tensor that does not suit the model.
 _UNSUITABLE = re.compile(r"shapes? |size of tensor|size mismatch|same dtype|scalar type|[Ee]xpected .*(input|dim)")
 
 
-def send(pipe: IO[bytes], body: bytes = b"", **head: Any) -> None:
+def send(pipe: IO[bytes], body: bytes = b"", **head: object) -> None:
     pipe.write(json.dumps({**head, "size": len(body)}).encode() + b"\n" + body)
     pipe.flush()
 
@@ -52,14 +54,14 @@ class PyTorchDefaults:
         self.torch, self.numpy = importlib.import_module("torch"), importlib.import_module("numpy")
         self.device = "cuda" if self.torch.cuda.is_available() else "cpu"
 
-    def model_fn(self, model_dir: str) -> Any:
+    def model_fn(self, model_dir: str) -> object:
         found = [name for name in os.listdir(model_dir) if name.endswith((".pt", ".pth"))]
         if "model.pt" not in found and len(found) != 1:
             raise ValueError("there is no model_fn, and not exactly one TorchScript file")
         name = "model.pt" if "model.pt" in found else found[0]
         return self.torch.jit.load(os.path.join(model_dir, name), map_location=self.device)
 
-    def input_fn(self, body: Any, content_type: str | None) -> Any:
+    def input_fn(self, body: Any, content_type: str | None) -> object:
         if content_type == NUMPY:
             return self.torch.from_numpy(self.numpy.load(io.BytesIO(body), allow_pickle=False))
         if content_type not in (JSON, CSV):
@@ -74,11 +76,11 @@ class PyTorchDefaults:
             raise Refused(400, "With no input_fn, a request is a bare array of numbers, such as [[0.5, 1]].")
         return self.torch.FloatTensor(array)
 
-    def predict_fn(self, data: Any, model: Any) -> Any:
+    def predict_fn(self, data: Any, model: Any) -> object:
         with self.torch.no_grad():
             return model.to(self.device).eval()(data.to(self.device))
 
-    def output_fn(self, prediction: Any, accept: str) -> Any:
+    def output_fn(self, prediction: Any, accept: str) -> tuple[str | bytes, str]:
         values = prediction.tolist() if isinstance(prediction, self.torch.Tensor) else prediction
         kind = next((kind for kind in accept.replace(" ", "").split(",") if kind in (JSON, CSV, NUMPY)), None)
         if kind is None:
@@ -96,11 +98,11 @@ class PyTorchDefaults:
 class HuggingFaceDefaults:
     """``{"inputs": ..., "parameters": {...}}`` in, JSON out."""
 
-    def model_fn(self, model_dir: str) -> Any:
+    def model_fn(self, model_dir: str) -> object:
         path = os.path.join(os.path.dirname(os.path.abspath(__file__)), "..", "entry_points", "inference.py")
-        return importlib.import_module("runpy").run_path(path)["model_fn"](model_dir)
+        return runpy.run_path(path)["model_fn"](model_dir)
 
-    def input_fn(self, body: Any, content_type: str | None) -> Any:
+    def input_fn(self, body: Any, content_type: str | None) -> object:
         if content_type == CSV:
             rows = list(csv.DictReader(io.StringIO(body)))
             return {"inputs": [row["inputs"] for row in rows] if "inputs" in rows[0] else rows}
@@ -108,13 +110,13 @@ class HuggingFaceDefaults:
             raise Refused(415, f"The content type {content_type} is not supported here. Send {JSON} or {CSV}.")
         return json.loads(body)
 
-    def predict_fn(self, data: Any, model: Any) -> Any:
+    def predict_fn(self, data: Any, model: Callable[..., object]) -> object:
         if isinstance(data, (list, str, int, float, type(None))):
             raise Refused(400, 'With no predict_fn, a request is an object, such as {"inputs": "some text"}.')
         inputs = data.pop("inputs", data)
         return model(inputs, **(data.pop("parameters", None) or {}))
 
-    def output_fn(self, prediction: Any, accept: str) -> Any:
+    def output_fn(self, prediction: object, accept: str) -> str:
         if accept != JSON:
             raise Refused(406, f"Answers are {JSON} here, and the request accepts only {accept}.")
         return json.dumps(prediction, allow_nan=False, default=lambda array: array.tolist())
@@ -127,11 +129,11 @@ class Service:
         self._context = types.SimpleNamespace(
             model_name="model", system_properties={"model_dir": model_dir, "gpu_id": 0, "batch_size": 1}
         )
-        if self._has("transform_fn") and any(map(self._has, _STEPS)):
+        if self._has("transform_fn") and any(map(self._has, STEPS)):
             raise ValueError("transform_fn cannot be used together with input_fn, predict_fn or output_fn")
-        needed = ("model_fn",) if self._has("transform_fn") else ("model_fn", *_STEPS)
+        needed = ("model_fn",) if self._has("transform_fn") else ("model_fn", *STEPS)
         if not all(map(self._has, needed)):
-            self._defaults: Any = PyTorchDefaults() if framework == "pytorch" else HuggingFaceDefaults()
+            self._defaults = PyTorchDefaults() if framework == "pytorch" else HuggingFaceDefaults()
         # Only PyTorch's toolkit has the two hooks.
         if framework == "pytorch" and self._has("pre_model_fn"):
             self._call("pre_model_fn", model_dir)
@@ -174,7 +176,7 @@ class Service:
     def _has(self, name: str) -> bool:
         return getattr(self._module, name, None) is not None
 
-    def _call(self, name: str, *arguments: Any) -> Any:
+    def _call(self, name: str, *arguments: object) -> object:
         function = getattr(self._module if self._has(name) else self._defaults, name)
         count = len(inspect.signature(function).parameters)
         if count - len(arguments) not in (0, 1):

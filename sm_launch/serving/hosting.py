@@ -2,35 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from boto3.exceptions import Boto3Error
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.client import BaseClient
+from botocore.exceptions import ClientError
 
-from sm_launch.aws import clients
+from sm_launch.aws import clients, s3
+from sm_launch.aws.clients import AWS_ERRORS
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal
 from sm_launch.serving.endpoint_record import Deployment, Part, everything
 
 POLL_SECONDS = 5.0
-# botocore raises a bare RuntimeError for credentials that are past their date.
-AWS_ERRORS = (BotoCoreError, ClientError, Boto3Error, RuntimeError)
 # SageMaker deletes no endpoint while it is in one of these states.
 BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack")
 _MOST_FAILED_POLLS = 12
+
+
+class State(NamedTuple):
+    """An endpoint as SageMaker describes it."""
+
+    status: str
+    configuration: str
+    failure_reason: str | None
 
 
 def account(region: str) -> str:
     return str(clients.client("sts", region).get_caller_identity()["Account"])
 
 
-def look_up(sagemaker: Any, endpoint: str) -> dict[str, Any] | None:
+def look_up(sagemaker: BaseClient, endpoint: str) -> State | None:
     try:
-        return dict(sagemaker.describe_endpoint(EndpointName=endpoint))
+        found = sagemaker.describe_endpoint(EndpointName=endpoint)
+        return State(found["EndpointStatus"], found["EndpointConfigName"], found.get("FailureReason"))
     except ClientError as error:
         if _is_absent(error):
             return None
@@ -48,36 +58,36 @@ class Hosting:
         self._sagemaker = clients.client("sagemaker", deployment.region)
 
     @functools.cached_property
-    def _s3(self) -> Any:
+    def _s3(self) -> BaseClient:
         return clients.client("s3", self.deployment.region)
 
     def refuse_another_account(self) -> None:
-        """There nothing would be found, and the endpoint would be forgotten while it is still billed."""
+        """In another account nothing would be found, and the endpoint would be forgotten while it is still billed."""
         deployment, now = self.deployment, account(self.deployment.region)
         if now != deployment.account:
             message = f"{deployment.run} was deployed in the account {deployment.account}, and this is {now}."
             raise refusal(message, "Use that account's AWS profile.")
 
-    def named(self) -> dict[str, Any] | None:
+    def named(self) -> State | None:
         """The endpoint that has this deployment's name, whoever made it."""
         return look_up(self._sagemaker, self.deployment.endpoint)
 
-    def own(self) -> dict[str, Any] | None:
+    def own(self) -> State | None:
         found = self.named()
-        return found if found and found["EndpointConfigName"] == self.deployment.name else None
+        return found if found and found.configuration == self.deployment.name else None
 
-    def is_another_runs(self, endpoint: dict[str, Any]) -> bool:
-        """Then this deployment's own is gone, and its name has been taken since."""
+    def is_another_runs(self, endpoint: State) -> bool:
+        """If so, this deployment's own endpoint is gone, and another run has taken its name since."""
         others = (each.name for each in everything() if each.run != self.deployment.run)
-        return endpoint["EndpointConfigName"] in others
+        return endpoint.configuration in others
 
-    def settled(self, passing: tuple[str, ...] = BUSY) -> dict[str, Any] | None:
+    def settled(self, passing: tuple[str, ...] = BUSY) -> State | None:
         """Wait until the endpoint is in none of these states."""
         failures = 0
         while True:
             try:
                 found, failures = self.own(), 0
-                if not found or found["EndpointStatus"] not in passing:
+                if not found or found.status not in passing:
                     return found
             except AWS_ERRORS:
                 failures += 1
@@ -87,15 +97,13 @@ class Hosting:
 
     def upload(self, archive: Path, kms_key: str | None, is_default_bucket: bool) -> None:
         deployment = self.deployment
-        extra = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
+        extra = s3.upload_arguments(kms_key, deployment.account if is_default_bucket else None)
         if is_default_bucket:
-            # Its name can be guessed, so someone else could have made it.
-            extra["ExpectedBucketOwner"] = deployment.account
             self._make_bucket()
         deployment.add("archive")
         try:
             with self._console.transfer("uploading the model", archive.stat().st_size) as advance:
-                self._s3.upload_file(str(archive), deployment.bucket, deployment.key, extra, advance)
+                self._s3.upload_file(str(archive), *s3.split_uri(deployment.model_data), extra, advance)
         except Boto3Error as error:
             cause = error.__context__ if isinstance(error.__context__, ClientError) else error
             if not clients.is_passing(cause):
@@ -103,7 +111,7 @@ class Hosting:
                 deployment.drop("archive")
             raise cause from None
 
-    def create(self, requests: dict[str, dict[str, Any]]) -> None:
+    def create(self, requests: dict[str, dict[str, object]]) -> None:
         self._make("model", self._sagemaker.create_model, requests["CreateModel"])
         self._make("configuration", self._sagemaker.create_endpoint_config, requests["CreateEndpointConfig"])
         self._make("endpoint", self._sagemaker.create_endpoint, requests["CreateEndpoint"])
@@ -111,7 +119,7 @@ class Hosting:
     def remove(self) -> bool:
         """Remove every part, the last made first. Says what is left, and returns whether nothing is."""
         deployment, cause = self.deployment, ""
-        try:
+        with contextlib.suppress(KeyboardInterrupt):
             for part in reversed(deployment.parts[:]):
                 try:
                     if self._delete(part):
@@ -121,23 +129,20 @@ class Hosting:
                     break
                 except AWS_ERRORS as error:
                     if not _is_absent(error):
-                        cause = (
-                            cause or f"{clients.as_refusal(f'{deployment.describe(part)} was not removed', error)}\n"
-                        )
+                        refused = clients.as_refusal(f"{deployment.describe(part)} was not removed", error)
+                        cause = cause or f"{refused}\n"
                         # An endpoint that stays needs the rest.
                         if part == "endpoint":
                             break
                         continue
                 deployment.drop(part)
-        except KeyboardInterrupt:
-            pass
         if deployment.parts:
             left = ", ".join(map(deployment.describe, reversed(deployment.parts)))
-            billed = " The endpoint is billed for as long as it runs." * ("endpoint" in deployment.parts)
+            billed = " The endpoint is billed for as long as it runs." if "endpoint" in deployment.parts else ""
             self._console.say(f"{cause}Left in {deployment.region}: {left}.{billed} To remove: {deployment.undeploy}")
         return not deployment.parts
 
-    def _make(self, part: Part, call: Callable[..., Any], request: dict[str, Any]) -> None:
+    def _make(self, part: Part, call: Callable[..., object], request: Mapping[str, object]) -> None:
         # The record comes first, so that nothing is ever without one.
         self.deployment.add(part)
         try:
@@ -157,7 +162,7 @@ class Hosting:
             self._s3.head_bucket(Bucket=deployment.bucket, ExpectedBucketOwner=deployment.account)
         except ClientError as error:
             if clients.code(error) != "404":
-                # Not to be allowed to list it says nothing about uploading to it.
+                # A user who may not list the bucket may still be allowed to upload to it.
                 return
             place = {"CreateBucketConfiguration": {"LocationConstraint": deployment.region}}
             request = {"Bucket": deployment.bucket, **({} if deployment.region == "us-east-1" else place)}
@@ -172,7 +177,7 @@ class Hosting:
         elif part == "model":
             self._sagemaker.delete_model(ModelName=deployment.name)
         elif part == "archive":
-            self._s3.delete_object(Bucket=deployment.bucket, Key=deployment.key)
+            self._s3.delete_object(Bucket=deployment.bucket, Key=s3.split_uri(deployment.model_data)[1])
         elif "archive" in deployment.parts:
             return False
         else:
@@ -188,29 +193,29 @@ class Hosting:
 
     def _delete_endpoint(self) -> bool:
         name, found = self.deployment.endpoint, self.named()
-        if found and self.is_another_runs(found):
+        if not found:
+            return False
+        if self.is_another_runs(found):
             self._console.say(f"This run's endpoint is gone already. The present {name} is another run's, and stays.")
             return False
-        if found and found["EndpointConfigName"] != self.deployment.name:
+        if found.configuration != self.deployment.name:
             raise refusal(
                 f"the endpoint {name} has a configuration that this deploy did not make, so it was not removed.",
                 f"If it is yours, first run `{deletion(name, self.deployment.region)}`. "
                 f"If it is someone else's, delete {self.deployment.file} to forget it.",
             )
-        if found and found["EndpointStatus"] in BUSY:
+        if found.status in BUSY:
             self._console.say(
-                f"The endpoint {name} is {found['EndpointStatus']}, and SageMaker cannot delete it until that is "
+                f"The endpoint {name} is {found.status}, and SageMaker cannot delete it until that is "
                 "over. Waiting to delete it; Ctrl-C leaves it."
             )
             self.settled()
             return self._delete_endpoint()
-        if not found:
-            return False
-        if found["EndpointStatus"] != "Deleting":
+        if found.status != "Deleting":
             self._sagemaker.delete_endpoint(EndpointName=name)
         if stayed := self.settled((*BUSY, "Deleting")):
-            reason = stayed.get("FailureReason", "no reason is given").rstrip(". ")
-            message = f"SageMaker did not delete the endpoint {name}, which is {stayed['EndpointStatus']}: {reason}."
+            reason = (stayed.failure_reason or "no reason is given").rstrip(". ")
+            message = f"SageMaker did not delete the endpoint {name}, which is {stayed.status}: {reason}."
             raise refusal(message, "Mend that, and try again.")
         return True
 

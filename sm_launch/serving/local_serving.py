@@ -40,7 +40,8 @@ def loaded(record: Record, console: Console) -> Iterator[Model]:
 
 def _install(python: str, code: Path, folder: Path, console: Console) -> str:
     def log(lines: bytes) -> None:
-        console.log(lines.decode(errors="replace") * (not signals.received))
+        if not signals.received:
+            console.log(lines.decode(errors="replace"))
 
     signals = Signals()
     # pip has to be ended first, or it would go on writing in a folder that has been removed.

@@ -131,10 +131,13 @@ class Model:
     def _kill(self) -> None:
         if (process := self._process) and process.returncode is None:
             with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+                if os.name == "posix":
+                    os.killpg(process.pid, signal.SIGKILL)
+                else:
+                    process.kill()
 
     def _reap(self) -> str:
-        """Says how the process ended."""
+        """End the process, and return a clause that says how it ended."""
         if not (process := self._process):
             return ""
         if not self._closed:

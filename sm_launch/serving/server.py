@@ -8,16 +8,18 @@ import errno
 import os
 import socket
 import time
+from types import FrameType
 from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal
-from sm_launch.serving.model_process import MOST_BYTES, Answer, Model, failure, too_large
+from sm_launch.serving.model_process import MOST_BYTES, Model, failure, too_large
 
 HOST = "127.0.0.1"
 # How long an endpoint has for an answer.
@@ -32,7 +34,7 @@ class _TooLarge(Response):
         answer = failure(413, too_large("The request"))
         super().__init__(answer.body, answer.status, {"Connection": "close"}, answer.kind)
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def discard() -> None:
             while (await receive()).get("more_body"):
                 pass
@@ -61,9 +63,9 @@ def application(model: Model, console: Console) -> FastAPI:
             console.say(f"413 {too_large('The request')}")
             return _TooLarge()
         start = time.monotonic()
-        answer: Answer = await run_in_threadpool(model.ask, body, dict(request.headers))
+        answer = await run_in_threadpool(model.ask, body, dict(request.headers))
         seconds = time.monotonic() - start
-        late = f" (an endpoint has {_MOST_SECONDS} s)" * (seconds > _MOST_SECONDS)
+        late = f" (an endpoint has {_MOST_SECONDS} s)" if seconds > _MOST_SECONDS else ""
         cause = "" if answer.status == 200 else f" {answer.body.decode()}"
         console.say(f"{answer.status} in {seconds:.2f} s{late}{cause}")
         return Response(answer.body, answer.status, {"Content-Type": answer.kind})
@@ -100,9 +102,9 @@ def serve(listener: socket.socket, model: Model, name: str, console: Console) ->
     """Until Ctrl-C or SIGTERM."""
 
     class Server(uvicorn.Server):
-        def handle_exit(self, *arguments: Any, **keywords: Any) -> None:
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             model.close()
-            super().handle_exit(*arguments, **keywords)
+            super().handle_exit(sig, frame)
 
     port = listener.getsockname()[1]
     try:

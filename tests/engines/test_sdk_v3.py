@@ -93,7 +93,7 @@ gc.set_threshold(200_000)
 from sm_launch import JobError
 from sm_launch.catalog import images as catalog
 from sm_launch.planning.draft import draft
-from sm_launch.estimators.image_uris import inference_uri
+from sm_launch.estimators.sdk import image_uri
 from sm_launch.estimators.request import render
 from sm_launch.spec import make_spec
 
@@ -109,7 +109,7 @@ for label, job in json.load(open("jobs.json")).items():
     except JobError as error:
         made[label] = str(error)
 made["inference"] = [
-    inference_uri(image, region, instance)
+    image_uri(image, region, instance, "inference")
     for image in catalog.INFERENCE_IMAGES
     for region, instance in [("us-east-1", "ml.m5.xlarge"), ("cn-north-1", "ml.g4dn.xlarge")]
 ]

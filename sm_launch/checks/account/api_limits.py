@@ -1,15 +1,18 @@
-"""Holding a request against the API's own limits. botocore knows them, but checks no maximum and no pattern."""
+"""Checking a request against the API's own limits. botocore knows them, but checks no maximum and no pattern."""
 
 from __future__ import annotations
 
-import functools
 import re
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
+from sm_launch.aws.configuration import sagemaker_api
 from sm_launch.errors import Finding
 from sm_launch.planning.draft import Draft
+
+if TYPE_CHECKING:
+    from botocore.model import Shape
 
 # Java's classes of letters, separators and numbers, as the pattern for tags has them.
 _JAVA_CLASSES = {r"\p{L}": r"\w", r"\p{Z}": r" \u00a0\u2000-\u200a\u3000", r"\p{N}": r"\d"}
@@ -24,45 +27,32 @@ def findings(job: Draft) -> Iterator[Finding]:
         yield from _of_metric(definition["Name"], definition["Regex"], job.where("metric_definitions"))
     if not plan.instance or "limits" in plan.skip_checks:
         return
-    yield from of_request(
-        {
-            "Environment": plan.environment,
-            "Tags": given.tags or None,
-            "InputDataConfig": [
-                {
-                    "ChannelName": name,
-                    "DataSource": {"S3DataSource": {"S3Uri": place if place[:5] == "s3://" else None}},
-                }
-                for name, place in plan.channels.items()
-            ]
-            or None,
-            "AlgorithmSpecification": {
-                "MetricDefinitions": given.metric_definitions or None,
-                "TrainingImage": given.image_uri,
-            },
-            "OutputDataConfig": {"S3OutputPath": given.output_path, "KmsKeyId": given.output_kms_key},
-            "CheckpointConfig": {"S3Uri": given.checkpoint_s3_uri},
-            "ResourceConfig": {
-                "VolumeKmsKeyId": given.volume_kms_key,
-                "KeepAlivePeriodInSeconds": given.keep_alive_period_in_seconds,
-            },
-            "VpcConfig": {"Subnets": given.subnets, "SecurityGroupIds": given.security_group_ids},
-        }
-    )
+    channels = [
+        {"ChannelName": name, "DataSource": {"S3DataSource": {"S3Uri": place if place.startswith("s3://") else None}}}
+        for name, place in plan.channels.items()
+    ]
+    request = {
+        "Environment": plan.environment,
+        "Tags": given.tags or None,
+        "InputDataConfig": channels or None,
+        "AlgorithmSpecification": {
+            "MetricDefinitions": given.metric_definitions or None,
+            "TrainingImage": given.image_uri,
+        },
+        "OutputDataConfig": {"S3OutputPath": given.output_path, "KmsKeyId": given.output_kms_key},
+        "CheckpointConfig": {"S3Uri": given.checkpoint_s3_uri},
+        "ResourceConfig": {
+            "VolumeKmsKeyId": given.volume_kms_key,
+            "KeepAlivePeriodInSeconds": given.keep_alive_period_in_seconds,
+        },
+        "VpcConfig": {"Subnets": given.subnets, "SecurityGroupIds": given.security_group_ids},
+    }
+    yield from of_request(request)
 
 
-def of_request(request: dict[str, Any]) -> Iterator[Finding]:
-    for fault in _faults(request, _request_shape(), ""):
+def of_request(request: Mapping[str, object]) -> Iterator[Finding]:
+    for fault in _faults(request, sagemaker_api().operation_model("CreateTrainingJob").input_shape, ""):
         yield Finding("error", fault, "SageMaker would refuse it: change it.", "limits")
-
-
-@functools.cache
-def _request_shape() -> Any:
-    from botocore.loaders import create_loader
-    from botocore.model import ServiceModel
-
-    model = ServiceModel(create_loader().load_service_model("sagemaker", "service-2"))
-    return model.operation_model("CreateTrainingJob").input_shape
 
 
 def _of_metric(name: str, pattern: str, where: str) -> Iterator[Finding]:
@@ -70,7 +60,8 @@ def _of_metric(name: str, pattern: str, where: str) -> Iterator[Finding]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            groups = re.compile(_as_python(pattern)).groups
+            # Java and Go spell a named group without the P.
+            groups = re.compile(re.sub(r"\(\?<(?=[A-Za-z])", "(?P<", pattern)).groups
     except (re.error, OverflowError, RecursionError) as error:
         message = f"the pattern of the metric {name} is not valid{where}: {error}."
         yield Finding("warning" if _JAVA_ONLY.search(pattern) else "error", message, example, "metrics")
@@ -79,12 +70,7 @@ def _of_metric(name: str, pattern: str, where: str) -> Iterator[Finding]:
             yield Finding("error", f"the pattern of the metric {name} captures nothing{where}.", example, "metrics")
 
 
-def _as_python(pattern: str) -> str:
-    """Java's and Go's spelling of a named group."""
-    return re.sub(r"\(\?<(?=[A-Za-z])", "(?P<", pattern)
-
-
-def _faults(value: Any, shape: Any, path: str) -> Iterator[str]:
+def _faults(value: Any, shape: Shape, path: str) -> Iterator[str]:
     """Values are left out of the messages, since one may be a secret."""
     if value is None:
         return

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import functools
+import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import boto3
+from botocore.client import BaseClient
 from botocore.exceptions import ClientError
 
 from sm_launch import names
 from sm_launch.aws import probes
+from sm_launch.aws.clients import code
+from sm_launch.aws.s3 import split_uri
 from sm_launch.catalog.prices import DEFAULT_REGION
-from sm_launch.checks.account import buckets, quotas, roles
+from sm_launch.checks.account import buckets, quotas
 from sm_launch.checks.hardware import storage
 from sm_launch.checks.leaks import exposed_secrets
 from sm_launch.entry_points.host.secrets_manager import region_in
@@ -21,9 +27,10 @@ from sm_launch.errors import Finding
 from sm_launch.plan import MODEL_CHANNEL
 from sm_launch.planning.draft import Draft
 
-# SageMaker takes no more, and each is a thread here.
+# SageMaker takes no more channels than this, and each one costs a thread here.
 _MOST_CHANNELS = 20
 _REGIONAL = ("quota", "name", "secrets", "bucket-region")
+_ELSEWHERE = "the role is another account's"
 
 
 @dataclass(frozen=True)
@@ -31,25 +38,25 @@ class Answers:
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
     # A client with short timeouts, if S3 answered.
-    s3: Any = None
+    s3: BaseClient | None = None
 
 
 class _Question(NamedTuple):
     checks: tuple[str, ...]
     services: tuple[str, ...]
-    # Takes a client for each service, then the arguments. Gives findings, or a channel's contents.
-    ask: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    # It is called with a client for each service, and then the arguments.
+    ask: Callable[..., list[Finding] | buckets.Contents]
+    arguments: tuple[object, ...]
 
 
-def ask(job: Draft, boto_session: Any = None) -> Answers:
+def ask(job: Draft, boto_session: boto3.Session | None = None) -> Answers:
     """Never raises: without these checks a job still meets SageMaker's own."""
     region = (boto_session.region_name if boto_session else None) or job.plan.region
     region = region if names.is_region(region or "") else None
     wanted = [question for question in _questions(job, region) if set(question.checks) - set(job.plan.skip_checks)]
     questions = [question for question in wanted if region or question.checks[0] not in _REGIONAL]
     skipped = [(question.checks, "no region is set") for question in wanted if question not in questions]
-    clients: dict[str, Any] = {}
+    clients: dict[str, BaseClient] = {}
     try:
         if questions:
             session = probes.signed_in(boto_session)
@@ -67,7 +74,8 @@ def ask(job: Draft, boto_session: Any = None) -> Answers:
             answer = future.result(timeout=0)
         except Exception as error:
             skipped.append((question.checks, probes.cause(error)))
-            s3 = clients["s3"] if "data" in question.checks and isinstance(error, ClientError) else s3
+            if "data" in question.checks and isinstance(error, ClientError):
+                s3 = clients["s3"]
             continue
         if isinstance(answer, buckets.Contents):
             size, s3 = size + answer.size, clients["s3"]
@@ -83,7 +91,7 @@ def ask(job: Draft, boto_session: Any = None) -> Answers:
 def _questions(job: Draft, region: str | None) -> Iterator[_Question]:
     plan = job.plan
     if role := names.ROLE.fullmatch(plan.role or ""):
-        yield _Question(("role",), ("iam", "sts"), roles.findings, (role, job.where("role")))
+        yield _Question(("role",), ("iam", "sts"), _of_role, (role, job.where("role")))
     if plan.instance in INSTANCES:
         for name in quotas.quota_names(plan):
             yield _Question(("quota",), ("service-quotas",), quotas.findings, (name, plan.nodes))
@@ -95,11 +103,12 @@ def _questions(job: Draft, region: str | None) -> Iterator[_Question]:
             arguments = name, secret_id, job.where(f"secrets.{name}")
             yield _Question(("secrets",), ("secretsmanager",), _of_secret, arguments)
     places, needs_size = _places(job), storage.holds_copy(plan)
+    checks = ("data", "volume") if needs_size else ("data",)
     for place in places:
         if place.is_input:
-            yield _Question(("data", *["volume"] * needs_size), ("s3",), buckets.contents, (place, needs_size))
+            yield _Question(checks, ("s3",), buckets.contents, (place, needs_size))
     if plan.instance:
-        for place in {place.bucket: place for place in places}.values():
+        for place in {split_uri(place.uri)[0]: place for place in places}.values():
             yield _Question(("bucket-region",), ("s3",), buckets.of_region, (place, region))
 
 
@@ -116,17 +125,49 @@ def _places(job: Draft) -> list[buckets.Place]:
     return places
 
 
-def _of_name(sagemaker: Any, name: str, where: str) -> list[Finding]:
+def _of_role(iam: BaseClient, sts: BaseClient, given: re.Match[str], where: str) -> list[Finding]:
+    """Whether the execution role exists, and lets SageMaker assume it."""
+    name, account = given["name"], given["account"]
+    try:
+        role = iam.get_role(RoleName=name)["Role"]
+    except iam.exceptions.NoSuchEntityException:
+        # IAM looks only in the caller's account.
+        if account and account != sts.get_caller_identity()["Account"]:
+            raise probes.Skipped(_ELSEWHERE) from None
+        fix = "Check its name: `aws iam list-roles --query Roles[].Arn` lists the account's roles."
+        return [Finding("error", f"the role {given[0]} does not exist{where}.", fix, "role")]
+    if account and account != role["Arn"].split(":")[4]:
+        raise probes.Skipped(_ELSEWHERE)
+    found = _of_trust(name, role.get("AssumeRolePolicyDocument"))
+    if account and given[0].lower() != role["Arn"].lower():
+        message = f"the role {name} has another path than in {given[0]}{where}."
+        found.append(Finding("warning", message, f"Give it as {role['Arn']}.", "role"))
+    return found
+
+
+def _of_trust(name: str, policy: object) -> list[Finding]:
+    statements = policy.get("Statement", []) if isinstance(policy, dict) else []
+    statements = statements if isinstance(statements, list) else [statements]
+    principals = [each.get("Principal", "*") for each in statements if each.get("Effect") == "Allow"]
+    if not principals or re.search(r'sagemaker\.|"\*"', json.dumps(principals), re.IGNORECASE):
+        return []
+    names_only_services = all(set(principal) == {"Service"} for principal in principals)
+    message = f"the trust policy of the role {name} does not let SageMaker assume it."
+    fix = "Allow sts:AssumeRole for the service sagemaker.amazonaws.com there, or give an execution role."
+    return [Finding("error" if names_only_services else "warning", message, fix, "role")]
+
+
+def _of_name(sagemaker: BaseClient, name: str, where: str) -> list[Finding]:
     try:
         sagemaker.describe_training_job(TrainingJobName=name)
     except ClientError as error:
-        if error.response["Error"].get("Code") in ("ValidationException", "ResourceNotFound"):
+        if code(error) in ("ValidationException", "ResourceNotFound"):
             return []
         raise
     return [Finding("error", f"SageMaker already has a job named {name}{where}.", "Choose another --name.", "name")]
 
 
-def _of_secret(client: Any, name: str, secret_id: str, where: str) -> list[Finding]:
+def _of_secret(client: BaseClient, name: str, secret_id: str, where: str) -> list[Finding]:
     """Whether Secrets Manager has the secret. Its value is not asked for."""
     region = client.meta.region_name
     if region_in(secret_id) not in (None, region):
@@ -134,7 +175,7 @@ def _of_secret(client: Any, name: str, secret_id: str, where: str) -> list[Findi
     try:
         deleted = client.describe_secret(SecretId=secret_id).get("DeletedDate")
     except ClientError as error:
-        if error.response["Error"].get("Code") != "ResourceNotFoundException":
+        if code(error) != "ResourceNotFoundException":
             raise
         message = f"Secrets Manager in {region} has no secret {secret_id}, which is named for {name}{where}."
         command = exposed_secrets.storing_command(name, secret_id.rpartition(":")[2], region)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
-from typing import Any
+from typing import TypedDict
 
+from botocore.client import BaseClient
 from botocore.exceptions import ClientError
 
 from sm_launch.aws import probes
@@ -32,15 +33,27 @@ _CODES = """
     g6e.8xlarge/812CA1D8/2E243138  g6e.12xlarge/F70A2467/C1031CE4  g6e.16xlarge/68515813/5E942007
     g6e.24xlarge/3AE4911A/CE130130  g6e.48xlarge/0DA2E7B0/8497E1A4
 """
+_SHIPPED = {
+    f"ml.{instance}{kind}": f"L-{code}"
+    for instance, *codes in (row.split("/") for row in _CODES.split())
+    for kind, code in zip((_ON_DEMAND, _SPOT), codes, strict=True)
+}
+
+
+class _Quota(TypedDict):
+    QuotaName: str
+    QuotaCode: str
+    Value: float
 
 
 def quota_names(plan: Plan) -> list[str]:
     kinds = [_SPOT if plan.sagemaker.use_spot_instances else _ON_DEMAND]
-    kinds += [_WARM] * bool(plan.sagemaker.keep_alive_period_in_seconds)
+    if plan.sagemaker.keep_alive_period_in_seconds:
+        kinds.append(_WARM)
     return [f"{plan.instance}{kind}" for kind in kinds]
 
 
-def findings(client: Any, name: str, nodes: int) -> list[Finding]:
+def findings(client: BaseClient, name: str, nodes: int) -> list[Finding]:
     quota = _by_code(client, name) or _from_list(client, name)
     if quota["Value"] >= nodes:
         return []
@@ -55,19 +68,20 @@ def findings(client: Any, name: str, nodes: int) -> list[Finding]:
     return [Finding("error", f"{message}.", fix, "quota")]
 
 
-def _by_code(client: Any, name: str) -> Any:
-    code = {**_shipped(), **_learnt()}.get(name)
+def _by_code(client: BaseClient, name: str) -> _Quota | None:
+    code = _learnt().get(name) or _SHIPPED.get(name)
     if not code:
         return None
     try:
         quota = client.get_service_quota(ServiceCode="sagemaker", QuotaCode=code)["Quota"]
-    except ClientError:  # the code may be stale, or only the list allowed
+    except ClientError:
+        # The code may be stale, or the user may only be allowed to list quotas.
         return None
     return quota if quota.get("QuotaName") == name else None
 
 
-def _from_list(client: Any, name: str) -> Any:
-    seen: dict[str, Any] = {}
+def _from_list(client: BaseClient, name: str) -> _Quota:
+    seen: dict[str, _Quota] = {}
     has_time = probes.time_left()
     paginator = client.get_paginator("list_service_quotas")
     try:
@@ -78,16 +92,11 @@ def _from_list(client: Any, name: str) -> Any:
             if not has_time():
                 raise probes.Skipped("the list of quotas is too long to wait for")
     finally:
-        _learn({key: quota["QuotaCode"] for key, quota in seen.items() if key.endswith((_ON_DEMAND, _SPOT, _WARM))})
+        codes = {key: quota["QuotaCode"] for key, quota in seen.items() if key.endswith((_ON_DEMAND, _SPOT, _WARM))}
+        if codes:
+            with contextlib.suppress(OSError):
+                write_atomically(home() / "quota-codes.json", json.dumps({**_learnt(), **codes}))
     raise probes.Skipped(f'AWS lists no quota "{name}"')
-
-
-def _shipped() -> dict[str, str]:
-    return {
-        f"ml.{instance}{kind}": f"L-{code}"
-        for instance, *codes in (row.split("/") for row in _CODES.split())
-        for kind, code in zip((_ON_DEMAND, _SPOT), codes, strict=True)
-    }
 
 
 def _learnt() -> dict[str, str]:
@@ -96,9 +105,3 @@ def _learnt() -> dict[str, str]:
         return {name: code for name, code in codes.items() if code.startswith("L-")}
     except (OSError, ValueError, AttributeError, RecursionError):
         return {}
-
-
-def _learn(codes: dict[str, str]) -> None:
-    if codes:
-        with contextlib.suppress(OSError):
-            write_atomically(home() / "quota-codes.json", json.dumps({**_learnt(), **codes}))

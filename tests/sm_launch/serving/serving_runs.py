@@ -6,6 +6,8 @@ import tarfile
 import textwrap
 from types import SimpleNamespace
 
+import boto3
+
 from sm_launch.plan import Plan
 from sm_launch.runs import records
 from tests import cloud
@@ -34,7 +36,7 @@ def archive_with(handlers=MODEL_FN, **more):
 
 
 def finished(files, name="r", request=None, model_dir="", **settings):
-    backend = "sagemaker" if request else "slurm" if "slurm" in settings else "local"
+    backend = "sagemaker" if request else "slurm" if "allocation" in settings else "local"
     plan = Plan(name=name, backend=backend, launcher="ddp", script="train.py", **settings)
     record = records.Record(records.Run(name, backend, "Completed", None, model_dir, "", ""), plan, request)
     record.update()
@@ -47,3 +49,20 @@ def command(capture, *words):
     status, out, err = cloud.command(capture, *words)
     data = json.loads(out) if "--json" in words else None
     return SimpleNamespace(status=status, out=out, text=out + err, json=data)
+
+
+def error(code, message="no", **more):
+    return lambda: {"Error": {"Code": code, "Message": message}, **more}
+
+
+def in_account():
+    sagemaker, s3 = boto3.client("sagemaker"), boto3.client("s3")
+    buckets = [bucket["Name"] for bucket in s3.list_buckets()["Buckets"]]
+    counts = {
+        "endpoints": len(sagemaker.list_endpoints()["Endpoints"]),
+        "configurations": len(sagemaker.list_endpoint_configs()["EndpointConfigs"]),
+        "models": len(sagemaker.list_models()["Models"]),
+        "buckets": len(buckets),
+        "objects": sum(s3.list_objects_v2(Bucket=name)["KeyCount"] for name in buckets),
+    }
+    return {kind: count for kind, count in counts.items() if count}

@@ -1,54 +1,20 @@
-import functools
 import io
 import json
 import signal
-from types import SimpleNamespace
 
 import boto3
-import botocore.handlers
 import pytest
 from botocore.exceptions import ReadTimeoutError
 
 from sm_launch.catalog import images
-from sm_launch.plan import Slurm
-from sm_launch.serving import endpoint_record, hosting
-from tests.sm_launch.serving.serving_runs import archive_with, command, finished, pack
+from sm_launch.plan import Allocation
+from sm_launch.serving import endpoint_record
+from tests.sm_launch.serving.serving_runs import archive_with, error, finished, in_account, pack
 from tests.support import ROLE
 
 BUCKET = "sagemaker-us-east-1-123456789012"
 VPC = {"Subnets": ["subnet-1"], "SecurityGroupIds": ["sg-1"]}
 TAGS = [{"Key": "team", "Value": "a"}]
-
-
-@pytest.fixture
-def run(capsys):
-    return functools.partial(command, capsys)
-
-
-@pytest.fixture
-def gaps(aws, monkeypatch):
-    """What moto lacks. Maps an operation to a function, which may raise, or give an answer in moto's place."""
-    hooks = {}
-
-    def before(model, **_):
-        answer = hooks.get(model.name, lambda: None)()
-        if answer is not None:
-            status = 400 if "Error" in answer else 200
-            return SimpleNamespace(status_code=status), {**answer, "ResponseMetadata": {"HTTPStatusCode": status}}
-        return None
-
-    def after(model, parsed, **_):
-        hooks.get(f"after {model.name}", lambda parsed: None)(parsed)
-
-    handlers = [*botocore.handlers.BUILTIN_HANDLERS, ("before-call", before), ("after-call", after)]
-    monkeypatch.setattr(botocore.handlers, "BUILTIN_HANDLERS", handlers)
-    monkeypatch.setattr(hosting, "POLL_SECONDS", 0)
-    hooks["GetProducts"] = error("AccessDeniedException")
-    return hooks
-
-
-def error(code, message="no", **more):
-    return lambda: {"Error": {"Code": code, "Message": message}, **more}
 
 
 def passing_through(gaps, *states):
@@ -65,19 +31,6 @@ def passing_through(gaps, *states):
 
     gaps["after DescribeEndpoint"] = describe
     gaps["DeleteEndpoint"] = lambda: error("ValidationException")() if now[0] == "Creating" else None
-
-
-def in_account():
-    sagemaker, s3 = boto3.client("sagemaker"), boto3.client("s3")
-    buckets = [bucket["Name"] for bucket in s3.list_buckets()["Buckets"]]
-    counts = {
-        "endpoints": len(sagemaker.list_endpoints()["Endpoints"]),
-        "configurations": len(sagemaker.list_endpoint_configs()["EndpointConfigs"]),
-        "models": len(sagemaker.list_models()["Models"]),
-        "buckets": len(buckets),
-        "objects": sum(s3.list_objects_v2(Bucket=name)["KeyCount"] for name in buckets),
-    }
-    return {kind: count for kind, count in counts.items() if count}
 
 
 ONE_OF_EACH = dict.fromkeys(["endpoints", "configurations", "models", "buckets", "objects"], 1)
@@ -231,7 +184,7 @@ def test_an_endpoint_is_removed_though_its_runs_record_is_damaged(run, gaps):
 
 @pytest.mark.parametrize(("gpus", "instance"), [(0, "ml.m5.xlarge"), (8, "ml.g4dn.xlarge")])
 def test_a_slurm_runs_archive_is_uploaded(run, gaps, gpus, instance):
-    finished(archive_with(), role=ROLE, slurm=Slurm(options={}, python="python3", gpus=gpus))
+    finished(archive_with(), role=ROLE, allocation=Allocation(options={}, python="python3", gpus=gpus))
     done = run("deploy", "r", "--json")
     assert (done.status, done.json["instance"], in_account()) == (0, instance, ONE_OF_EACH)
 

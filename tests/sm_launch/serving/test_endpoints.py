@@ -1,19 +1,12 @@
 """Endpoints by their own names, and in `runs` and `status`, against moto."""
 
-# ruff: noqa: F811 (the fixtures are imported)
-
 import io
 
 import boto3
 import pytest
 
 from sm_launch.serving import endpoint_record
-from tests.sm_launch.serving.serving_runs import archive_with, finished
-from tests.sm_launch.serving.test_deploying import (
-    error,
-    in_account,
-    run,  # noqa: F401 (fixtures)
-)
+from tests.sm_launch.serving.serving_runs import archive_with, error, finished, in_account
 from tests.support import ROLE
 
 

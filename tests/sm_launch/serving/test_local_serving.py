@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from sm_launch.errors import JobError
-from sm_launch.plan import Rehearsal, Slurm
+from sm_launch.plan import Allocation, Rehearsal
 from sm_launch.serving import predict_input
 from sm_launch.serving.model_process import MOST_BYTES
 from tests.sm_launch.serving.serving_runs import MODEL_FN, OURS, archive_with, command, finished
@@ -161,7 +161,7 @@ def test_a_slurm_run_is_served_by_its_interpreter_unless_that_is_in_an_image(cap
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
     python = str(tmp_path / "bin" / "python")
     handlers = f"import sys\n{MODEL_FN}def transform_fn(model, body, kind, accept): return sys.executable"
-    finished(archive_with(handlers), slurm=Slurm(options={}, python=python, image=image))
+    finished(archive_with(handlers), allocation=Allocation(options={}, python=python, image=image))
     assert command(capfd, "predict", "r", "[1]").out == f"{sys.executable if image else python}\n"
 
 
