@@ -1,1 +1,1 @@
-"""The built-in trainer. This file imports nothing, so that `requirements` can be read where there is no torch."""
+"""The built-in trainer. This file imports nothing, so that the user's machine can read `releases` without torch."""

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import types
-from typing import Any, Sequence
+from typing import Sequence
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,7 @@ def device_kind(cpu_wanted: bool) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def join_group(kind: str, with_deepspeed: bool = False) -> dict[str, Any]:
+def join_group(kind: str, with_deepspeed: bool = False) -> dict[str, int]:
     """Do what the Trainer leaves undone to join the other workers, and return the arguments that it needs."""
     if kind == "xla":
         return {}
@@ -36,27 +36,31 @@ def join_group(kind: str, with_deepspeed: bool = False) -> dict[str, Any]:
         local_rank = os.environ.get("LOCAL_RANK", "-1")
         os.environ.setdefault("SMDATAPARALLEL_LOCAL_RANK", local_rank)
         return {"local_rank": int(local_rank)}
-    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # some releases say cpu:0, which no checkpoint loads onto
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Some releases say cpu:0, onto which no checkpoint loads.
     if with_deepspeed:
         os.environ["DS_ACCELERATOR"] = "cpu"
         deepspeed_hooks.build_nothing(importlib.import_module("deepspeed.comm.torch"))
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 and not with_deepspeed:
-        os.environ.pop("LOCAL_RANK", None)  # or DDP would copy every gradient for nobody
+        os.environ.pop("LOCAL_RANK", None)  # With it, DDP would copy every gradient for a group of one.
     elif not dist.is_initialized():
-        dist.init_process_group("gloo")  # 4.21 offers only MPI and CCL on a CPU
+        dist.init_process_group("gloo")  # On a CPU, Transformers 4.21 offers only MPI and CCL.
     if with_deepspeed:
         deepspeed_hooks.join_group()
     return {}
 
 
+def barrier(args: TrainingArguments) -> None:
+    sum_over_workers([0], args)
+
+
 def leave_group(args: TrainingArguments) -> None:
     """Wait for rank 0's save: a host that ends early can take the others down with it."""
-    add_up([0], args)
+    barrier(args)
     if dist.is_available() and dist.is_initialized() and dist.get_backend() != "smddp":
         dist.destroy_process_group()
 
 
-def add_up(numbers: Sequence[float], args: TrainingArguments) -> list[float]:
+def sum_over_workers(numbers: Sequence[float], args: TrainingArguments) -> list[float]:
     """Each number summed over all workers."""
     if args.world_size == 1:
         return list(numbers)
@@ -70,7 +74,7 @@ def add_up(numbers: Sequence[float], args: TrainingArguments) -> list[float]:
     return sums.tolist()
 
 
-def copy_from_first(model: torch.nn.Module, args: TrainingArguments) -> None:
+def broadcast_weights(model: torch.nn.Module, args: TrainingArguments) -> None:
     """Give every worker rank 0's weights."""
     if args.world_size == 1:
         return
@@ -85,7 +89,7 @@ def copy_from_first(model: torch.nn.Module, args: TrainingArguments) -> None:
         dist.broadcast(weight, 0)
 
 
-def exchange_in_16_bits(model: Any, args: TrainingArguments) -> bool:
+def exchange_in_16_bits(model: torch.nn.Module, args: TrainingArguments) -> bool:
     """Have DDP all-reduce gradients in the type that the passes use. Returns whether it will."""
     if not (isinstance(model, torch.nn.parallel.DistributedDataParallel) and (args.fp16 or args.bf16)):
         return False
@@ -101,20 +105,20 @@ def average_before_clipping(optimizer: torch.optim.Optimizer, args: TrainingArgu
     With a loss scale it averages only as a part of clipping. Without one it clips each worker's own gradients, and
     averages afterwards, on its way into the optimizer's step.
     """
-    most = args.max_grad_norm or 0
+    max_norm = args.max_grad_norm or 0
     if args.world_size == 1:
         return
-    if scales_loss and most <= 0:
+    if scales_loss and max_norm <= 0:
         args.max_grad_norm = math.inf
-    elif not scales_loss and most > 0:
+    elif not scales_loss and max_norm > 0:
         args.max_grad_norm, step = 0.0, optimizer.step
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
 
-        def clip_and_step(_: torch.optim.Optimizer, *given: Any, **keywords: Any) -> Any:
-            torch.nn.utils.clip_grad_norm_(weights, most)
+        def clip_and_step(_: torch.optim.Optimizer, *given: object, **keywords: object) -> object:
+            torch.nn.utils.clip_grad_norm_(weights, max_norm)
             return step(*given, **keywords)
 
-        optimizer.step = types.MethodType(clip_and_step, optimizer)  # torch's schedulers need a bound method
+        optimizer.step = types.MethodType(clip_and_step, optimizer)  # torch's schedulers need a bound method.
 
 
 def compilations(device: torch.device) -> int:

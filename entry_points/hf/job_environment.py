@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import tempfile
 from dataclasses import dataclass
@@ -26,6 +27,10 @@ class JobEnvironment:
     static_shapes: bool
     # DeepSpeed's configuration, in a job with --zero.
     zero: Path | None = None
+
+    @property
+    def zero_stage(self) -> int | None:
+        return json.loads(self.zero.read_text())["zero_optimization"]["stage"] if self.zero else None
 
     @classmethod
     def from_environment(cls) -> JobEnvironment:

@@ -20,12 +20,11 @@ from sm_launch.entry_points.data.examples import Example, Reader
 from sm_launch.entry_points.data.labels import label_names
 from sm_launch.entry_points.default_handlers.trained_settings import Training
 from sm_launch.entry_points.hf.dataset import cache, chat_template, corpus, holdout, tokenizing, words
-from sm_launch.entry_points.hf.dataset.batches import Examples
 from sm_launch.entry_points.hf.dataset.corpus import Corpus, LabelledExamples, MaskedExamples
 from sm_launch.entry_points.hf.dataset.encoder import Encoded, Encoder
 from sm_launch.entry_points.hf.dataset.scores import Sentence
-from sm_launch.entry_points.hf.fast.families import FAMILIES
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
+from sm_launch.entry_points.hf.model.families import FAMILIES
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.trainer_log import Report
@@ -59,8 +58,8 @@ class Summary:
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    train: Examples
-    validation: Examples
+    train: LabelledExamples | MaskedExamples
+    validation: LabelledExamples | MaskedExamples
     label_names: list[str]
     max_length: int
     # The files that were read for "train" and, unless it is held out, for "validation".
@@ -95,7 +94,7 @@ def context_length(options: Options, task: Task, length: int) -> int | None:
 
 def examples_of(
     tokens: Corpus, task: Task, source: Source, options: Options, seed: int, classes: Sequence[int] = ()
-) -> Examples:
+) -> LabelledExamples | MaskedExamples:
     if task.masks:
         return MaskedExamples(tokens, source.tokenizer, options.mlm_probability, seed, options.max_predictions_per_seq)
     return LabelledExamples(tokens, source.tokenizer.pad_token_id, classes)

@@ -21,8 +21,7 @@ from sm_launch.entry_points.hf.dataset import answers, corpus, pieces, sft, toke
 from sm_launch.entry_points.hf.dataset.encoder import Encoded, Encoder
 from sm_launch.entry_points.hf.dataset.marking import Shown
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
-from sm_launch.entry_points.hf.model import architecture, pretrained
-from sm_launch.entry_points.hf.model.locate import locate
+from sm_launch.entry_points.hf.model import pretrained
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options import parsing
 from sm_launch.entry_points.hf.options.parsing import Options
@@ -89,9 +88,7 @@ def main(answer: Path, count: int, argv: Sequence[str]) -> None:
         try:
             ours, given, _ = parsing.parse(argv)
             job, scratch = JobEnvironment.from_environment(), Path(folder)
-            name = locate(ours.model, job.model, scratch / "model")
-            source = pretrained.open_source(name, TASKS[ours.task], with_weights=False)
-            architecture.reshape(source, ours)
+            source = pretrained.open_for(ours, job.model, scratch, with_weights=False)
             result["has_tokenizer"] = True
             seed = given.get("data_seed", given.get("seed", _DEFAULT_SEED))
             result["examples"] = first_examples(job, source, ours, seed, count, scratch)

@@ -6,7 +6,7 @@ import re
 
 OLDEST = (4, 21, 1)
 FAST_PATH_SINCE = (4, 49, 0)
-# Of AWS's Hugging Face images.
+# AWS's Hugging Face images include TensorBoard from this release of Transformers on.
 _HAS_TENSORBOARD_SINCE = (4, 49, 0)
 
 # Transformers 4.21.1 can read neither safetensors nor the hub's present redirects; these two do it for it.

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from sm_launch.entry_points.hf.fast.families import FAMILIES
+from sm_launch.entry_points.hf.model.families import FAMILIES
 from tests.entry_points.hf.running import SGD, Materials, assert_same_weights, run_cases
 
 SIZES = {"num_layers": 3, "hidden_size": 24, "num_heads": 3, "inner_size": 40, "max_seq_length": 12}

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from sm_launch.entry_points.hf.fast.families import FAMILIES
+from sm_launch.entry_points.hf.model.families import FAMILIES
 from sm_launch.entry_points.shared.tasks import TASKS
 from tests.entry_points.hf.running import SGD, Materials, assert_same_weights, flags, run_cases, run_workers, sync
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sm_launch.entry_points.hf.fast.families import FAMILIES
+from sm_launch.entry_points.hf.model.families import FAMILIES
 from sm_launch.entry_points.shared.tasks import TASKS
 from tests.engines.environments import python_for
 from tests.entry_points.hf.running import (
@@ -63,7 +63,8 @@ print(json.dumps(transformers.pipeline("fill-mask", sys.argv[1])(sys.argv[2])[0]
 """
 TWINS = """
 import json, torch, transformers
-from sm_launch.entry_points.hf.fast import families, twin_check
+from sm_launch.entry_points.hf.fast import twin_check
+from sm_launch.entry_points.hf.model import families
 from sm_launch.entry_points.shared.tasks import TASKS
 differences = {}
 for name, family in families.FAMILIES.items():

@@ -11,7 +11,7 @@ from tests.engines.environments import python_for
 STEPS = """
 import json, sys, types, torch, transformers
 from transformers import trainer as stock
-from sm_launch.entry_points.hf.loop.optimization import RecipeTrainer
+from sm_launch.entry_points.hf.loop.optimization import OptimizingTrainer
 
 class Model(torch.nn.Module):
     def __init__(self):
@@ -39,7 +39,7 @@ stock.xm = types.SimpleNamespace(
     _fetch_gradients=fetch, all_reduce=all_reduce, optimizer_step=optimizer_step, xrt_world_size=lambda: 2
 )
 found = {}
-for kind in (transformers.Trainer, RecipeTrainer):
+for kind in (transformers.Trainer, OptimizingTrainer):
     for scaled in (False, True):
         for most in (0, 1):
             reductions = []
@@ -68,8 +68,8 @@ def test_gradients_are_averaged_once_and_then_clipped_with_and_without_a_loss_sc
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout.splitlines()[-1])
     for scaled in (False, True):
-        assert found[f"RecipeTrainer {scaled} 0"] == pytest.approx([2, 3, 4], abs=1e-5)
-        assert found[f"RecipeTrainer {scaled} 1"] == pytest.approx([2, 0.6, 0.8], abs=1e-5)
+        assert found[f"OptimizingTrainer {scaled} 0"] == pytest.approx([2, 3, 4], abs=1e-5)
+        assert found[f"OptimizingTrainer {scaled} 1"] == pytest.approx([2, 0.6, 0.8], abs=1e-5)
     # The stock Trainer shows both faults here, so the stand-in would too.
     assert found["Trainer True 0"] == [0, 6, 0]
     assert found["Trainer False 1"] == pytest.approx([2, 0.5, 4], abs=1e-5)

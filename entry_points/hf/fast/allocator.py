@@ -22,4 +22,4 @@ def keep_freed() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)
-        libc.mallopt(_MXFAST, 0)  # or the slivers that alignment leaves would keep freed neighbours from merging
+        libc.mallopt(_MXFAST, 0)  # Fast bins keep small leftovers, which stop freed neighbours from merging.

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any, Callable
+from typing import Callable
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from sm_launch.entry_points.hf.fast.cpu_ops import dropout
 from sm_launch.entry_points.hf.fast.packed_rows import Packing
@@ -22,13 +23,13 @@ _BLOCK_TOKENS = 64
 _FUSED_TOKENS = 384
 
 
-def method_for(device: torch.device) -> Any:
+def method_for(device: torch.device) -> type[InBlocks | VariableLength]:
     # A CPU pays for arithmetic, and a GPU for each kernel that it starts.
     return InBlocks if device.type == "cpu" else VariableLength
 
 
 class InBlocks:
-    """A long example alone, and short neighbours together under a mask."""
+    """Attends within each long example alone, and within short neighbours together under a mask."""
 
     def __init__(self, queries: Packing, keys: Packing, causal: bool) -> None:
         self._query_rows: list[int] = []
@@ -39,7 +40,7 @@ class InBlocks:
                 self._key_rows.append(0)
             self._query_rows[-1] += query_count
             self._key_rows[-1] += key_count
-        self._hidden = []
+        self._masks = []
         for query_examples, query_columns, key_examples, key_columns in zip(
             queries.examples.split(self._query_rows),
             queries.columns.split(self._query_rows),
@@ -49,16 +50,16 @@ class InBlocks:
             hidden = query_examples[:, None] != key_examples
             if causal:
                 hidden |= query_columns[:, None] < key_columns
-            self._hidden.append(torch.zeros(hidden.shape).masked_fill_(hidden, -torch.inf))
+            self._masks.append(torch.zeros(hidden.shape).masked_fill_(hidden, -torch.inf))
 
-    def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, probability: float) -> torch.Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, probability: float) -> Tensor:
         shared, (_, heads, size) = key.shape[1], query.shape
         group, contexts = heads // shared, []
         blocks = zip(query.split(self._query_rows), key.split(self._key_rows), value.split(self._key_rows))
-        for block, hidden in zip(blocks, self._hidden):
+        for block, hidden in zip(blocks, self._masks):
             q, k, v = (rows.transpose(0, 1) for rows in block)
             count, mask = len(hidden), hidden.to(q.dtype)
-            if group > 1:  # heads that share keys are more queries for one head
+            if group > 1:  # Heads that share keys count as more queries of one head.
                 q, mask = q.reshape(shared, group * count, size), mask.repeat(group, 1)
             if k.shape[1] > _FUSED_TOKENS and count and not probability:
                 context = F.scaled_dot_product_attention(q[None], k[None], v[None], attn_mask=mask)[0]
@@ -70,13 +71,13 @@ class InBlocks:
 
 
 class PaddedTogether:
-    """The batch padded again, for attention alone."""
+    """Pads the batch again, only for attention."""
 
     def __init__(self, queries: Packing, keys: Packing, causal: bool) -> None:
         self._queries, self._keys, self._causal = queries, keys, causal
 
-    def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, probability: float) -> torch.Tensor:
-        def pad(rows: torch.Tensor, packing: Packing) -> torch.Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, probability: float) -> Tensor:
+        def pad(rows: Tensor, packing: Packing) -> Tensor:
             padded = rows.new_zeros(*packing.chosen.shape, *rows.shape[1:])
             return padded.index_put((packing.examples, packing.columns), rows).transpose(1, 2)
 
@@ -96,7 +97,7 @@ class VariableLength(PaddedTogether):
         super().__init__(queries, keys, causal)
         self._starts = F.pad(keys.chosen.sum(1).cumsum(0), (1, 0)).int()
 
-    def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, probability: float) -> torch.Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, probability: float) -> Tensor:
         # Those kernels place a causal query by its distance from the end, so they need every row to be a query.
         whole = self._queries is self._keys
         kernel = sound_kernel(query.device, value.dtype, value.shape[-1], probability > 0) if whole else None
@@ -106,19 +107,23 @@ class VariableLength(PaddedTogether):
         return kernel(*rows, self._starts, max(self._keys.counts), probability, self._causal)
 
 
-def _for_each_head(rows: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+def _for_each_head(rows: Tensor, query: Tensor) -> Tensor:
     """Keys or values that a group of heads shares, repeated for each of them."""
     group = query.shape[1] // rows.shape[1]
     return rows if group == 1 else rows.repeat_interleave(group, 1)
 
 
-def _flash_attn(q: Any, k: Any, v: Any, starts: Any, longest: int, probability: float, causal: bool) -> Any:
+def _flash_attn(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, dropout_p: float, causal: bool
+) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
-    return flash_attn_varlen_func(q, k, v, starts, starts, longest, longest, dropout_p=probability, causal=causal)
+    return flash_attn_varlen_func(q, k, v, starts, starts, longest, longest, dropout_p=dropout_p, causal=causal)
 
 
-def _torch_varlen(q: Any, k: Any, v: Any, starts: Any, longest: int, probability: float, causal: bool) -> Any:
+def _torch_varlen(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, dropout_p: float, causal: bool
+) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     if "is_causal" in inspect.signature(varlen_attn).parameters:
@@ -134,7 +139,7 @@ def sound_kernel(device: torch.device, dtype: torch.dtype, head_size: int, drops
     numbers = torch.randn(4, 14, 2, head_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     inputs = [rows.clone().requires_grad_() for rows in numbers[:3]]
 
-    def outcome(context: torch.Tensor) -> torch.Tensor:
+    def outcome(context: Tensor) -> Tensor:
         return torch.stack([context, *torch.autograd.grad(context, inputs, numbers[3])]).float()
 
     def agrees(kernel: Callable, causal: bool) -> bool:
@@ -142,11 +147,11 @@ def sound_kernel(device: torch.device, dtype: torch.dtype, head_size: int, drops
         return torch.allclose(outcome(kernel(*inputs, starts, 9, 0.0, causal)), expected, rtol=0.05, atol=0.05)
 
     # The hooks keep these tensors out of the count of an activation checkpoint that may be open.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-        for kernel in (_flash_attn,) if drops else (_flash_attn, _torch_varlen):  # torch's has no dropout
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        for kernel in (_flash_attn,) if drops else (_flash_attn, _torch_varlen):  # The second has no dropout.
             try:
                 if agrees(kernel, causal=False) and agrees(kernel, causal=True):
                     return kernel
-            except Exception:  # not installed, or not built for this GPU, this type or this head size
+            except Exception:  # It is not installed, or not built for this GPU, this type or this head size.
                 continue
     return None

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from transformers.pytorch_utils import Conv1D
 
 _LEVELS = 1 << 16
@@ -23,16 +24,16 @@ _MKL_LAGS = (
 )
 
 
-def _suits_onednn(rows: torch.Tensor, weight: torch.Tensor) -> bool:
+def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
     """Elsewhere too, MKL loses up to half its rate where a result is much wider than its input."""
     plain = rows.device.type == "cpu" and rows.dtype == weight.dtype == torch.float32
     wide = weight.is_contiguous() and weight.shape[0] >= max(2 * weight.shape[1], 1024)
-    large = min(weight.shape) >= 128  # oneDNN prepares a kernel for each new shape
+    large = min(weight.shape) >= 128  # oneDNN prepares a kernel for each new shape.
     quicker = wide or (_MKL_LAGS and large)
     return _HAS_ONEDNN and plain and quicker and rows.numel() > 0 and not torch.is_autocast_enabled("cpu")
 
 
-def product(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for where no gradient is recorded."""
     # oneDNN has fast kernels only for a weight that is dense in one order or the other.
     if _suits_onednn(rows, weight) and (weight.is_contiguous() or weight.t().is_contiguous()):
@@ -40,10 +41,10 @@ def product(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None 
     return F.linear(rows, weight, bias)
 
 
-def apply(module: Any, rows: torch.Tensor) -> torch.Tensor:
+def apply(module: torch.nn.Module, rows: Tensor) -> Tensor:
     """`module(rows)`, by a quicker way if it is a kind that has one."""
     on_cpu = rows.device.type == "cpu" and not torch.compiler.is_compiling()
-    if type(module).__name__ == "NewGELUActivation":  # the stock module takes eight passes for it
+    if type(module).__name__ == "NewGELUActivation":  # The stock module takes eight passes over memory.
         return _TanhGelu.apply(rows) if on_cpu else F.gelu(rows, approximate="tanh")
     if on_cpu and (is_plain_linear(module) or _is_plain(module, Conv1D)):
         weight = module.weight.t() if type(module) is Conv1D else module.weight
@@ -52,32 +53,32 @@ def apply(module: Any, rows: torch.Tensor) -> torch.Tensor:
     return module(rows)
 
 
-def is_plain_linear(module: Any) -> bool:
+def is_plain_linear(module: torch.nn.Module) -> bool:
     return _is_plain(module, torch.nn.Linear)
 
 
-def _is_plain(module: Any, kind: Any) -> bool:
+def _is_plain(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
     """Whether its weight may be read directly: an adapter or a hook would be passed over."""
     return type(module) is kind and not (module._forward_hooks or module._forward_pre_hooks)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def forward(ctx: FunctionCtx, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
         return product(rows, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, slopes: torch.Tensor) -> tuple[Any, Any, Any]:
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
-        of_weight = None
-        if needed[1]:  # in the weight's own order, or it would be copied into that
-            of_weight = _summed(slopes, rows) if weight.is_contiguous() else _summed(rows, slopes).t()
-        return product(slopes, weight.t()) if needed[0] else None, of_weight, slopes.sum(0) if needed[2] else None
+        weight_grad = None
+        if needed[1]:  # The gradient gets the weight's memory layout, which saves a copy.
+            weight_grad = _outer_products(grad, rows) if weight.is_contiguous() else _outer_products(rows, grad).t()
+        return product(grad, weight.t()) if needed[0] else None, weight_grad, grad.sum(0) if needed[2] else None
 
 
-def _summed(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """The rows' outer products, added up. oneDNN first copies `left` turned over, which pays only if it is small."""
+def _outer_products(left: Tensor, right: Tensor) -> Tensor:
+    """The rows' outer products, added up. oneDNN first copies `left` transposed, which pays only if it is small."""
     return product(left.t(), right.t()) if left.shape[1] < right.shape[1] else left.t() @ right
 
 
@@ -85,7 +86,7 @@ class _TanhGelu(torch.autograd.Function):
     """As x times a sigmoid, which takes a third of a tanh's time. Only the derivative is kept for later."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: FunctionCtx, x: Tensor) -> Tensor:
         linear = x.new_tensor(2 * math.sqrt(2 / math.pi))
         cubic = float(linear) * 0.044715
         gate = torch.addcmul(linear, x, x, value=cubic).mul_(x).sigmoid_()
@@ -96,11 +97,11 @@ class _TanhGelu(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, slopes: torch.Tensor) -> torch.Tensor:
-        return slopes * ctx.saved_tensors[0]
+    def backward(ctx: FunctionCtx, grad: Tensor) -> Tensor:
+        return grad * ctx.saved_tensors[0]
 
 
-def dropout(values: torch.Tensor, probability: float) -> torch.Tensor:
+def dropout(values: Tensor, probability: float) -> Tensor:
     """`F.dropout`, with 16 random bits for each value, so that one draw of the generator serves four."""
     if torch.compiler.is_compiling() or values.device.type != "cpu" or not 1 / _LEVELS < probability < 0.999:
         return F.dropout(values, probability) if probability else values
@@ -120,14 +121,14 @@ class TiedLookup(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, table: torch.Tensor, ids: torch.Tensor, padding_id: int | None) -> tuple[Any, Any]:
+    def forward(ctx: FunctionCtx, table: Tensor, ids: Tensor, padding_id: int | None) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(ids)
         ctx.padding_id = padding_id
         return table.index_select(0, ids), table.view_as(table)
 
     @staticmethod
-    def backward(ctx: Any, of_rows: torch.Tensor, of_table: torch.Tensor) -> tuple[Any, None, None]:
+    def backward(ctx: FunctionCtx, rows_grad: Tensor, table_grad: Tensor) -> tuple[Tensor, None, None]:
         (ids,) = ctx.saved_tensors
         if ctx.padding_id is not None:
-            of_rows = of_rows.masked_fill((ids == ctx.padding_id)[:, None], 0)
-        return of_table.index_add_(0, ids, of_rows), None, None
+            rows_grad = rows_grad.masked_fill((ids == ctx.padding_id)[:, None], 0)
+        return table_grad.index_add_(0, ids, rows_grad), None, None

@@ -18,11 +18,11 @@ class LeanAdamW(torch.optim.AdamW):
     A row that has never had a gradient has no momentum, so the dense step would only decay it.
     """
 
-    def __init__(self, groups: Any, **keywords: Any) -> None:
+    def __init__(self, groups: Iterable[object], **keywords: object) -> None:
         super().__init__(groups, **keywords)
         self._moving: dict[torch.Tensor, torch.Tensor] = {}
 
-    def clip(self, weights: Iterable[torch.Tensor], most: float) -> torch.Tensor:
+    def clip(self, weights: Iterable[torch.Tensor], max_norm: float) -> torch.Tensor:
         """`clip_grad_norm_`, except that the next step divides the gradients as it reads them."""
         squares = []
         for weight in weights:
@@ -30,9 +30,10 @@ class LeanAdamW(torch.optim.AdamW):
                 if weight.grad.is_sparse:
                     weight.grad = weight.grad.coalesce()
                 numbers = (weight.grad.values() if weight.grad.is_sparse else weight.grad).flatten()
-                squares += [part.dot(part) for part in numbers.split(1 << 20)]  # a longer sum would round badly
+                squares += [part.dot(part) for part in numbers.split(1 << 20)]  # A longer sum would round badly.
         norm = torch.stack(squares).sum().sqrt()
-        self.grad_scale = None if norm <= most else ((norm + 1e-6) / most).float()  # the fused kernel's own input
+        # The fused kernel divides the gradients by this attribute.
+        self.grad_scale = None if norm <= max_norm else ((norm + 1e-6) / max_norm).float()
         return norm
 
     @torch.no_grad()
@@ -51,7 +52,7 @@ class LeanAdamW(torch.optim.AdamW):
         if not state:
             state.update(step=torch.zeros(()), exp_avg=_untouched_zeros(table), exp_avg_sq=_untouched_zeros(table))
             self._moving[table] = torch.zeros(len(table), dtype=torch.bool)
-        elif table not in self._moving:  # resumed
+        elif table not in self._moving:  # The state came from a checkpoint.
             self._moving[table] = state["exp_avg"].any(1) | state["exp_avg_sq"].any(1)
         self._moving[table][ids[gradient.values().any(1)]] = True
         moving = self._moving[table].nonzero()[:, 0]
@@ -63,10 +64,12 @@ class LeanAdamW(torch.optim.AdamW):
         wholes = (table, state["exp_avg"], state["exp_avg_sq"])
         rows, mean, square = (whole.index_select(0, moving) for whole in wholes)
         given = self._moving[table][ids]
-        slopes = torch.zeros_like(rows).index_copy_(0, torch.searchsorted(moving, ids[given]), gradient.values()[given])
+        row_grads = torch.zeros_like(rows).index_copy_(
+            0, torch.searchsorted(moving, ids[given]), gradient.values()[given]
+        )
         settings = {name: group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize", "fused")}
         settings.update(zip(("beta1", "beta2"), group["betas"]), grad_scale=getattr(self, "grad_scale", None))
-        adamw([rows], [slopes], [mean], [square], [], [state["step"]], **settings)
+        adamw([rows], [row_grads], [mean], [square], [], [state["step"]], **settings)
         if group["weight_decay"]:
             table.mul_(1 - group["lr"] * group["weight_decay"])
         for whole, part in zip(wholes, (rows, mean, square)):

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import transformers
+from transformers import PretrainedConfig, PreTrainedModel, TrainingArguments
 
-from sm_launch.entry_points.hf.fast.families import FAMILIES
+from sm_launch.entry_points.hf.model.families import FAMILIES
 from sm_launch.entry_points.hf.releases import FAST_PATH_SINCE, release
 from sm_launch.entry_points.hf.usage_error import UsageError
 
 
-def obstacle(model: Any, head: str, mode: str, args: Any, static_shapes: bool) -> str | None:
+def obstacle(model: PreTrainedModel, head: str, mode: str, args: TrainingArguments, static_shapes: bool) -> str | None:
     """The reason why `model` stays on the stock path, if there is one."""
     if mode == "off":
         return "--fast_path is off"
     reason = _known_obstacle(model.config, args, static_shapes)
     if not reason:
-        from sm_launch.entry_points.hf.fast import twin_check  # only now, since it needs a torch that is recent
+        from sm_launch.entry_points.hf.fast import twin_check  # It cannot be imported on an old torch.
 
         reason = twin_check.difference(model, head, args.device)
     if reason and mode == "on":
@@ -25,7 +24,7 @@ def obstacle(model: Any, head: str, mode: str, args: Any, static_shapes: bool) -
     return reason
 
 
-def _known_obstacle(config: Any, args: Any, static_shapes: bool) -> str | None:
+def _known_obstacle(config: PretrainedConfig, args: TrainingArguments, static_shapes: bool) -> str | None:
     if static_shapes:
         return "the compiler needs fixed shapes"
     if release(transformers.__version__) < FAST_PATH_SINCE:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from sm_launch.entry_points.hf.fast import cpu_ops
 
@@ -17,40 +18,40 @@ _NEARLY_ZERO = 1e-30
 
 
 def vocabulary_loss(
-    hidden: torch.Tensor, table: torch.Tensor, bias: Any, labels: torch.Tensor, scale: Any, smoothing: float
-) -> tuple[torch.Tensor, torch.Tensor]:
+    hidden: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor, scale: Tensor | float, smoothing: float
+) -> tuple[Tensor, Tensor]:
     """The summed loss times `scale`, and each row's likeliest word unless gradients are being recorded."""
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-    dtype = torch.float64 if hidden.dtype == torch.float64 else dtype  # as autocast leaves it
+    dtype = torch.float64 if hidden.dtype == torch.float64 else dtype  # Autocast leaves doubles alone.
     training = torch.is_grad_enabled()
     with torch.autocast(kind, enabled=False):
         return _Loss.apply(hidden, table, bias, labels, scale, smoothing, dtype, training)
 
 
 class _Float16Gradients:
-    """The two products that take the slopes back, each brought into fp16's range and out again in fp32.
+    """The two products that back-propagate the logits' gradients (slopes), scaled into fp16's range and back in fp32.
 
     They are taken before the loss scale is known, so that scale can neither stop an overflow nor save a small slope.
     """
 
-    def __init__(self, hidden: torch.Tensor, weight: torch.Tensor) -> None:
+    def __init__(self, hidden: Tensor, weight: Tensor) -> None:
         self._weight = weight
         # Without their signs, a row's slopes add up to 2 at most.
         self._gain = _FP16_MOST / 2 / torch.linalg.vector_norm(weight, math.inf).float().clamp(min=1)
         self._peaks = torch.linalg.vector_norm(hidden, math.inf, dim=0).float().clamp(min=_NEARLY_ZERO)
 
-    def of_rows(self, slopes: torch.Tensor) -> torch.Tensor:
+    def rows_grad(self, slopes: Tensor) -> Tensor:
         return (_in_fp16(slopes, self._gain) @ self._weight).float() / self._gain
 
-    def add_of_table(self, total: torch.Tensor, slopes: torch.Tensor, rows: torch.Tensor, scale: Any) -> None:
+    def add_table_grad(self, total: Tensor, slopes: Tensor, rows: Tensor, scale: Tensor | float) -> None:
         # Each word gets the whole range, since a rare word's slopes are many powers of ten below a common one's.
         gains = _FP16_MOST / torch.linalg.vector_norm(slopes, 1, dim=0).clamp(min=_NEARLY_ZERO)
         product = _in_fp16(slopes, gains).t() @ _in_fp16(rows, 1 / self._peaks)
         total.addcmul_(product / gains[:, None], self._peaks * scale)
 
 
-def _in_fp16(values: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+def _in_fp16(values: Tensor, factor: Tensor) -> Tensor:
     return torch.mul(values, factor, out=torch.empty_like(values, dtype=torch.float16))
 
 
@@ -59,21 +60,21 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: torch.Tensor,
-        table: torch.Tensor,
-        bias: Any,
-        labels: torch.Tensor,
-        scale: Any,
+        ctx: FunctionCtx,
+        hidden: Tensor,
+        table: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        scale: Tensor | float,
         smoothing: float,
         dtype: torch.dtype,
         training: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         wide = torch.promote_types(dtype, torch.float32)
         for_hidden, for_table, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
-        of_hidden = torch.empty_like(hidden, dtype=wide) if for_hidden else None
-        of_table = torch.empty_like(table, dtype=wide) if for_table else None
-        of_bias = torch.zeros_like(bias, dtype=wide) if for_bias else None
+        hidden_grad = torch.empty_like(hidden, dtype=wide) if for_hidden else None
+        table_grad = torch.empty_like(table, dtype=wide) if for_table else None
+        bias_grad = torch.zeros_like(bias, dtype=wide) if for_bias else None
         weight, words = table.to(dtype), len(table)
         loss, predictions = hidden.new_zeros((), dtype=wide), torch.zeros_like(labels)
         in_fp16 = _Float16Gradients(hidden, weight) if training and dtype == torch.float16 and len(labels) else None
@@ -82,12 +83,12 @@ class _Loss(torch.autograd.Function):
         size = max(math.ceil(len(labels) / chunks), 1)
         for start in range(0, max(len(labels), 1), size):
             part = slice(start, start + size)
-            rows, right = hidden[part].to(dtype), labels[part, None]
+            rows, answers = hidden[part].to(dtype), labels[part, None]
             logits = cpu_ops.product(rows, weight, None if bias is None else bias.to(dtype)).to(wide)
             if not training:
                 predictions[part] = logits.argmax(1)
             top = logits.amax(1, keepdim=True)
-            target = logits.gather(1, right)
+            target = logits.gather(1, answers)
             if smoothing:
                 target = target.lerp(logits.mean(1, keepdim=True), smoothing)
             totals = logits.sub_(top).exp_().sum(1, keepdim=True)
@@ -98,40 +99,40 @@ class _Loss(torch.autograd.Function):
             # From here the same memory holds the loss's slope by each logit, times `factor`.
             if smoothing:
                 logits.sub_(totals * (smoothing / words))
-            logits.scatter_add_(1, right, totals * (smoothing - 1))
+            logits.scatter_add_(1, answers, totals * (smoothing - 1))
             if in_fp16:
                 slopes = logits.div_(totals)
-                if of_hidden is not None:
-                    torch.mul(in_fp16.of_rows(slopes), scale, out=of_hidden[part])
-                if of_bias is not None:
-                    of_bias.add_(slopes.sum(0) * scale)
-                if of_table is not None:
-                    in_fp16.add_of_table(of_table if start else of_table.zero_(), slopes, rows, scale)
+                if hidden_grad is not None:
+                    torch.mul(in_fp16.rows_grad(slopes), scale, out=hidden_grad[part])
+                if bias_grad is not None:
+                    bias_grad.add_(slopes.sum(0) * scale)
+                if table_grad is not None:
+                    in_fp16.add_table_grad(table_grad if start else table_grad.zero_(), slopes, rows, scale)
                 del logits, slopes
                 continue
-            if dtype == wide:  # the small operands take the division, which saves a pass over the large one
+            if dtype == wide:  # The small operands take the division, which saves a pass over the large one.
                 slopes, factor = logits, scale / totals
                 rows = rows * factor
-            else:  # bf16 would round the rows a second time
+            else:  # bf16 would round the rows a second time.
                 slopes, factor = logits.div_(totals).to(dtype), scale * torch.ones_like(totals)
-            if of_hidden is not None:
-                torch.mul(cpu_ops.product(slopes, weight.t()), factor, out=of_hidden[part])
-            if of_bias is not None:
-                of_bias.addmv_(logits.t(), factor[:, 0])
-            if of_table is not None and dtype == wide:
-                of_table.addmm_(slopes.t(), rows, beta=int(start > 0))
-            elif of_table is not None:
-                (of_table if start else of_table.zero_()).addcmul_(slopes.t() @ rows, factor.new_ones(()) * scale)
+            if hidden_grad is not None:
+                torch.mul(cpu_ops.product(slopes, weight.t()), factor, out=hidden_grad[part])
+            if bias_grad is not None:
+                bias_grad.addmv_(logits.t(), factor[:, 0])
+            if table_grad is not None and dtype == wide:
+                table_grad.addmm_(slopes.t(), rows, beta=int(start > 0))
+            elif table_grad is not None:
+                (table_grad if start else table_grad.zero_()).addcmul_(slopes.t() @ rows, factor.new_ones(()) * scale)
             del logits, slopes
 
-        ctx.gradients = [of_hidden, of_table, of_bias]
+        ctx.gradients = [hidden_grad, table_grad, bias_grad]
         ctx.mark_non_differentiable(predictions)
         return loss * scale, predictions
 
     @staticmethod
-    def backward(ctx: Any, of_loss: torch.Tensor, _: Any) -> tuple[Any, ...]:
+    def backward(ctx: FunctionCtx, loss_grad: Tensor, _: object) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
-        del ctx.gradients  # with no other owner, a gradient becomes the weight's own instead of being copied
-        if of_loss.device.type != "cpu" or of_loss != 1:
-            gradients = [None if gradient is None else gradient.mul_(of_loss) for gradient in gradients]
+        del ctx.gradients  # With no other owner, a gradient becomes the weight's own instead of being copied.
+        if loss_grad.device.type != "cpu" or loss_grad != 1:
+            gradients = [None if gradient is None else gradient.mul_(loss_grad) for gradient in gradients]
         return (*gradients, None, None, None, None, None)

@@ -1,4 +1,4 @@
-"""The trainer's checkpoints: when to save, what to resume from, and the best model at the end.
+"""The trainer's checkpoints: when to save, what to resume from, and which ones hold whole weights.
 
 Rank 0 alone writes whole weights, and hosts share no disk while they run, so nothing here expects another host's file.
 """
@@ -7,20 +7,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import shutil
 import time
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Callable, Iterator
 
-from transformers import TrainerCallback, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sm_launch.entry_points.checkpoints import seals
 from sm_launch.entry_points.checkpoints.saving import Checkpoints
-from sm_launch.entry_points.hf.callbacks.best_model import Best
 from sm_launch.entry_points.hf.loop import trained_on
 from sm_launch.entry_points.hf.options.renames import eval_strategy
-from sm_launch.entry_points.hf.trainer_log import Report
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.shared import write_errors
 
@@ -29,18 +26,8 @@ _KEPT = 3
 _WEIGHTS = (".safetensors", "pytorch_model.bin", ".index.json", "config.json")
 
 
-def spot_save_steps(total_steps: int) -> int:
-    return min(math.ceil(total_steps / 10), 500)
-
-
-def timer_seconds(wanted: float | None, given: dict[str, Any], spot: bool) -> float | None:
-    if wanted or spot:
-        return wanted or _SPOT_SECONDS
-    return None if given.get("save_strategy") == "no" else _OTHER_SECONDS
-
-
 @contextlib.contextmanager
-def explaining(what: str, folder: Path) -> Iterator[None]:
+def _explaining(what: str, folder: Path) -> Iterator[None]:
     """Turn a failure to write in the folder into its cause and its fix."""
     try:
         yield
@@ -56,10 +43,10 @@ def explaining(what: str, folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def whole_or_nothing(folder: Path) -> Iterator[None]:
-    """For the finished model, half of which must not pass for one."""
+    """Remove what was written if saving the finished model fails, so that half a model never passes for one."""
     before = set(folder.glob("*"))
     try:
-        with explaining("the model", folder):
+        with _explaining("the model", folder):
             yield
     except BaseException:
         for path in set(folder.glob("*")) - before:
@@ -70,12 +57,14 @@ def whole_or_nothing(folder: Path) -> Iterator[None]:
         raise
 
 
-class TrainerCheckpoints(Checkpoints):
+class TrainerCheckpoints(Checkpoints, TrainerCallback):
     """Made before the data is read, so that a checkpoint that cannot be resumed costs little."""
 
-    def __init__(self, args: TrainingArguments, seconds: float | None) -> None:
+    def __init__(self, args: TrainingArguments, seconds: float | None, spot: bool, saves: bool) -> None:
+        if not seconds and (spot or saves):
+            seconds = _SPOT_SECONDS if spot else _OTHER_SECONDS
         super().__init__(args.output_dir, every_seconds=seconds, keep=args.save_total_limit or _KEPT)
-        # The Trainer's own pruning trusts any folder that it sees.
+        # The Trainer's own pruning would count a half-written checkpoint as one to keep.
         args.save_total_limit = None
         self._named = str(args.resume_from_checkpoint or "false")
 
@@ -88,7 +77,7 @@ class TrainerCheckpoints(Checkpoints):
             raise UsageError(f"{named} holds no checkpoint. Give --resume_from_checkpoint a checkpoint-<step> folder.")
         return Path(named)
 
-    def claim(self, describe: Callable[[], trained_on.Training], checkpoint: Path | None) -> None:
+    def record_training(self, describe: Callable[[], trained_on.TrainingRecord], checkpoint: Path | None) -> None:
         """Have each checkpoint record this job's training, and refuse to go on from one of another."""
         refusal = None
         if self._provenance and self._ranks.rank == 0:
@@ -101,15 +90,24 @@ class TrainerCheckpoints(Checkpoints):
         if refusal := self._ranks.gather(refusal)[0]:
             raise UsageError(refusal)
 
-    def begin(self) -> None:
+    def begin(self, steps_per_epoch: int) -> None:
         """Training starts, and with it the timer."""
+        self._steps_per_epoch = steps_per_epoch
         super()._defer_sigterm()
         self._saved = self._agreed = time.monotonic()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        control.should_save |= self.due()
+        if control.should_save:
+            # A resumed run would lack the losses since the last log, and the evaluation that ends this epoch.
+            control.should_log = True
+            by_epoch = eval_strategy(args) == "epoch"
+            control.should_evaluate |= by_epoch and state.global_step % self._steps_per_epoch == 0
 
     def save_once(self, step: int, best: int | None, write: Callable[[], None]) -> None:
         self._spared = best
         if step not in self._good:
-            with explaining(f"checkpoint-{step}", self._path(step)), self.saving(step):
+            with _explaining(f"checkpoint-{step}", self._path(step)), self.saving(step):
                 write()
 
     def _defer_sigterm(self) -> None:
@@ -123,39 +121,3 @@ class TrainerCheckpoints(Checkpoints):
     def with_whole_weights(self) -> dict[int, Path]:
         steps = self._ranks.gather(sorted(self._steps()))[0]
         return {step: self._path(step) for step in steps if not self.fault_of_weights(step)}
-
-
-class Saver(TrainerCallback):
-    def __init__(
-        self, args: TrainingArguments, checkpoints: TrainerCheckpoints, steps_per_epoch: int, best: Best, report: Report
-    ) -> None:
-        self._args, self._steps_per_epoch, self._best, self._report = args, steps_per_epoch, best, report
-        self._checkpoints = checkpoints
-        checkpoints.begin()
-
-    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        control.should_save |= self._checkpoints.due()
-        if control.should_save:
-            # A resumed run would lack the losses since the last log, and the evaluation that ends this epoch.
-            control.should_log = True
-            by_epoch = eval_strategy(args) == "epoch"
-            control.should_evaluate |= by_epoch and state.global_step % self._steps_per_epoch == 0
-
-    def save(self, state: TrainerState, write: Callable[[], None]) -> None:
-        self._checkpoints.save_once(state.global_step, self._best.step(state) if self._best.wanted else None, write)
-
-    def with_whole_weights(self) -> dict[int, Path]:
-        return self._checkpoints.with_whole_weights()
-
-    def load_best(self, trainer: Any) -> None:
-        """Put the best evaluated weights into every rank's model, if the user asked for that."""
-        for step, value in self._best.ranking(trainer.state) if self._best.wanted else ():
-            if step == trainer.state.global_step:
-                return
-            fault = self._checkpoints.fault_of_weights(step)
-            if fault:
-                self._report.say(f"warning: the best model, checkpoint-{step}, cannot be used: {fault}")
-                continue
-            trainer.load_checkpoint_weights(Path(self._args.output_dir, f"checkpoint-{step}"))
-            self._report.say(f"Keeping the best model, from step {step} ({self._best.metric}={value:.4f}).")
-            return

@@ -6,71 +6,73 @@ import contextlib
 import json
 import os
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Callable, Iterable, Iterator
 
 import deepspeed
+import psutil
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import deepspeed_init, deepspeed_load_checkpoint, unset_hf_deepspeed_config
 
-from sm_launch.entry_points.hf.loop import deepspeed_memory
-from sm_launch.entry_points.hf.loop.trainer import TokenTrainer
+from sm_launch.entry_points.checkpoints.collectives import Ranks
+from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer
 from sm_launch.entry_points.hf.trainer_log import Report
 from sm_launch.entry_points.hf.usage_error import UsageError
 
 # Rank 0's whole copy of what is trained, from which the best model is taken without any other host's shards.
 _TRAINED = "trained.safetensors"
 _LAYOUT = "zero.json"
+_PARTS = ("weights", "gradients", "optimizer")
+# Where DeepSpeed's optimizers, which differ by stage and precision, keep their fp32 weights and their gradients.
+_MASTERS = ("single_partition_of_fp32_groups", "fp32_partitioned_groups_flat", "fp32_groups_flat", "fp32_groups")
+_GRADIENTS = ("averaged_gradients", "all_grad_tensors", "grad_partitions_flat_buffer", "fp32_groups_gradients_flat")
 
 
-class ZeroTrainer(TokenTrainer):
-    optimizer: Any
-
-    def start(self, report: Report) -> None:
+class ZeroTrainer(BuiltinTrainer):
+    def start(self) -> None:
         """The Trainer would make its engine only to train, but at stage 3 no evaluation can do without it."""
-        super().start(report)
         model, accelerator = self.model, self.accelerator
         config = self.args.hf_deepspeed_config
         self._stage = config.get_value("zero_optimization.stage")
         if self._stage == 3 and getattr(model.config, "layerdrop", 0):
             raise UsageError("ZeRO 3 needs all workers to run the same layers, and layerdrop is on. Use --zero 2.")
-        # DeepSpeed casts these with the weights, and in 16 bits they turn far positions by the wrong angle.
-        angles = [(each, each.inv_freq.clone()) for each in model.modules() if hasattr(each, "inv_freq")]
+        # DeepSpeed casts rotary frequencies with the weights, and in 16 bits they turn far positions wrongly.
+        rotary = [(each, each.inv_freq.clone()) for each in model.modules() if hasattr(each, "inv_freq")]
         config.trainer_config_finalize(self.args, model, self.total_steps)
         if self._stage == 3:
             for weight in model.parameters():
-                mine = self.args.process_index == 0
-                weight.data = (weight.data if mine else torch.empty_like(weight, dtype=config.dtype())).to(
-                    config.dtype()
-                )
+                if self.args.process_index:
+                    weight.data = torch.empty_like(weight, dtype=config.dtype())
+                weight.data = weight.data.to(config.dtype())
             # Shards rank 0's weights one at a time. The engine would first put the whole model on each GPU.
             deepspeed.zero.Init(module=model, config_dict_or_path=config.config, dtype=config.dtype())
-        accelerator.gradient_accumulation_steps = self.args.gradient_accumulation_steps  # or it warns, and does this
+        accelerator.gradient_accumulation_steps = self.args.gradient_accumulation_steps  # Otherwise it warns.
         optimizer, _ = deepspeed_init(self, self.total_steps)
         self._engine, self._sharded_optimizer = prepared = accelerator.prepare(model, optimizer)
         self.optimizer = self._sharded_optimizer
         accelerator.prepare, accelerator.free_memory = lambda *_: prepared, lambda *_: None
-        for module, frequencies in angles:
+        for module, frequencies in rotary:
             module.inv_freq = frequencies
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.args.device))
         unset_hf_deepspeed_config()
         if self._stage == 3 and self.args.gradient_checkpointing:
-            model.enable_input_require_grads()  # or above frozen embeddings a recomputed layer would get no gradient
-        self._passes.keep_one_order()
-        self._held = deepspeed_memory.Held(self._engine, self.args, report)
-        self._engine.step = self._held.around(self._engine.step)
-        report.say(f"DeepSpeed {deepspeed.__version__} runs ZeRO stage {self._stage}.")
+            model.enable_input_require_grads()  # Otherwise recomputed layers above frozen ones get no gradient.
+        if self._forward.unpadded:
+            self._forward.unpadded.same_order_for_all_batches = True
+        self._memory = _MemoryCount(self._engine, self.report)
+        self.report.say(f"DeepSpeed {deepspeed.__version__} runs ZeRO stage {self._stage}.")
 
-    def state_metrics(self) -> dict[str, int]:
-        return {"zero_stage": self._stage, **self._held.largest}
+    def zero_metrics(self) -> dict[str, int]:
+        return {"zero_stage": self._stage, **self._memory.largest}
 
-    def create_optimizer(self, *args: Any, **keywords: Any) -> Any:
+    def create_optimizer(self, *args: object, **keywords: object) -> torch.optim.Optimizer:
         if hasattr(self, "_sharded_optimizer"):
             self.optimizer = self._sharded_optimizer
             return self.optimizer
-        optimizer = super(TokenTrainer, self).create_optimizer(*args, **keywords)
+        optimizer = super(BuiltinTrainer, self).create_optimizer(*args, **keywords)
         if not any(name in type(optimizer).__name__ for name in ("Adam", "SGD", "Adagrad", "RMSprop", "Lion")):
             raise UsageError(
                 f"{type(optimizer).__name__} needs each layer's weights whole, and DeepSpeed gives it flat pieces. "
@@ -78,11 +80,11 @@ class ZeroTrainer(TokenTrainer):
             )
         return optimizer
 
-    def _prepare_input(self, data: Any) -> Any:
+    def _prepare_input(self, data: object) -> object:
         # The Trainer would cast the loss's scale to the weights' 16 bits.
         return data.to(self.args.device) if isinstance(data, torch.Tensor) else super()._prepare_input(data)
 
-    def save_model(self, output_dir: Any = None, *_: Any, **__: Any) -> None:
+    def save_model(self, output_dir: str, *_: object, **__: object) -> None:
         weights = self.trained_weights()
         if self.args.process_index == 0:
             save_file(weights, os.path.join(output_dir, _TRAINED))
@@ -104,7 +106,7 @@ class ZeroTrainer(TokenTrainer):
     def load_checkpoint_weights(self, folder: Path) -> None:
         self.load_weights(lambda: load_file(str(folder / _TRAINED)))
 
-    def load_weights(self, read: Any) -> None:
+    def load_weights(self, read: Callable[[], dict[str, torch.Tensor]]) -> None:
         weights = read() if self.args.process_index == 0 else {}
         for name, weight in self._each_trained(changing=True):
             if weights:
@@ -113,12 +115,12 @@ class ZeroTrainer(TokenTrainer):
                 deepspeed.comm.broadcast(weight.data, 0)
 
     def trained_weights(self) -> dict[str, torch.Tensor]:
-        speaks = self.args.process_index == 0
-        return {name: weight.detach().to("cpu", copy=True) for name, weight in self._each_trained() if speaks}
+        is_first = self.args.process_index == 0
+        return {name: weight.detach().to("cpu", copy=True) for name, weight in self._each_trained() if is_first}
 
-    def whole_model(self, starting_model: Any) -> Any:
+    def whole_model(self, starting_model: Callable[[], PreTrainedModel]) -> PreTrainedModel:
         """A second model, which DeepSpeed never touched, and whose frozen weights were never rounded to 16 bits."""
-        weights: Mapping[str, torch.Tensor] = self.trained_weights()
+        weights = self.trained_weights()
         if self.args.process_index:
             return None
         model = starting_model()
@@ -127,11 +129,11 @@ class ZeroTrainer(TokenTrainer):
                 weight.data.copy_(weights[name])
         return model
 
-    def _each_trained(self, changing: bool = False) -> Iterator[tuple[str, Any]]:
+    def _each_trained(self, changing: bool = False) -> Iterator[tuple[str, torch.nn.Parameter]]:
         """Each weight, whole until the next is asked for. Every rank has to go through all of them."""
         for name, weight in self.model.named_parameters():
             if weight.requires_grad:
-                gathered: Any = contextlib.nullcontext()
+                gathered = contextlib.nullcontext()
                 if self._stage == 3:
                     gathered = deepspeed.zero.GatheredParameters([weight], modifier_rank=0 if changing else None)
                 with gathered:
@@ -139,3 +141,85 @@ class ZeroTrainer(TokenTrainer):
 
     def _layout(self) -> dict[str, int]:
         return {"stage": self._stage, "workers": self.args.world_size}
+
+
+class _MemoryCount:
+    """Counts the bytes of the tensors that are there at the first optimizer step, buffers and activations aside."""
+
+    def __init__(self, engine: deepspeed.DeepSpeedEngine, report: Report) -> None:
+        self._engine, self._report = engine, report
+        self.largest: dict[str, int] = {}
+        self._gradients = 0
+        reduce, step = engine.allreduce_gradients, engine.step
+
+        def count_and_reduce(*arguments: object, **keywords: object) -> object:
+            self._count_gradients()  # At stage 1 the gradients are whole until they are reduced.
+            return reduce(*arguments, **keywords)
+
+        def count_and_step(*arguments: object, **keywords: object) -> None:
+            self._count_gradients()
+            step(*arguments, **keywords)
+            if not self.largest and engine.was_step_applied():
+                self._say()
+
+        engine.step = count_and_step
+        if engine.zero_optimization_stage() == 1:
+            engine.allreduce_gradients = count_and_reduce
+
+    def _count_gradients(self) -> None:
+        if not self.largest:
+            engine = self._engine
+            own = [weight.grad for weight in engine.module.parameters()]
+            kept = [getattr(engine.optimizer, name, None) for name in _GRADIENTS]
+            masters = [each.grad for name in _MASTERS for each in _tensors(getattr(engine.optimizer, name, None))]
+            self._gradients = max(self._gradients, sum(_storages([own, kept, masters]).values()))
+
+    def _say(self) -> None:
+        sharded = self._engine.optimizer
+        weights = _storages(
+            [(weight, getattr(weight, "ds_tensor", None)) for weight in self._engine.module.parameters()]
+        )
+        state = _storages(
+            [getattr(sharded, "optimizer", sharded).state, *(getattr(sharded, n, None) for n in _MASTERS)]
+        )
+        mine = [sum(weights.values()), self._gradients, sum(size for at, size in state.items() if at not in weights)]
+        rows = Ranks().gather(mine)
+        for rank, row in enumerate(rows):
+            self._report.say(f"Rank {rank} holds, in bytes: " + ", ".join(f"{p} {n:,}" for p, n in zip(_PARTS, row)))
+        self.largest = {f"{part}_bytes": max(column) for part, column in zip(_PARTS, zip(*rows))}
+
+
+def load_in_turns(load: Callable[[], tuple[PreTrainedModel, list[str]]]) -> tuple[PreTrainedModel, list[str]]:
+    """For stage 3, where only rank 0's values count: a host loads as many copies at once as it has room for."""
+    ranks, loaded = Ranks(), None
+
+    def take_turn() -> tuple[PreTrainedModel, list[str]]:
+        model, remarks = load()
+        for weight in model.parameters() if ranks.rank else ():
+            weight.data = torch.empty_like(weight)  # Pages that are never written take no memory.
+        return model, remarks
+
+    at_once = None
+    if ranks.local_rank == 0:
+        loaded = take_turn()
+        size = sum(weight.numel() * weight.element_size() for weight in loaded[0].parameters())
+        at_once = max(1, psutil.virtual_memory().available // (2 * size))
+    at_once = min(filter(None, ranks.gather(at_once)))
+    for first in range(1, max(ranks.gather(int(os.environ.get("LOCAL_RANK", "0")))) + 1, at_once):
+        if first <= ranks.local_rank < first + at_once:
+            loaded = take_turn()
+        ranks.wait()
+    assert loaded
+    return loaded
+
+
+def _storages(nested: object) -> dict[int, int]:
+    return {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in _tensors(nested)}
+
+
+def _tensors(nested: object) -> Iterable[torch.Tensor]:
+    if isinstance(nested, torch.Tensor):
+        yield nested
+    elif isinstance(nested, (dict, list, tuple)):
+        for each in nested.values() if isinstance(nested, dict) else nested:
+            yield from _tensors(each)

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 import types
-from typing import Any, Callable
+from typing import Callable
 
 import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
 from sm_launch.entry_points.hf.fast import allocator
-from sm_launch.entry_points.hf.loop import padded_forward
+from sm_launch.entry_points.hf.model import padded_forward
+from sm_launch.entry_points.hf.options.parsing import Options
+from sm_launch.entry_points.hf.trainer_log import Report
+from sm_launch.entry_points.hf.usage_error import UsageError
+
+Wrap = Callable[[Callable], Callable]
 
 
-class Passes:
+class ForwardPass:
     """`wrap` is torch.compile or the identity. The `model` of each call may be DDP's wrapper around this one."""
 
     def __init__(
-        self,
-        model: Any,
-        head: str,
-        fast: bool,
-        device: torch.device,
-        wrap: Callable[[Any], Any],
-        most_labels: int | None = None,
+        self, model: PreTrainedModel, head: str, fast: bool, device: torch.device, wrap: Wrap, most_labels: int | None
     ) -> None:
         self.unpadded = None
         self._labelled = padded_forward.LabelledOnly(model, most_labels) if most_labels and not fast else None
@@ -30,7 +33,7 @@ class Passes:
             from sm_launch.entry_points.hf.fast.unpadded import Unpadded
 
             if device.type == "cpu":
-                for weight in model.parameters():  # out of the mapped file, into huge pages
+                for weight in model.parameters():  # This moves them out of the mapped file into huge pages.
                     weight.data = weight.data.clone()
                 allocator.keep_freed()
             unpadded = self.unpadded = Unpadded(model, head, wrap)
@@ -39,28 +42,50 @@ class Passes:
         elif (compiled := wrap(type(model).forward)) is not type(model).forward:
             model.forward = types.MethodType(compiled, model)
 
-    def keep_one_order(self) -> None:
-        """ZeRO 2 sums the workers' gradients in the order that they appear, so no batch may take a way of its own."""
-        if self.unpadded:
-            run = self.unpadded._blocks
-            self.unpadded._blocks = lambda layer, hidden, rows: run(layer, hidden, rows._replace(few_outputs=False))  # type: ignore[assignment]
-
-    def loss(self, model: Any, batch: dict[str, torch.Tensor], smoothing: float) -> torch.Tensor:
+    def loss(self, model: nn.Module, batch: dict[str, Tensor], smoothing: float) -> Tensor:
         return self._forward(model, batch, batch["loss_scale"][0], smoothing)[0]
 
-    def predict(self, model: Any, batch: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The summed loss, and predictions on the device. `of_labels` picks from them once they are on the host."""
+    def predict(self, model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The summed loss, and predictions on the device. `at_labels` picks from them once they are on the host."""
         loss, outcome = self._forward(model, batch, 1.0, 0.0)
         if self._labelled:
             return loss, self._labelled.spread(outcome.argmax(-1), batch["labels"])
         return loss, outcome if self.unpadded else outcome.argmax(-1)
 
-    def of_labels(self, predictions: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def at_labels(self, predictions: Tensor, labels: Tensor) -> Tensor:
         if self.unpadded:
             return predictions
         return predictions[labels != IGNORED if predictions.dim() == 2 else (labels != IGNORED).any(1)]
 
-    def _forward(self, model: Any, batch: dict[str, torch.Tensor], scale: Any, smoothing: float) -> Any:
+    def _forward(
+        self, model: nn.Module, batch: dict[str, Tensor], scale: Tensor | float, smoothing: float
+    ) -> tuple[Tensor, Tensor]:
         labels = self._labelled.choose(batch["labels"]) if self._labelled else batch["labels"]
         arguments = (batch["input_ids"], batch["attention_mask"], labels, scale, smoothing)
         return model(*arguments) if self.unpadded else padded_forward.forward(model, *arguments)
+
+
+def compiler(options: Options, device: torch.device, static_shapes: bool, report: Report) -> Wrap:
+    """torch.compile if the job asks for it. Shapes are symbolic, so that a new batch size is no new compilation."""
+    backend, mode = options.torch_compile_backend, options.torch_compile_mode
+    if not (options.torch_compile or backend or mode):
+        return lambda function: function
+    if not hasattr(torch, "compile") or device.type == "xla":
+        report.say("torch.compile is off: it needs torch 2, and no XLA.")
+        return lambda function: function
+    backend = backend or "inductor"
+    if device.type == "cpu" and backend == "inductor" and not shutil.which(os.environ.get("CXX", "g++")):
+        report.say("torch.compile is off: on a CPU it needs g++, or CXX naming another C++ compiler.")
+        return lambda function: function
+    if mode in ("reduce-overhead", "max-autotune") and not static_shapes:
+        report.say(f"torch.compile leaves out the CUDA graphs of {mode}: each new shape would record another.")
+        mode = "max-autotune-no-cudagraphs" if mode == "max-autotune" else None
+
+    def wrap(function: Callable) -> Callable:
+        try:
+            return torch.compile(function, backend=backend, mode=mode, dynamic=not static_shapes)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[0].rstrip(".")
+            raise UsageError(f"torch.compile cannot start: {cause}. Correct that, or leave out --compile.") from error
+
+    return wrap

@@ -10,19 +10,20 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any, Iterable, Sequence
+from typing import Iterable, Sequence
 
 import numpy as np
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 from sm_launch.entry_points.checkpoints import provenance, seals
-from sm_launch.entry_points.data.examples import Columns
+from sm_launch.entry_points.data.columns import Columns
 from sm_launch.entry_points.hf.dataset import chat_template
-from sm_launch.entry_points.hf.dataset.corpus import Corpus, LabelledExamples
+from sm_launch.entry_points.hf.dataset.corpus import LabelledExamples
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.preparation import Prepared
 from sm_launch.entry_points.shared import fingerprints
+from sm_launch.entry_points.shared.tasks import TASKS
 
 # They give the saved weights and the optimizer's state their shape and meaning.
 _SHAPING = ("inner_size", "num_positions", "freeze_below", "lora_r", "lora_alpha", "lora_target_modules")
@@ -34,14 +35,14 @@ _READ_AT_ONCE = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Training:
-    # Each has to be the same. The keys are as a refusal names them.
-    settings: dict[str, Any]
+class TrainingRecord:
+    # These three must not change. The keys are the words that a refusal uses.
+    settings: dict[str, object]
     digests: dict[str, str]
     labels: list[str]
-    # These may differ, as long as they give the same examples.
+    # These three may differ, as long as they give the same examples.
     files: dict[str, fingerprints.Fingerprints]
-    reading: dict[str, Any]
+    reading: dict[str, object]
     reading_digests: dict[str, str]
     # Digests of the tokens and labels, and of which examples are held out.
     examples: str
@@ -50,9 +51,9 @@ class Training:
     first_split: bool
 
 
-def recorded(checkpoint: Path) -> Training | None:
+def recorded(checkpoint: Path) -> TrainingRecord | None:
     found = provenance.read(checkpoint)
-    return Training(**found.training) if found and found.training else None
+    return TrainingRecord(**found.training) if found and found.training else None
 
 
 def has_first_split(checkpoint: Path | None) -> bool:
@@ -64,10 +65,16 @@ def has_first_split(checkpoint: Path | None) -> bool:
 
 
 def describe(
-    options: Options, args: TrainingArguments, seed: int, source: Source, model: Any, data: Prepared, first_split: bool
-) -> Training:
-    """Of this job, whose `model` has its starting weights."""
-    masking = ("mlm_probability", "max_predictions_per_seq") if options.task == "mlm" else ()
+    options: Options,
+    args: TrainingArguments,
+    seed: int,
+    source: Source,
+    model: PreTrainedModel,
+    data: Prepared,
+    first_split: bool,
+) -> TrainingRecord:
+    """The record of this job. Its `model` must still have the starting weights."""
+    masking = ("mlm_probability", "max_predictions_per_seq") if TASKS[options.task].masks else ()
     step_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
     settings = {
         "--task": options.task,
@@ -82,7 +89,7 @@ def describe(
     is_random = options.from_scratch and not options.checkpoint
     tokenizer = source.tokenizer
     columns = {f"--{field.name}": getattr(options, field.name) for field in dataclasses.fields(Columns)}
-    training = Training(
+    training = TrainingRecord(
         settings=settings,
         digests={
             "the starting model's weights": "" if is_random else _weights(model),
@@ -100,10 +107,10 @@ def describe(
         first_split=first_split,
     )
     # As it will be read back, with lists for tuples.
-    return Training(**json.loads(json.dumps(dataclasses.asdict(training))))
+    return TrainingRecord(**json.loads(json.dumps(dataclasses.asdict(training))))
 
 
-def refusal(checkpoint: Path, now: Training) -> str | None:
+def refusal(checkpoint: Path, now: TrainingRecord) -> str | None:
     """Why this job may not go on from the checkpoint."""
     saved = recorded(checkpoint)
     changes = _changes(saved, now) if saved else _label_changes(_labels_in_config(checkpoint, now.labels), now.labels)
@@ -124,25 +131,25 @@ def warnings(checkpoint: Path, data: Prepared, train_channel: Path) -> list[str]
     return lines
 
 
-def _changes(saved: Training, now: Training) -> list[str]:
+def _changes(saved: TrainingRecord, now: TrainingRecord) -> list[str]:
     changes = []
     # With the same inputs, the tokens may still differ a little: some chat templates write the date.
     if (saved.examples, saved.split) != (now.examples, now.split):
         changes += _file_changes(saved, now)
         changes += _value_changes(saved.reading, now.reading)
         changes += _digest_changes(saved.reading_digests, now.reading_digests)
-    firm = [
+    forbidden = [
         *_value_changes(saved.settings, now.settings),
         *_label_changes(saved.labels, now.labels),
         *_digest_changes(saved.digests, now.digests),
     ]
-    if saved.split != now.split and not (changes or firm):
+    if saved.split != now.split and not (changes or forbidden):
         return ["other examples are held out for validation"]
     is_other_task = saved.settings.get("--task") != now.settings["--task"]
-    return firm[:1] if is_other_task else [*changes[:1], *firm, *changes[1:]]
+    return forbidden[:1] if is_other_task else [*changes[:1], *forbidden, *changes[1:]]
 
 
-def _file_changes(saved: Training, now: Training) -> list[str]:
+def _file_changes(saved: TrainingRecord, now: TrainingRecord) -> list[str]:
     if ("validation" in saved.files) != ("validation" in now.files):
         return [f"the validation data {'is gone' if 'validation' in saved.files else 'is new'}"]
     return [
@@ -152,8 +159,8 @@ def _file_changes(saved: Training, now: Training) -> list[str]:
     ]
 
 
-def _value_changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    def shown(value: Any) -> str:
+def _value_changes(saved: dict[str, object], now: dict[str, object]) -> list[str]:
+    def shown(value: object) -> str:
         return "not set" if value is None else str(value)[:60]
 
     return [
@@ -176,7 +183,7 @@ def _label_changes(saved: list[str], now: list[str]) -> list[str]:
 
 
 def _labels_in_config(checkpoint: Path, otherwise: list[str]) -> list[str]:
-    """All that a checkpoint of ours without the record tells. Another trainer's may number its labels instead."""
+    """The labels of a checkpoint of ours that has no record. Another trainer's config may hold mere numbers."""
     config = checkpoint / "config.json"
     if not (otherwise and config.is_file() and (checkpoint / seals.SEAL).is_file()):
         return otherwise
@@ -185,13 +192,13 @@ def _labels_in_config(checkpoint: Path, otherwise: list[str]) -> list[str]:
 
 
 def _files(paths: Sequence[Path]) -> fingerprints.Fingerprints:
-    """By their names below the folder that they share."""
+    """The files' fingerprints, by their names below the folder that they share."""
     top = next(folder for folder in paths[0].parents if all(folder in path.parents for path in paths))
     return {path.relative_to(top).as_posix(): fingerprints.of_whole(path) for path in paths}
 
 
-def _weights(model: Any) -> str:
-    """By value, as releases differ in names. What may start at random is left out: a head, a pooler, adapters."""
+def _weights(model: PreTrainedModel) -> str:
+    """A digest of values alone, as releases differ in names. Heads, poolers and adapters are left out as random."""
     samples = []
     for name, weight in model.base_model.named_parameters():
         if "pooler" not in name and "lora_" not in name:
@@ -203,11 +210,11 @@ def _weights(model: Any) -> str:
 def _examples(data: Prepared) -> str:
     def arrays() -> Iterable[np.ndarray]:
         for examples in (data.train, data.validation):
-            corpus = _corpus(examples)
+            corpus = examples.corpus
             yield from (corpus.starts, corpus.lengths, corpus.stored_labels)
             if isinstance(examples, LabelledExamples):
                 yield examples.classes
-        for corpus in {id(each.numbers): each for each in map(_corpus, (data.train, data.validation))}.values():
+        for corpus in {id(each.numbers): each for each in (data.train.corpus, data.validation.corpus)}.values():
             start = 0
             while len(numbers := corpus.numbers.read(start, _READ_AT_ONCE)):
                 yield numbers.astype(np.int32)
@@ -217,14 +224,10 @@ def _examples(data: Prepared) -> str:
 
 
 def _split(data: Prepared) -> str:
-    """By the examples' places in their file, whatever their tokens."""
-    train, validation = _corpus(data.train), _corpus(data.validation)
+    """A digest of the held-out examples' places in their file, whatever their tokens."""
+    train, validation = data.train.corpus, data.validation.corpus
     places = np.searchsorted(train.starts, validation.starts) if train.numbers is validation.numbers else np.zeros(0)
     return _of_arrays([np.array([len(train), len(validation)]), places])
-
-
-def _corpus(examples: Any) -> Corpus:
-    return examples.corpus
 
 
 def _of_arrays(arrays: Iterable[np.ndarray]) -> str:

@@ -6,38 +6,43 @@ import contextlib
 import functools
 import math
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable, ContextManager
 
 import torch
-from transformers import PrinterCallback, ProgressCallback, TrainerState, TrainingArguments
+import transformers
+from transformers import PreTrainedModel, TrainerControl, TrainerState, TrainingArguments
 
 from sm_launch.entry_points.hf import devices
-from sm_launch.entry_points.hf.callbacks.best_model import Best
-from sm_launch.entry_points.hf.callbacks.divergence import Watch
-from sm_launch.entry_points.hf.callbacks.time_to_target import Goal
+from sm_launch.entry_points.hf.callbacks.non_finite import DivergenceGuard, SkippedSteps
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batches, Examples, Schedule, train_loader
 from sm_launch.entry_points.hf.dataset.scores import Scores
-from sm_launch.entry_points.hf.fast.families import FAMILIES
-from sm_launch.entry_points.hf.loop.checkpointing import Saver
-from sm_launch.entry_points.hf.loop.forward import Passes
-from sm_launch.entry_points.hf.loop.optimization import RecipeTrainer
+from sm_launch.entry_points.hf.loop.forward import ForwardPass
+from sm_launch.entry_points.hf.loop.optimization import OptimizingTrainer, tokens_to_steps
+from sm_launch.entry_points.hf.model.families import FAMILIES
+from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.preparation import Prepared
-from sm_launch.entry_points.hf.trainer_log import Report
+from sm_launch.entry_points.hf.trainer_log import Metrics, Report
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.tasks import TASKS
 
 
-class TokenTrainer(RecipeTrainer):
+class BuiltinTrainer(OptimizingTrainer):
+    # Whoever runs the trainer sets these. A throughput run neither evaluates nor saves, and sets only the guard.
+    guard: DivergenceGuard
+    before_evaluation: Callable[[TrainerState], None]
+    save_with: Callable[[Callable[[], None]], None]
+
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         args: TrainingArguments,
+        options: Options,
         data: Prepared,
-        head: str,
-        passes: Passes,
-        *,
-        strategy: str,
+        forward: ForwardPass,
+        report: Report,
         static_shapes: bool,
     ) -> None:
+        head = TASKS[options.task].head
         train, validation = data.train, data.validation
 
         def batches(examples: Examples, rows: int) -> Batches:
@@ -47,24 +52,24 @@ class TokenTrainer(RecipeTrainer):
 
         # An untied BERT keeps a bias that nothing reads.
         config, family = model.config, FAMILIES.get(model.config.model_type)
-        spare = family and head == "vocabulary" and not (family.causal or config.tie_word_embeddings)
+        has_unused_bias = family and head == "vocabulary" and not (family.causal or config.tie_word_embeddings)
         drops_layers = getattr(config, "layerdrop", 0)
-        if family and not (spare or drops_layers) and args.ddp_find_unused_parameters is None:
-            args.ddp_find_unused_parameters = False  # the search costs time at each step
+        if family and not (has_unused_bias or drops_layers) and args.ddp_find_unused_parameters is None:
+            args.ddp_find_unused_parameters = False  # The search costs time at each step.
         super().__init__(
             model=model,
             args=args,
             train_dataset=batches(train, args.per_device_train_batch_size),
             eval_dataset=batches(validation, args.per_device_eval_batch_size),
         )
-        self.data = data
-        self.remove_callback(PrinterCallback)
-        self.remove_callback(ProgressCallback)
+        self.options, self.data, self.report = options, data, report
+        self.remove_callback(transformers.PrinterCallback)
+        self.remove_callback(transformers.ProgressCallback)
         # With this, every release divides the loss by the accumulation steps and by nothing else.
         self.model_accepts_loss_kwargs = False
-        self._passes, self._scores = passes, functools.partial(Scores, head, data.label_names, data.pieced)
+        self._forward, self._scores = forward, functools.partial(Scores, head, data.label_names, data.pieced)
         self._has_stepped = False
-        self._evaluated: tuple[int, dict[str, float]] = (-1, {})
+        self._evaluated: tuple[int, Metrics] = (-1, {})
         group = {"workers": args.world_size, "rank": args.process_index}
         self.eval_schedule = Schedule(validation, args.per_device_eval_batch_size, strategy="group_by_length", **group)
         self.schedule = Schedule(
@@ -72,7 +77,7 @@ class TokenTrainer(RecipeTrainer):
             args.per_device_train_batch_size,
             args.gradient_accumulation_steps,
             seed=data_seed(args),
-            strategy=strategy,
+            strategy=options.train_sampling_strategy,
             drop_last=args.dataloader_drop_last,
             **group,
         )
@@ -81,6 +86,14 @@ class TokenTrainer(RecipeTrainer):
                 f"{len(train.lengths)} examples do not fill one step of {self.schedule.step_size}. "
                 "Leave out --dataloader_drop_last, or lower the batch size."
             )
+        if options.max_tokens or options.warmup_tokens:
+            report.say(tokens_to_steps(options, args, self.schedule))
+        if options.max_samples_termination and not (args.max_steps > 0 or options.epochs_given):
+            args.max_steps = self.schedule.steps_for(options.max_samples_termination)
+        recomputes = any(getattr(args, f"{kind}_checkpointing", False) for kind in ("activation", "gradient"))
+        if recomputes and not model.get_input_embeddings().weight.requires_grad:
+            model.enable_input_require_grads()  # Otherwise a reentrant checkpoint passes no gradient to the adapters.
+        self.add_callback(SkippedSteps(self, report, needs_a_model=not options.throughput_run))
 
     @property
     def total_steps(self) -> int:
@@ -91,31 +104,11 @@ class TokenTrainer(RecipeTrainer):
     @property
     def last_step(self) -> int:
         """The rate decays over `total_steps`, but a limit in samples may end the run before."""
-        most = self._recipe.max_samples_termination
+        most = self.options.max_samples_termination
         return min(self.total_steps, self.schedule.steps_for(most)) if most else self.total_steps
 
-    def start(self, report: Report) -> None:
+    def start(self) -> None:
         """Called once the arguments are settled, before the first evaluation."""
-        self._report = report
-
-    def run(self, saver: Saver, best: Best, goal: Goal, watch: Watch, checkpoint: Path | None) -> float:
-        """Train from the checkpoint to the end, and return the seconds that it took. Raises `Diverged`."""
-        self._saver, self._goal = saver, goal
-        for callback in (best, saver):
-            self.add_callback(callback)
-        if checkpoint and (checkpoint / "trainer_state.json").is_file():
-            self.state: Any = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
-        if goal.is_over(self.state) or best.out_of_patience(self.state):
-            # Resumed at its last step, the Trainer would take one step too many.
-            assert checkpoint
-            self.restore(checkpoint)
-            return 0.0
-        return self.take_steps(watch, checkpoint)
-
-    def take_steps(self, watch: Watch, checkpoint: Path | None = None) -> float:
-        self._watch, watch.weights = watch, self.trained_weights
-        self.add_callback(watch)
-        return self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None).metrics["train_runtime"]
 
     def check_resumable(self, checkpoint: Path) -> None:
         if any(checkpoint.glob("global_step*")):
@@ -131,29 +124,29 @@ class TokenTrainer(RecipeTrainer):
         """Give every rank the weights of a checkpoint that only rank 0 needs to have."""
         if self.args.process_index == 0:
             self._load_from_checkpoint(str(folder))
-        devices.copy_from_first(self.model, self.args)
+        devices.broadcast_weights(self.model, self.args)
 
     def load_weights(self, read: Callable[[], dict[str, torch.Tensor]]) -> None:
         """Give every rank the weights that rank 0 reads."""
         if self.args.process_index == 0:
             self.model.load_state_dict(read())
-        devices.copy_from_first(self.model, self.args)
+        devices.broadcast_weights(self.model, self.args)
 
     def trained_weights(self) -> dict[str, torch.Tensor]:
         """On rank 0, what `load_weights` needs to bring back the present model. Every rank calls this."""
         weights = self.model.state_dict() if self.args.process_index == 0 else {}
         return {name: weight.cpu() for name, weight in weights.items()}
 
-    def whole_model(self, starting_model: Callable[[], Any]) -> Any:
+    def whole_model(self, starting_model: Callable[[], PreTrainedModel]) -> PreTrainedModel:
         """On rank 0, the model to save. Every rank calls this."""
         return self.model
 
-    def state_metrics(self) -> dict[str, int]:
+    def zero_metrics(self) -> dict[str, int]:
         return {}
 
-    def create_optimizer(self, *args: Any, **keywords: Any) -> Any:
+    def create_optimizer(self, *args: object, **keywords: object) -> torch.optim.Optimizer:
         optimizer = super().create_optimizer(*args, **keywords)
-        unpadded = self._passes.unpadded
+        unpadded = self._forward.unpadded
         is_fused = type(optimizer) is torch.optim.AdamW and optimizer.defaults.get("fused")
         if unpadded and is_fused and self.args.device.type == "cpu":
             from sm_launch.entry_points.hf.fast.cpu_step import LeanAdamW
@@ -163,55 +156,59 @@ class TokenTrainer(RecipeTrainer):
             unpadded.sparse_words = self.args.world_size == 1  # DDP sends dense gradients
         return optimizer
 
-    def _save_checkpoint(self, *args: Any, **keywords: Any) -> None:
-        self._saver.save(self.state, functools.partial(super()._save_checkpoint, *args, **keywords))
+    def _save_checkpoint(self, *args: object, **keywords: object) -> None:
+        self.save_with(functools.partial(super()._save_checkpoint, *args, **keywords))
 
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> torch.utils.data.DataLoader:
         has_accelerate = hasattr(self, "accelerator")
         return train_loader(
             self.train_dataset, self.schedule, self.args, lambda: self.state.global_step, has_accelerate
         )
 
-    def compute_loss(self, model: Any, inputs: dict[str, torch.Tensor], *_: Any, **__: Any) -> torch.Tensor:
-        if self._recipe.allreduce_16bit and not self._has_stepped and self.args.world_size > 1:
+    def compute_loss(
+        self, model: torch.nn.Module, inputs: dict[str, torch.Tensor], *_: object, **__: object
+    ) -> torch.Tensor:
+        if self.options.allreduce_16bit and not self._has_stepped and self.args.world_size > 1:
             # Releases wrap the model in DDP at different places, and all before this.
             took = devices.exchange_in_16_bits(model, self.args)
             why_not = "--allreduce_16bit does nothing here: it needs DDP on GPUs, with fp16 or bf16."
-            self._report.say("Gradients are all-reduced in 16 bits." if took else why_not)
+            self.report.say("Gradients are all-reduced in 16 bits." if took else why_not)
         self._has_stepped = True
-        loss = self._passes.loss(model, inputs, self.args.label_smoothing_factor)
-        self._watch.note(loss)
+        loss = self._forward.loss(model, inputs, self.args.label_smoothing_factor)
+        self.guard.add_loss(loss)
         return loss
 
-    def measure(self) -> dict[str, float]:
+    def validate(self) -> Metrics:
         """The task's metrics on the validation examples, whose labels are the same at every call."""
         self.model.eval()
         scores = self._scores()
         for share in self.eval_schedule.shares(epoch=0):
             batch = self.eval_dataset[share]
             with torch.no_grad(), self._evaluation_precision():
-                loss, predictions = self._passes.predict(self.model, self._prepare_inputs(dict(batch)))
+                loss, predictions = self._forward.predict(self.model, self._prepare_inputs(dict(batch)))
             devices.end_graph(self.args.device)
             labels, wanted = batch["labels"], batch["labels"] != IGNORED
-            predictions = self._passes.of_labels(predictions.cpu(), labels)
+            predictions = self._forward.at_labels(predictions.cpu(), labels)
             scores.add(loss.item(), predictions.numpy(), labels[wanted].numpy(), wanted.sum(1).numpy(), share.indices)
-        return scores.metrics(devices.add_up(scores.counts(), self.args))
+        return scores.metrics(devices.sum_over_workers(scores.counts(), self.args))
 
-    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        if self._evaluated[0] == self.state.global_step:  # asked for by the step, and again by the epoch's end
+    def evaluate(self, *_: object, **__: object) -> Metrics:
+        if self._evaluated[0] == self.state.global_step:  # The step and the epoch's end both ask for it.
             self.control.should_evaluate = False
         else:
-            self._goal.before_evaluation(self.state)
-            metrics = self.measure()
+            self.before_evaluation(self.state)
+            metrics = self.validate()
             self._evaluated = self.state.global_step, metrics
             self.log(dict(metrics))
-            self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+            self.control: TrainerControl = self.callback_handler.on_evaluate(
+                self.args, self.state, self.control, metrics
+            )
         return self._evaluated[1]
 
-    def last_measure(self) -> dict[str, float]:
-        """`measure`, unless this step has been evaluated already."""
+    def last_validation(self) -> Metrics:
+        """`validate`, unless this step has been evaluated already."""
         step, metrics = self._evaluated
-        return dict(metrics) if step == self.state.global_step else self.measure()
+        return dict(metrics) if step == self.state.global_step else self.validate()
 
     def mean_train_loss(self) -> float:
         """The mean over all logged steps, also those before a resume, which releases count in different ways."""
@@ -222,7 +219,7 @@ class TokenTrainer(RecipeTrainer):
                 step = entry["step"]
         return total / step if step else math.nan
 
-    def _evaluation_precision(self) -> Any:
+    def _evaluation_precision(self) -> ContextManager[None]:
         # Accelerate adds autocast to the model only when training starts; before and after must compare.
         if hasattr(self, "accelerator"):
             return self.accelerator.autocast() if self.args.fp16 or self.args.bf16 else contextlib.nullcontext()

@@ -1,19 +1,20 @@
-"""Train a part of a model: LoRA adapters, put in place so that the class stays stock, and frozen lower layers."""
+"""Train only a part of a model: freeze its lower layers, or add LoRA adapters in place, so that its class stays."""
 
 from __future__ import annotations
 
 import re
-from typing import Any, Iterable, Sequence
+from typing import Iterable, Sequence
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from sm_launch.entry_points.hf.options import contradictions, extra_packages
 from sm_launch.entry_points.hf.options.parsing import Options
-from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.hf.usage_error import UsageError, import_for
 
 
-def layers_of(model: Any) -> tuple[str, Any]:
+def layers_of(model: PreTrainedModel) -> tuple[str, torch.nn.ModuleList]:
     """The name of the model's list of layers, and that list."""
     count = getattr(model.config, "num_hidden_layers", None)
     for name, module in model.named_modules():
@@ -24,34 +25,34 @@ def layers_of(model: Any) -> tuple[str, Any]:
     )
 
 
-def restrict(model: Any, options: Options, head: str, untrained: Iterable[str]) -> list[str]:
+def restrict(model: PreTrainedModel, options: Options, head: str, untrained: Iterable[str]) -> list[str]:
     """Freeze what is not to be trained, add any adapters, and return lines to say."""
     if not (options.lora_r or options.freeze_below):
         return []
     layers, frozen = layers_of(model)[1], options.freeze_below
     contradictions.check_frozen(frozen, len(layers))
-    what = [f"the lowest {frozen} of {len(layers)} layers are frozen"] * bool(frozen)
+    changes = [f"the lowest {frozen} of {len(layers)} layers are frozen"] if frozen else []
     if options.lora_r:
         obstacle = extra_packages.lora_obstacle(transformers.__version__)
         if obstacle:
             raise UsageError(f"{obstacle}. Choose a newer image, or set --lora_r 0.")
         if frozen == len(layers):
             raise UsageError(f"--freeze_below {frozen} leaves no layer for the adapters. Lower it.")
-        of_base, weights = set(model.base_model.parameters()), dict(model.named_parameters())
+        base_weights, weights = set(model.base_model.parameters()), dict(model.named_parameters())
         new = [weights[name] for name in untrained]
-        new += [weight for weight in weights.values() if head != "vocabulary" and weight not in of_base]
+        new += [weight for weight in weights.values() if head != "vocabulary" and weight not in base_weights]
         targets = _targets(layers, options.lora_target_modules)
         inject(model, targets, frozen, options.lora_r, options.lora_alpha or 2 * options.lora_r, options.lora_dropout)
         for weight in new:
             weight.requires_grad_(True)
-        what.insert(0, f"LoRA of rank {options.lora_r} on {', '.join(targets)}")
+        changes.insert(0, f"LoRA of rank {options.lora_r} on {', '.join(targets)}")
     layers[:frozen].requires_grad_(False)
     sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
     trained, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
-    return [f"Training {trained:,} of {total:,} weights: {'; '.join(what)}."]
+    return [f"Training {trained:,} of {total:,} weights: {'; '.join(changes)}."]
 
 
-def _targets(layers: Any, wanted: Sequence[str] | None) -> list[str]:
+def _targets(layers: torch.nn.ModuleList, wanted: Sequence[str] | None) -> list[str]:
     """Names within a layer. Nothing outside the layers is offered: the fast path reads those weights directly."""
     linear = {name: None for layer in layers for name, module in layer.named_modules() if _is_linear(module)}
     words = [word for each in wanted or () for word in each.replace(",", " ").split()]
@@ -66,23 +67,18 @@ def _targets(layers: Any, wanted: Sequence[str] | None) -> list[str]:
     return [name for name in linear if f".{name}".endswith(tuple(f".{word}" for word in words))]
 
 
-def _is_linear(module: Any) -> bool:
+def _is_linear(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
 
 
-def inject(model: Any, targets: Sequence[str], first: int, rank: int, alpha: float, dropout: float) -> None:
+def inject(model: PreTrainedModel, targets: Sequence[str], first: int, rank: int, alpha: float, dropout: float) -> None:
     """Add adapters to the layers from `first` on, and freeze everything else."""
-    try:
-        import peft
-    except ImportError as error:
-        cause = str(error).splitlines()[0]
-        raise UsageError(f"--lora_r needs peft, which cannot be imported ({cause}). Run: pip install peft") from error
-
+    peft = import_for("--lora_r", "peft", "peft")
     prefix, layers = layers_of(model)
     numbers, names = "|".join(map(str, range(first, len(layers)))), "|".join(map(re.escape, targets))
     config = peft.LoraConfig(
         r=rank,
-        lora_alpha=alpha,  # type: ignore[arg-type]
+        lora_alpha=alpha,
         lora_dropout=dropout,
         target_modules=rf"{re.escape(prefix)}\.({numbers})\.({names})",
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in layers.modules()),
@@ -90,12 +86,12 @@ def inject(model: Any, targets: Sequence[str], first: int, rank: int, alpha: flo
     peft.inject_adapter_in_model(config, model)
 
 
-def adapted(module: Any) -> list[str]:
+def adapted(module: torch.nn.Module) -> list[str]:
     """The names of the parts that have an adapter."""
     return [name for name, part in module.named_modules() if hasattr(part, "lora_A")]
 
 
-def merge(model: Any) -> int:
+def merge(model: PreTrainedModel) -> int:
     """Add each adapter to its weight and put the stock part back. Returns how many there were."""
     names = adapted(model)
     for name in names:

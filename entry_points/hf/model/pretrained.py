@@ -1,24 +1,28 @@
-"""Load the starting model and its tokenizer, and save the finished ones as stock files."""
+"""Find the starting model (a hub name, a folder or an archive), read its configuration and tokenizer, and load it."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import inspect
-import shutil
+import tarfile
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Iterator, Sequence
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from sm_launch.entry_points.hf.model.families import FAMILIES
+from sm_launch.entry_points.hf.options import contradictions
+from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.hf.usage_error import UsageError
-from sm_launch.entry_points.shared.tasks import Task
+from sm_launch.entry_points.shared import unpacking
+from sm_launch.entry_points.shared.tasks import TASKS, Task
 
+# These releases can neither download from the present hub nor read safetensors, so we do both for them.
 _OLD_LOADER = release(transformers.__version__) < (4, 30)
 
 
@@ -28,8 +32,51 @@ class Source:
 
     name: str
     folder: str
-    config: Any
-    tokenizer: Any
+    config: PretrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+
+
+def open_for(options: Options, channel: Path | None, scratch: Path, with_weights: bool = True) -> Source:
+    """The job's model, with the dropout and the sizes that the options ask for."""
+    name = locate(options.model, channel, scratch / "model")
+    source = open_source(name, TASKS[options.task], with_weights and not options.from_scratch)
+    reshape(source, options)
+    return source
+
+
+def locate(name: str | None, channel: Path | None, scratch: Path) -> str:
+    """The hub name or folder to load. An archive is unpacked into `scratch`."""
+    if channel is None and name is None:
+        raise UsageError("no model is named. Add --model with a hub name or a folder.")
+    source = channel or Path(str(name))
+    if not source.exists():
+        if channel or str(name).startswith(("/", ".", "~")):
+            raise UsageError(f"the model folder {source} does not exist. Give --model a hub name or a folder.")
+        return str(name)
+    archive = source if source.is_file() else source / "model.tar.gz"
+    folder = source
+    if archive.is_file() and not (source / "config.json").exists():
+        unpack(archive, scratch)
+        # `tar czf model.tar.gz my-model` puts everything one level down.
+        nested = [config.parent for config in scratch.glob("*/config.json")]
+        folder = nested[0] if len(nested) == 1 and not (scratch / "config.json").exists() else scratch
+    if not (folder / "config.json").is_file():
+        raise UsageError(f"{source} holds no config.json. Give a folder that save_pretrained wrote, or its archive.")
+    return str(folder)
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    try:
+        unpacking.unpack(archive, folder)
+    except unpacking.Unsafe as error:
+        raise UsageError(
+            f"{archive} holds {error.entry}, which is a link or lies outside the archive's folder. "
+            "Pack the model's plain files, as `tar -chzf model.tar.gz -C FOLDER .` does."
+        ) from error
+    except unpacking.TooLarge as error:
+        raise UsageError(f"{archive} is too large: {error}. Pack the model alone, or raise volume_size.") from error
+    except tarfile.TarError as error:
+        raise UsageError(f"{archive} is not a whole tar archive ({error}). Pack the model again.") from error
 
 
 def open_source(name: str, task: Task, with_weights: bool = True) -> Source:
@@ -45,56 +92,16 @@ def open_source(name: str, task: Task, with_weights: bool = True) -> Source:
             )
         tokenizer = AutoTokenizer.from_pretrained(folder)
     template = Path(folder, "chat_template.jinja")
-    if _OLD_LOADER and template.is_file():  # where newer releases save it
+    if _OLD_LOADER and template.is_file():  # Newer releases save the template in this file.
         tokenizer.init_kwargs["chat_template"] = template.read_text(encoding="utf-8")
     # Where the files are missing, Transformers 5 makes a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UsageError(f"{name} holds no tokenizer. Save one there with tokenizer.save_pretrained.")
-    if tokenizer.pad_token_id is None and task.name != "mlm":
+    if tokenizer.pad_token_id is None and not task.masks:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-    if tokenizer.pad_token_id is None or (task.name == "mlm" and tokenizer.mask_token_id is None):
+    if tokenizer.pad_token_id is None or (task.masks and tokenizer.mask_token_id is None):
         raise UsageError(f"the tokenizer of {name} lacks a mask or a padding token. Choose another --model.")
     return Source(name, folder, config, tokenizer)
-
-
-def load(source: Source, task: Task, label_names: Sequence[str], from_scratch: bool = False) -> tuple[Any, list[str]]:
-    """The model in fp32, and the names of the weights that had to start at random."""
-    config = copy.deepcopy(source.config)
-    if label_names:
-        config.id2label = dict(enumerate(label_names))
-        config.label2id = {name: number for number, name in enumerate(label_names)}
-    auto_class = getattr(transformers, task.model_class.auto_class)
-    if from_scratch:
-        model = auto_class.from_config(config, torch_dtype=torch.float32)
-        found = {"missing_keys": [name for name, _ in model.named_parameters()]}
-    else:
-        with _loading(source.name):
-            weights = _read_safetensors(Path(source.folder)) if _OLD_LOADER else None
-            model, found = auto_class.from_pretrained(
-                None if weights else source.folder,
-                config=config,
-                output_loading_info=True,
-                ignore_mismatched_sizes=bool(label_names),  # a head for other labels
-                **({"state_dict": weights} if weights else {}),
-            )
-    rows = model.get_input_embeddings().weight.shape[0]
-    if len(source.tokenizer) > rows:
-        raise UsageError(
-            f"the tokenizer of {source.name} has {len(source.tokenizer)} tokens and the model only {rows}. "
-            "Call resize_token_embeddings before you save the model."
-        )
-    if task.head == "example":  # a decoder finds an example's end by the padding token
-        model.config.problem_type = "single_label_classification"
-        model.config.pad_token_id = source.tokenizer.pad_token_id
-    if hasattr(model.config, "use_cache"):
-        model.config.use_cache = False
-    _mend_generation_config(model)
-    # A tied weight is saved under one of its names, and 4.21 misses the other.
-    distinct = dict(model.named_parameters())
-    # Some releases give each name with its shapes.
-    resized = (each if isinstance(each, str) else each[0] for each in found.get("mismatched_keys", ()))
-    untrained = {*found["missing_keys"], *resized}
-    return model.float(), sorted(untrained & set(distinct))
 
 
 @contextlib.contextmanager
@@ -111,36 +118,63 @@ def _loading(name: str) -> Iterator[None]:
         ) from error
 
 
-def _mend_generation_config(model: Any) -> None:
-    """Many published models set a temperature without sampling. They load, and then refuse to be saved."""
-    if getattr(model, "generation_config", None) is not None:
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
-                model.generation_config.save_pretrained(scratch)
-            except ValueError:
-                named = {f"{name}_token_id" for name in ("bos", "eos", "pad")}
-                kept = {name: getattr(model.generation_config, name) for name in named}
-                model.generation_config = transformers.GenerationConfig(**kept)
-
-
 def _download(name: str, with_weights: bool) -> str:
     from huggingface_hub import snapshot_download
 
     def fetch(*patterns: str) -> str:
         return snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"])
 
-    folder = fetch("*.json", "*.txt", "*.model", "*.jinja", *["model*.safetensors"] * with_weights)
-    is_whole = not with_weights or any(Path(folder).glob("model*.safetensors"))
-    return folder if is_whole else fetch("pytorch_model*.bin")
+    small_files = ("*.json", "*.txt", "*.model", "*.jinja")
+    if not with_weights:
+        return fetch(*small_files)
+    folder = fetch(*small_files, "model*.safetensors")
+    return folder if any(Path(folder).glob("model*.safetensors")) else fetch("pytorch_model*.bin")
 
 
-def _read_safetensors(folder: Path) -> dict[str, Any]:
-    weights = {}
-    for file in sorted(folder.glob("model*.safetensors")):
-        from safetensors.torch import load_file
+def reshape(source: Source, options: Options) -> None:
+    config = source.config
+    if options.dropout is not None:
+        rates = {name: rate for name, rate in config.to_dict().items() if "dropout" in name or name.endswith("pdrop")}
+        names = [name for name, rate in rates.items() if type(rate) in (int, float)]
+        if not names:
+            raise UsageError(f"{source.name} has no dropout to set. Leave out --dropout.")
+        config.update(dict.fromkeys(names, options.dropout))
+    if options.from_scratch:
+        _resize(source, options)
 
-        weights.update(load_file(str(file)))
-    return weights
+
+def _resize(source: Source, options: Options) -> None:
+    config, family = source.config, FAMILIES.get(source.config.model_type)
+    if family is None:
+        raise UsageError(
+            f"--from_scratch knows {', '.join(FAMILIES)}, and {source.name} is {config.model_type}. "
+            "Choose a --model such as openai-community/gpt2."
+        )
+    old_width, old_heads = config.hidden_size, config.num_attention_heads
+    width, heads = options.hidden_size or old_width, options.num_heads or old_heads
+    contradictions.check_heads(width, heads)
+    old_inner = getattr(config, family.inner_size) or 4 * old_width
+    sizes = {
+        "num_hidden_layers": options.num_layers or config.num_hidden_layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        family.inner_size: options.inner_size or max(old_inner * width // old_width, 1),
+    }
+    if (width, heads) != (old_width, old_heads):
+        if family.rotary and width // heads % 2:
+            raise UsageError(
+                f"rotary positions need heads of an even size, and {width} / {heads} is {width // heads}. "
+                "Change --hidden_size or --num_heads."
+            )
+        group = old_heads // (getattr(config, "num_key_value_heads", None) or old_heads)
+        keys = heads if heads % group else heads // group
+        sizes.update(head_dim=width // heads, word_embed_proj_dim=width, num_key_value_heads=keys)
+    positions = options.num_positions or options.max_seq_length
+    if positions:
+        unused = config.pad_token_id + 1 if "roberta" in config.model_type else 0  # It counts from the padding row.
+        sizes.update(max_position_embeddings=positions + unused, n_ctx=positions)
+        source.tokenizer.model_max_length = source.tokenizer.init_kwargs["model_max_length"] = positions
+    config.update({name: size for name, size in sizes.items() if hasattr(config, name)})
 
 
 def sequence_length(wanted: int | None, source: Source, task: Task) -> int:
@@ -150,7 +184,7 @@ def sequence_length(wanted: int | None, source: Source, task: Task) -> int:
     if not task.generates:
         with torch.device("meta") if hasattr(torch.device, "__enter__") else contextlib.nullcontext():
             outline = transformers.AutoModel.from_config(copy.deepcopy(config))
-        table: Any = getattr(getattr(outline, "embeddings", None), "position_embeddings", None)
+        table: torch.nn.Embedding = getattr(getattr(outline, "embeddings", None), "position_embeddings", None)
         if getattr(table, "padding_idx", None) is not None:  # RoBERTa's positions start after that row
             limit = min(limit, table.num_embeddings - table.padding_idx - 1)
     least = max(tokenizer.num_special_tokens_to_add() + 1, 2)
@@ -159,18 +193,64 @@ def sequence_length(wanted: int | None, source: Source, task: Task) -> int:
     return wanted or min(limit, 1024 if task.generates else 512)
 
 
-def save(model: Any, source: Source, folder: Path) -> None:
-    tokenizer = source.tokenizer
-    if hasattr(source.config, "use_cache"):
-        model.config.use_cache = source.config.use_cache
-    folder.mkdir(parents=True, exist_ok=True)
-    model.to("cpu")  # XLA's tensors cannot be read elsewhere
-    model.tie_weights()  # a move from XLA gives shared weights a copy each
-    model.save_pretrained(str(folder))
-    for weights in folder.glob("*.safetensors"):  # written for their owner alone, who may not be the one to serve
-        shutil.copymode(folder / "config.json", weights)
-    # Transformers 5 saves DistilBERT's tokenizer as BERT's, whose token_type_ids stop the serving image's pipeline.
-    accepted = inspect.signature(type(model).forward).parameters
-    names = [name for name in tokenizer.model_input_names if name in accepted]
-    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
-    tokenizer.save_pretrained(str(folder))
+def load(
+    source: Source, task: Task, label_names: Sequence[str], from_scratch: bool = False
+) -> tuple[PreTrainedModel, list[str]]:
+    """The model in fp32, and the names of the weights that had to start at random."""
+    config = copy.deepcopy(source.config)
+    if label_names:
+        config.id2label = dict(enumerate(label_names))
+        config.label2id = {name: number for number, name in enumerate(label_names)}
+    auto_class = getattr(transformers, task.model_class.auto_class)
+    if from_scratch:
+        model = auto_class.from_config(config, torch_dtype=torch.float32)
+        found = {"missing_keys": [name for name, _ in model.named_parameters()]}
+    else:
+        with _loading(source.name):
+            weights = _read_safetensors(Path(source.folder)) if _OLD_LOADER else None
+            model, found = auto_class.from_pretrained(
+                None if weights else source.folder,
+                config=config,
+                output_loading_info=True,
+                ignore_mismatched_sizes=bool(label_names),  # The saved head may be for other labels.
+                **({"state_dict": weights} if weights else {}),
+            )
+    rows = model.get_input_embeddings().weight.shape[0]
+    if len(source.tokenizer) > rows:
+        raise UsageError(
+            f"the tokenizer of {source.name} has {len(source.tokenizer)} tokens and the model only {rows}. "
+            "Call resize_token_embeddings before you save the model."
+        )
+    if task.head == "example":  # A decoder finds an example's end by the padding token.
+        model.config.problem_type = "single_label_classification"
+        model.config.pad_token_id = source.tokenizer.pad_token_id
+    if hasattr(model.config, "use_cache"):
+        model.config.use_cache = False
+    _mend_generation_config(model)
+    # A tied weight is saved under one of its names, and 4.21 misses the other.
+    distinct = dict(model.named_parameters())
+    # Some releases give each name with its shapes.
+    resized = (each if isinstance(each, str) else each[0] for each in found.get("mismatched_keys", ()))
+    untrained = {*found["missing_keys"], *resized}
+    return model.float(), sorted(untrained & set(distinct))
+
+
+def _mend_generation_config(model: PreTrainedModel) -> None:
+    """Many published models set a temperature without sampling. They load, and then refuse to be saved."""
+    if getattr(model, "generation_config", None) is not None:
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                model.generation_config.save_pretrained(scratch)
+            except ValueError:
+                names = ("bos_token_id", "eos_token_id", "pad_token_id")
+                kept = {name: getattr(model.generation_config, name) for name in names}
+                model.generation_config = transformers.GenerationConfig(**kept)
+
+
+def _read_safetensors(folder: Path) -> dict[str, torch.Tensor]:
+    weights = {}
+    for file in sorted(folder.glob("model*.safetensors")):
+        from safetensors.torch import load_file
+
+        weights.update(load_file(str(file)))
+    return weights

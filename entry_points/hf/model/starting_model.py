@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
+import shutil
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Sequence
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from sm_launch.entry_points.hf.dataset import chat_template
 from sm_launch.entry_points.hf.dataset.answers import Dialect
-from sm_launch.entry_points.hf.job_environment import JobEnvironment
-from sm_launch.entry_points.hf.model import adapters, architecture, pretrained, weights
-from sm_launch.entry_points.hf.model.locate import locate
+from sm_launch.entry_points.hf.model import adapters, pretrained, weights
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.usage_error import UsageError
@@ -21,14 +21,9 @@ from sm_launch.entry_points.shared.tasks import Task
 _SAMPLED = 64
 
 
-def source(options: Options, job: JobEnvironment, task: Task, scratch: Path) -> Source:
-    name = locate(options.model, job.model, scratch / "model")
-    opened = pretrained.open_source(name, task, with_weights=not options.from_scratch)
-    architecture.reshape(opened, options)
-    return opened
-
-
-def model(source: Source, options: Options, task: Task, label_names: Sequence[str]) -> tuple[Any, list[str]]:
+def build(
+    source: Source, options: Options, task: Task, label_names: Sequence[str]
+) -> tuple[PreTrainedModel, list[str]]:
     """A model of the stock class, with any adapters put into it and layers frozen, and lines to say about it."""
     loaded, untrained = pretrained.load(source, task, label_names, from_scratch=options.from_scratch)
     if task.generates:
@@ -40,9 +35,11 @@ def model(source: Source, options: Options, task: Task, label_names: Sequence[st
         kept = [name for name, _ in loaded.named_parameters() if name not in filled and name not in untrained]
         lines.append(f"Starting from {len(filled)} weights of the checkpoint {options.checkpoint}.")
         if kept:
-            lines.append(f"warning: the checkpoint lacks {len(kept)} weights, which stay --model's: {_some(kept)}.")
+            lines.append(
+                f"warning: the checkpoint lacks {len(kept)} weights, which stay --model's: {_first_few(kept)}."
+            )
         if unused:
-            lines.append(f"The model has no use for {len(unused)} of the checkpoint's tensors: {_some(unused)}.")
+            lines.append(f"The model has no use for {len(unused)} of the checkpoint's tensors: {_first_few(unused)}.")
     if options.from_scratch and not options.checkpoint:
         config = loaded.config
         lines.append(
@@ -50,14 +47,14 @@ def model(source: Source, options: Options, task: Task, label_names: Sequence[st
             f"{config.hidden_size}, {loaded.num_parameters():,} weights."
         )
     elif untrained:
-        lines.append(f"The model lacks {len(untrained)} weights, which start at random: {_some(untrained)}.")
+        lines.append(f"The model lacks {len(untrained)} weights, which start at random: {_first_few(untrained)}.")
     return loaded, lines + adapters.restrict(loaded, options, task.head, untrained)
 
 
-def _stop_where_answers_end(model: Any, tokenizer: Any, task: Task) -> None:
+def _stop_where_answers_end(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, task: Task) -> None:
     """A base model's own end token is seldom the one with which its template closes a turn."""
     trained = [tokenizer.eos_token_id]
-    if task.name == "sft" and chat_template.own_template(tokenizer):
+    if task.reads_chats and chat_template.own_template(tokenizer):
         dialect = Dialect(tokenizer)
         trained = list(dialect.end_tokens)
         if dialect.spelled_ending:
@@ -73,22 +70,35 @@ def _stop_where_answers_end(model: Any, tokenizer: Any, task: Task) -> None:
             settings._from_model_config = False
 
 
-def save(model: Any, source: Source, folder: Path) -> list[str]:
+def save(model: PreTrainedModel, source: Source, folder: Path) -> list[str]:
     """On rank 0, given whole weights: merge any adapters, save, and verify by loading. Returns lines to say.
 
     `model` is left without weights, so that memory never holds two copies.
     """
     merged = adapters.merge(model)
-    pretrained.save(model, source, folder)
+    tokenizer = source.tokenizer
+    if hasattr(source.config, "use_cache"):
+        model.config.use_cache = source.config.use_cache
+    folder.mkdir(parents=True, exist_ok=True)
+    model.to("cpu")  # XLA's tensors cannot be read elsewhere
+    model.tie_weights()  # A move from XLA gives shared weights a copy each.
+    model.save_pretrained(str(folder))
+    for file in folder.glob("*.safetensors"):  # They are private, and another user may serve them.
+        shutil.copymode(folder / "config.json", file)
+    # Transformers 5 saves DistilBERT's tokenizer as BERT's, whose token_type_ids stop the serving image's pipeline.
+    accepted = inspect.signature(type(model).forward).parameters
+    names = [name for name in tokenizer.model_input_names if name in accepted]
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
+    tokenizer.save_pretrained(str(folder))
     samples = {name: _sample(weight) for name, weight in model.named_parameters()}
     for weight in model.parameters():
         weight.data, weight.grad = weight.new_empty(0), None
     count = verify(type(model), folder, samples)
-    adapted = f", with {merged} adapters merged in" * bool(merged)
+    adapted = f", with {merged} adapters merged in" if merged else ""
     return [f"Verified the saved model: from_pretrained opens it and finds all {count:,} weights{adapted}."]
 
 
-def verify(model_class: Any, folder: Path, samples: dict[str, torch.Tensor]) -> int:
+def verify(model_class: type[PreTrainedModel], folder: Path, samples: dict[str, torch.Tensor]) -> int:
     """Open the folder as a user would, and return the number of its weights."""
 
     def failure(cause: str) -> UsageError:
@@ -100,11 +110,11 @@ def verify(model_class: Any, folder: Path, samples: dict[str, torch.Tensor]) -> 
     try:
         loaded, found = model_class.from_pretrained(str(folder), output_loading_info=True)
         AutoTokenizer.from_pretrained(str(folder))
-    except Exception as error:  # whatever stops it here would stop the endpoint
+    except Exception as error:  # Whatever stops it here would stop the endpoint.
         raise failure(f"loading it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}") from error
     missing = sorted(set(found["missing_keys"]) & set(dict(loaded.named_parameters())))
     if missing:
-        raise failure(f"it lacks {len(missing)} weights: {_some(missing)}")
+        raise failure(f"it lacks {len(missing)} weights: {_first_few(missing)}")
     state = loaded.state_dict()
     for name, sample in samples.items():
         there = _sample(state[name]) if name in state else None
@@ -117,5 +127,5 @@ def _sample(weight: torch.Tensor) -> torch.Tensor:
     return weight.detach().flatten()[:: max(weight.numel() // _SAMPLED, 1)].to(torch.float32, copy=True)
 
 
-def _some(names: Sequence[str]) -> str:
+def _first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:3])

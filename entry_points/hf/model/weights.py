@@ -8,18 +8,18 @@ import re
 import tarfile
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
-from sm_launch.entry_points.hf.model import locate
+from sm_launch.entry_points.hf.model.pretrained import unpack
 from sm_launch.entry_points.hf.usage_error import UsageError
 
 _WRAPPERS = ("model", "state_dict", "model_state_dict", "module")
 _KINDS = "Give a safetensors file, a state dict from torch.save, a save_pretrained folder or its tar archive."
 
 
-def load_into(model: Any, path: Path) -> tuple[set[str], list[str]]:
+def load_into(model: PreTrainedModel, path: Path) -> tuple[set[str], list[str]]:
     """Returns the names of the weights that were set, and the checkpoint's names that the model has no use for."""
     if not path.exists():
         raise UsageError(f"the checkpoint {path} does not exist. Pass it as --input checkpoint=PATH.")
@@ -49,7 +49,7 @@ def load_into(model: Any, path: Path) -> tuple[set[str], list[str]]:
     return {name for name, weight in model.named_parameters() if weight in filled}, unused
 
 
-def _copy(value: torch.Tensor, target: Any, what: str) -> None:
+def _copy(value: torch.Tensor, target: torch.nn.Parameter, what: str) -> None:
     if value.shape != target.shape:
         raise UsageError(
             f"{what} has the shape {list(value.shape)}, and the model's has {list(target.shape)}. "
@@ -66,7 +66,7 @@ def _files(path: Path, scratch: Path) -> list[Path]:
         is_archive = start.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ")) or start[257:] == b"ustar"
         if not is_archive or (start[8:9] == b"{" and not tarfile.is_tarfile(path)):
             return [path]
-        locate.unpack(path, scratch / "unpacked")
+        unpack(path, scratch / "unpacked")
         folder = scratch = scratch / "unpacked"
     for pattern in ("model*.safetensors", "pytorch_model*.bin"):
         files = sorted(folder.glob(pattern))
@@ -100,18 +100,18 @@ def _read(file: Path) -> dict[str, torch.Tensor]:
             f"torch {torch.__version__} cannot read {file} without running code in it. "
             "Give a safetensors file, or choose a newer image."
         )
-    found: Any
+    found: object
     try:
         if is_safetensors:
             from safetensors.torch import load_file
 
             found = load_file(str(file))
         else:
-            with file.open("rb") as opened:  # by name, a newer torch would go by the suffix
+            with file.open("rb") as opened:  # Given a name, a newer torch would trust its suffix.
                 found = torch.load(opened, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
-    except Exception as error:  # each format has errors of its own
+    except Exception as error:  # Each format has errors of its own.
         raise UsageError(
             f"the checkpoint {file} cannot be read: it is damaged, or holds objects other than tensors "
             f"({type(error).__name__}). {_KINDS}"

@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.tasks import TASKS
 
 SIZES = ("num_layers", "hidden_size", "num_heads", "inner_size", "num_positions")
-_OF_LORA = ("lora_alpha", "lora_dropout", "lora_target_modules")
+_LORA_SETTINGS = ("lora_alpha", "lora_dropout", "lora_target_modules")
 THROUGHPUT_STEPS = 4
 # They set a run's length, or make it evaluate, save or resume.
 NOT_FOR_THROUGHPUT = """max_steps num_train_epochs max_tokens warmup_tokens max_samples_termination target_mlm_accuracy
@@ -22,7 +23,7 @@ def refuse(values: dict[str, Any]) -> None:
     for name in SIZES:
         if name in values and not get("from_scratch"):
             raise UsageError(f"--{name} cannot change a pretrained model. Add --from_scratch true, or leave it out.")
-    for name in _OF_LORA:
+    for name in _LORA_SETTINGS:
         # An explicit rank of 0 turns off a preset's adapters, whose other settings remain.
         if get(name) and "lora_r" not in values:
             raise UsageError(f"--{name} does nothing without adapters. Add --lora_r 16, or leave it out.")
@@ -49,7 +50,7 @@ def refuse(values: dict[str, Any]) -> None:
     if get("max_seq_length", 0) > get("num_positions", math.inf):
         raise UsageError(f"--max_seq_length is more than --num_positions {values['num_positions']}. Raise that.")
     _refuse_warmup_start(values)
-    _refuse_goal(values)
+    _refuse_target(values)
     for name in NOT_FOR_THROUGHPUT if get("throughput_run") else ():
         if get(name) not in (None, False, "no") and (name, values[name]) != ("max_steps", THROUGHPUT_STEPS):
             raise UsageError(
@@ -69,10 +70,10 @@ def _refuse_warmup_start(values: dict[str, Any]) -> None:
         raise UsageError(f"--start_warmup_step is not before --max_steps {values['max_steps']}. Lower it.")
 
 
-def _refuse_goal(values: dict[str, Any]) -> None:
+def _refuse_target(values: dict[str, Any]) -> None:
     get = values.get
     for name in ("target_mlm_accuracy", "max_predictions_per_seq"):
-        if name in values and get("task", "mlm") != "mlm":
+        if name in values and "task" in values and not TASKS[values["task"]].masks:
             raise UsageError(f"--{name} is about masked tokens, which {values['task']} lacks. Set it to null.")
     strategy = get("eval_strategy", get("evaluation_strategy"))
     if "eval_iter_samples" in values:

@@ -14,26 +14,24 @@ from typing import Any, Callable, Iterator, Sequence
 
 from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.charsets import check_name
+from sm_launch.entry_points.data.columns import Columns
 from sm_launch.entry_points.data.labels import MINUS_ONE
 from sm_launch.entry_points.hf.options import contradictions, renames
 from sm_launch.entry_points.hf.usage_error import UsageError
+from sm_launch.entry_points.shared.arguments import FALSE_WORDS, TRUE_WORDS
 from sm_launch.entry_points.shared.tasks import TASKS
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class Options(Columns):
+    """The trainer's own options. Those for reading the data are inherited."""
+
     task: str = "mlm"
     model: str | None = None
     max_seq_length: int | None = None
     max_eval_examples: int | None = None
     mlm_probability: float = 0.15
     max_predictions_per_seq: int | None = None
-    text_column: str | None = None
-    label_column: str | None = None
-    prompt_column: str | None = None
-    completion_column: str | None = None
-    encoding: str | None = None
-    minus_one: str | None = None
     fast_path: str = "auto"
     early_stopping_patience: int | None = None
     early_stopping_threshold: float = 0.0
@@ -61,14 +59,14 @@ class Options:
     lora_alpha: float | None = None
     lora_dropout: float = 0.0
     lora_target_modules: list[str] | None = None
-    # Transformers 5's name. The trainer orders its own batches, so it holds on every release.
+    # The name is that of Transformers 5. It works on every release, since our trainer orders the batches itself.
     train_sampling_strategy: str = "random"
-    # These are the Trainer's too, which would compile for one batch's shape at a time.
+    # We take these over from the Trainer, which would compile again for each new shape of batch.
     torch_compile: bool = False
     torch_compile_backend: str | None = None
     torch_compile_mode: str | None = None
     logging_dir: str | None = None
-    # No options of their own: they follow from --optim and --num_train_epochs.
+    # These two are not options. They follow from --optim and --num_train_epochs.
     lamb: bool = False
     epochs_given: bool = False
 
@@ -97,9 +95,16 @@ _POSITIVE = (
     *contradictions.SIZES,
 )
 _NOT_NEGATIVE = ("lora_r", "freeze_below", "warmup_tokens", "warmup_steps", "eval_iter_start_samples")
+_RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
+    "above 0": (lambda value: value > 0, _POSITIVE),
+    "0 or more": (lambda value: value >= 0, _NOT_NEGATIVE),
+    "at least 0 and below 1": (lambda value: 0 <= value < 1, ("dropout", "lora_dropout")),
+    "between 0 and 1": (lambda value: 0 <= value <= 1, ("min_lr_ratio",)),
+    "above 0 and at most 1": (lambda value: 0 < value <= 1, ("mlm_probability", "target_mlm_accuracy")),
+}
 # Each of these would be ignored, or would change the batches behind the trainer's back.
 _UNSUPPORTED = ("auto_find_batch_size", "deepspeed", "fsdp", "sharded_ddp", "push_to_hub", "ignore_data_skip")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_STOCK_NAMES = "It takes the names of Transformers' TrainingArguments."
 
 
 def parse(argv: Sequence[str]) -> tuple[Options, dict[str, Any], list[str]]:
@@ -119,10 +124,12 @@ def parse_for(
     """
     own = {field.name: str(field.type) for field in dataclasses.fields(Options) if field.name not in _DERIVED}
     types = {**stock, **renames.TYPES, **own}
-    values = {}
+    values: dict[str, Any] = {}
     for name, words in _split(argv):
         if name not in types:
-            raise _unknown(name, types)
+            nearest = difflib.get_close_matches(name, types, n=1, cutoff=0.5)
+            fix = f"Did you mean --{nearest[0]}?" if nearest else _STOCK_NAMES
+            raise UsageError(f"the built-in trainer has no option --{name}. {fix}")
         values[name] = _convert(name, words, types[name])
     values = {name: value for name, value in values.items() if value is not None}
     values, notes = renames.translate(values, set(stock) | set(own), has_optimizer)
@@ -132,14 +139,13 @@ def parse_for(
     lamb = values.get("optim") == "lamb"
     if lamb:  # TrainingArguments would refuse it
         del values["optim"]
-        values.setdefault("adam_epsilon", 1e-6)  # the paper's
+        values.setdefault("adam_epsilon", 1e-6)  # This is the value in the LAMB paper.
     if "min_lr_ratio" in values:
         values.setdefault("lr_scheduler_type", "cosine")
     if values.get("throughput_run"):
         values.update(max_steps=contradictions.THROUGHPUT_STEPS, save_strategy="no")
     ours = {name: values.pop(name) for name in own if name in values}
-    options = Options(**ours, lamb=lamb, epochs_given="num_train_epochs" in values)
-    return options, values, notes
+    return Options(**ours, lamb=lamb, epochs_given="num_train_epochs" in values), values, notes
 
 
 def _split(argv: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
@@ -148,33 +154,27 @@ def _split(argv: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     starts = [index for index, word in enumerate(argv) if word.startswith("--")]
     for start, end in zip(starts, [*starts[1:], len(argv)]):
         name, equals, value = argv[start][2:].partition("=")
-        yield name.replace("-", "_"), [value] * bool(equals) + list(argv[start + 1 : end])
+        words = list(argv[start + 1 : end])
+        yield name.replace("-", "_"), [value, *words] if equals else words
 
 
-def _unknown(name: str, known: dict[str, str]) -> UsageError:
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
-    fix = f"Did you mean --{nearest[0]}?" if nearest else "It takes the names of Transformers' TrainingArguments."
-    return UsageError(f"the built-in trainer has no option --{name}. {fix}")
-
-
-def _convert(name: str, words: list[str], annotation: str) -> Any:
+def _convert(name: str, words: list[str], annotation: str) -> object:
     # Releases spell one type in several ways (Optional[int], int | None), and agree only on the words.
     kinds = set(re.findall(r"\w+", annotation.lower()))
     if not words:
         if "bool" in kinds:
             return True
         raise UsageError(f"--{name} needs a value.")
-    if "list" in kinds and (
-        len(words) > 1 or "str" not in re.findall(r"\w+", re.sub(r"(?i)list\[.*?]", "", annotation))
-    ):
+    takes_plain_text = "str" in re.findall(r"\w+", re.sub(r"(?i)list\[.*?]", "", annotation))
+    if "list" in kinds and (len(words) > 1 or not takes_plain_text):
         return words
     if len(words) > 1:
         raise UsageError(f"--{name} takes one value, not {len(words)}: {' '.join(words)}.")
     text = words[0]
     if text == "None" and not name.endswith("_column"):
         return None
-    if "bool" in kinds and text.lower() in _BOOLEANS:
-        return _BOOLEANS[text.lower()]
+    if "bool" in kinds and text.lower() in TRUE_WORDS + FALSE_WORDS:
+        return text.lower() in TRUE_WORDS
     if "dict" in kinds and text.lstrip().startswith("{"):
         try:
             return json.loads(text)
@@ -195,15 +195,15 @@ def _number(name: str, text: str, whole: bool) -> float:
     except ValueError:
         number = math.nan
     if not math.isfinite(number) or (whole and not number.is_integer()):
-        raise UsageError(f"--{name} takes a {'whole ' * whole}number, not {text!r}.")
+        raise UsageError(f"--{name} takes a {'whole number' if whole else 'number'}, not {text!r}.")
     return int(number) if whole or (name.endswith("_steps") and number.is_integer()) else number
 
 
 def _check(values: dict[str, Any]) -> None:
     # YAML 1.1 and Python callers turn on and off into booleans.
-    fast_path = _BOOLEANS.get(values.get("fast_path", "").lower())
-    if fast_path is not None:
-        values["fast_path"] = "on" if fast_path else "off"
+    fast_path = values.get("fast_path", "").lower()
+    if fast_path in TRUE_WORDS + FALSE_WORDS:
+        values["fast_path"] = "on" if fast_path in TRUE_WORDS else "off"
     for name, choices in _CHOICES.items():
         if values.get(name, choices[0]) not in choices:
             raise UsageError(f"--{name} takes {', '.join(choices)}, not {values[name]!r}.")
@@ -211,20 +211,10 @@ def _check(values: dict[str, Any]) -> None:
         check_name(values.get("encoding", "utf-8"))
     except DataError as error:
         raise UsageError(str(error)) from None
-    for name in _POSITIVE:
-        if values.get(name, 1) <= 0:
-            raise UsageError(f"--{name} must be above 0, not {values[name]}.")
-    for name in _NOT_NEGATIVE:
-        if values.get(name, 0) < 0:
-            raise UsageError(f"--{name} must be 0 or more, not {values[name]}.")
-    for name in ("dropout", "lora_dropout"):
-        if not 0 <= values.get(name, 0) < 1:
-            raise UsageError(f"--{name} must be at least 0 and below 1, not {values[name]}.")
-    if not 0 <= values.get("min_lr_ratio", 0) <= 1:
-        raise UsageError(f"--min_lr_ratio must be between 0 and 1, not {values['min_lr_ratio']}.")
-    for name in ("mlm_probability", "target_mlm_accuracy"):
-        if not 0 < values.get(name, 1) <= 1:
-            raise UsageError(f"--{name} must be above 0 and at most 1, not {values[name]}.")
+    for wording, (allows, names) in _RANGES.items():
+        for name in names:
+            if name in values and not allows(values[name]):
+                raise UsageError(f"--{name} must be {wording}, not {values[name]}.")
     for name in _UNSUPPORTED:
         if values.get(name):
             raise UsageError(f"the built-in trainer does not support --{name}. Leave it out, or use your own script.")

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from sm_launch.entry_points.hf.usage_error import UsageError
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
 
 # The older name, the newer name, and their type.
 RENAMED = (
@@ -37,7 +40,7 @@ _DISPENSABLE = {
     "use_legacy_prediction_loop": "bool",
     "use_mps_device": "bool",
 }
-# Whole numbers in 4.21; later releases also take a share of the run.
+# These are whole numbers in 4.21; later releases also take a share of the run.
 STEP_INTERVALS = ("logging_steps", "eval_steps", "save_steps")
 
 TYPES = {
@@ -49,7 +52,7 @@ TYPES = {
 }
 
 
-def eval_strategy(args: Any) -> Any:
+def eval_strategy(args: TrainingArguments) -> str:
     return getattr(args, "eval_strategy", None) or args.evaluation_strategy
 
 
@@ -94,4 +97,4 @@ def _translate_warmup(values: dict[str, Any], known: set[str]) -> None:
             values["warmup_ratio"] = values.pop("warmup_steps")
     elif "warmup_ratio" in values:
         ratio = values.pop("warmup_ratio")
-        values["warmup_steps"] = values.get("warmup_steps") or min(ratio, 1 - 1e-12)  # 1 would mean one step
+        values["warmup_steps"] = values.get("warmup_steps") or min(ratio, 1 - 1e-12)  # A 1 would mean one step.

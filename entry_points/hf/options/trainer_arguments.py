@@ -13,23 +13,21 @@ from transformers import TrainingArguments
 
 from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
-from sm_launch.entry_points.hf.loop import checkpointing
 from sm_launch.entry_points.hf.options import renames
+from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.worker.deepspeed_hooks import PRECISIONS
 
 
-def build(
-    given: dict[str, Any], job: JobEnvironment, stops_early: bool = False, by_samples: bool = False
-) -> tuple[TrainingArguments, list[str]]:
+def build(given: dict[str, Any], options: Options, job: JobEnvironment) -> tuple[TrainingArguments, list[str]]:
     """The arguments, and notes on what was overruled. On return this process has joined the other workers."""
     known = set(TrainingArguments.__dataclass_fields__)
     cpu_option = "use_cpu" if "use_cpu" in known else "no_cuda"
     kind = devices.device_kind(cpu_wanted=given.get(cpu_option, False))
-    if stops_early:
+    if options.early_stopping_patience:
         given = {"load_best_model_at_end": True, **given}
-    values = {**_defaults(given, job, known, stops_early, by_samples), **given}
+    values = {**_defaults(given, options, job, known), **given}
     values["report_to"] = [name for name in _reporters(given) if name not in ("tensorboard", "none")] or "none"
     notes = []
 
@@ -47,14 +45,16 @@ def build(
         notes.append("--output_dir is ignored: the job decides where checkpoints and the model go.")
     values["output_dir"] = str(job.checkpoint_dir)
     if "average_tokens_across_devices" in known:
-        values["average_tokens_across_devices"] = False  # each batch already carries the global count
+        values["average_tokens_across_devices"] = False  # Each batch already carries the global count.
     values.update(devices.join_group(kind, with_deepspeed=bool(job.zero)))
     if job.zero:
         values["deepspeed"] = str(job.zero)
     for name in ("activation_checkpointing", "gradient_checkpointing"):
         if values.get(name) and f"{name}_kwargs" in known:
-            # Above frozen weights the reentrant kind loses gradients, but the other cannot follow ZeRO 3's shards.
-            values[f"{name}_kwargs"] = {"use_reentrant": zero_stage(job) == 3, **_mapping(values.get(f"{name}_kwargs"))}
+            keywords = values.get(f"{name}_kwargs") or {}
+            keywords = json.loads(keywords) if isinstance(keywords, str) else keywords
+            # Reentrant checkpointing loses gradients above frozen weights, but only it can follow ZeRO 3's shards.
+            values[f"{name}_kwargs"] = {"use_reentrant": job.zero_stage == 3, **keywords}
     # Each new best is saved as it is found, so the Trainer's rule that saves and evaluations coincide is not needed.
     load_best = values.pop("load_best_model_at_end", False)
 
@@ -63,19 +63,11 @@ def build(
     except ValueError as error:
         raise UsageError(" ".join(str(error).split())) from error
     if job.zero:
-        # Or from_pretrained would shard at stage 3, and what adapts, checks and saves the model would find it empty.
+        # Otherwise from_pretrained shards at stage 3, and the code that adapts, checks and saves finds empty weights.
         transformers.integrations.deepspeed.unset_hf_deepspeed_config()
     args.load_best_model_at_end = load_best
-    args._n_gpu = min(args.n_gpu, 1)  # one process drives one GPU: DataParallel would split our batches again
+    args._n_gpu = min(args.n_gpu, 1)  # One process drives one GPU: DataParallel would split our batches again.
     return args, notes
-
-
-def zero_stage(job: JobEnvironment) -> int | None:
-    return json.loads(job.zero.read_text())["zero_optimization"]["stage"] if job.zero else None
-
-
-def _mapping(value: Any) -> dict[str, Any]:
-    return json.loads(value) if isinstance(value, str) else value or {}
 
 
 def wants_tensorboard(given: dict[str, Any]) -> bool:
@@ -87,9 +79,7 @@ def _reporters(given: dict[str, Any]) -> list[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _defaults(
-    given: dict[str, Any], job: JobEnvironment, known: set[str], stops_early: bool, by_samples: bool
-) -> dict[str, Any]:
+def _defaults(given: dict[str, Any], options: Options, job: JobEnvironment, known: set[str]) -> dict[str, object]:
     eval_option = "eval_strategy" if "eval_strategy" in known else "evaluation_strategy"
     evaluation = given.get(eval_option, "steps" if "eval_steps" in given else "no")
     defaults = {
@@ -98,11 +88,11 @@ def _defaults(
         "disable_tqdm": True,
         "log_level": "error",
         "log_level_replica": "error",
-        "logging_nan_inf_filter": False,  # it hides divergence, and waits for the GPU at each batch
+        "logging_nan_inf_filter": False,  # The filter hides divergence, and waits for the GPU at each batch.
     }
-    if (given.get("load_best_model_at_end") or stops_early) and not by_samples:
+    if (given.get("load_best_model_at_end") or options.early_stopping_patience) and not options.eval_iter_samples:
         if evaluation == "no" and eval_option in given:
-            option = "early_stopping_patience" if stops_early else "load_best_model_at_end"
+            option = "early_stopping_patience" if options.early_stopping_patience else "load_best_model_at_end"
             raise UsageError(f"--{option} needs evaluations. Set --eval_strategy to steps or epoch.")
         defaults[eval_option] = "epoch" if evaluation == "no" else evaluation
     return defaults
@@ -117,7 +107,7 @@ def mixed_precision(kind: str) -> dict[str, bool]:
 
 def _optimizer(kind: str, fp16: bool) -> str:
     if kind == "xla":
-        return "adamw_torch_xla" if fp16 else "adamw_torch"  # that one skips an overflowed step without a sync
+        return "adamw_torch_xla" if fp16 else "adamw_torch"  # XLA's skips an overflowed step without a sync.
     fused = renames.has_optimizer("adamw_torch_fused") and release(torch.__version__) >= (2, 4)
     return "adamw_torch_fused" if fused else "adamw_torch"
 
@@ -130,4 +120,4 @@ def fit_to_run(args: TrainingArguments, given: dict[str, Any], job: JobEnvironme
     if "logging_steps" not in given:
         args.logging_steps = min(math.ceil(total_steps / 60), 50)
     if job.spot and "save_steps" not in given:
-        args.save_steps = checkpointing.spot_save_steps(total_steps)
+        args.save_steps = min(math.ceil(total_steps / 10), 500)

@@ -46,7 +46,7 @@ def main():
     rank, exchanges = int(os.environ["RANK"]), []
     count_exchanges(exchanges)
     trainer_log.silence_libraries()
-    devices.leave_group = lambda args: devices.add_up([0], args)  # the next case needs the group
+    devices.leave_group = devices.barrier  # the next case needs the group
     in_16_bits, on_gpus = devices.exchange_in_16_bits, mock.Mock(fp16=True)
     devices.exchange_in_16_bits = lambda model, args: in_16_bits(model, on_gpus if os.getenv("AS_IF_FP16") else args)
     for case in cases:

@@ -6,24 +6,24 @@ import math
 import pytest
 import torch
 
-from sm_launch.entry_points.hf.loop.trainer import TokenTrainer
+from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer
 from tests.entry_points.hf.running import SGD
 
 
 @pytest.fixture
 def overflowing(train, monkeypatch):
     """Train with a scaler, which Accelerate makes only for a GPU, and with infinite gradients at the given steps."""
-    start = TokenTrainer.start
+    start = BuiltinTrainer.start
 
     def run(steps, **options):
-        def with_scaler(trainer, report):
+        def with_scaler(trainer):
             trainer.accelerator.scaler, counter = torch.amp.GradScaler("cpu"), itertools.count(1)
             trainer.model.classifier.bias.register_hook(
                 lambda found: found * (math.inf if next(counter) in steps else 1)
             )
-            start(trainer, report)
+            start(trainer)
 
-        monkeypatch.setattr(TokenTrainer, "start", with_scaler)
+        monkeypatch.setattr(BuiltinTrainer, "start", with_scaler)
         return train(task="classification", **{**SGD, "learning_rate": 1e-3, **options})
 
     return run

@@ -9,8 +9,8 @@ import pytest
 from safetensors.torch import load_file
 from transformers import TrainingArguments
 
-from sm_launch.entry_points.hf.callbacks.best_model import Best
-from sm_launch.entry_points.hf.loop.forward import Passes
+from sm_launch.entry_points.hf.callbacks.best_model import BestModel
+from sm_launch.entry_points.hf.loop.forward import ForwardPass
 from sm_launch.entry_points.shared.tasks import TASKS
 from tests.entry_points.hf.running import SGD, assert_same_weights
 
@@ -67,7 +67,7 @@ def test_a_plateau_lowers_the_learning_rate(train):
 def test_patience_counts_evaluations_since_the_last_real_gain(tmp_path, scores, threshold, best, stops):
     args = TrainingArguments(str(tmp_path), metric_for_best_model="f1", use_cpu=True)
     history = [{"step": step, "eval_f1": score, "eval_loss": 1.0} for step, score in enumerate(scores, 1)]
-    judge, state = Best(args, TASKS["classification"], 2, threshold), SimpleNamespace(log_history=history)
+    judge, state = BestModel(args, TASKS["classification"], 2, threshold), SimpleNamespace(log_history=history)
     assert (judge.step(state), judge.out_of_patience(state)) == (best, stops)
 
 
@@ -101,13 +101,13 @@ def test_classification_resumes_to_the_same_bits(train, materials, tmp_path):
     [({"eval_steps": 2}, 4), ({"eval_steps": 2, "load_best_model_at_end": True}, 4), ({"save_steps": 3}, 3)],
 )
 def test_divergence_stops_at_once_and_keeps_the_best_so_far(train, monkeypatch, options, kept):
-    expected, passes, loss = train(**FALLING, max_steps=kept), [], Passes.loss
+    expected, passes, loss = train(**FALLING, max_steps=kept), [], ForwardPass.loss
 
     def spoilt_at_the_fifth(*arguments):
         passes.append(None)
         return loss(*arguments) * (math.nan if len(passes) == 5 else 1)
 
-    monkeypatch.setattr(Passes, "loss", spoilt_at_the_fifth)
+    monkeypatch.setattr(ForwardPass, "loss", spoilt_at_the_fifth)
     message = f"^the loss became nan at step 5. The best model so far, from step {kept}, was kept"
     run = train(**FALLING, **options, fails=message)
     assert len(passes) == run.metrics["diverged"] == run.metrics["global_step"] == 5

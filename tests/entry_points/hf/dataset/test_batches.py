@@ -11,7 +11,7 @@ from sm_launch.entry_points.data.examples import Example, Reader
 from sm_launch.entry_points.hf.dataset import tokenizing
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batches, Schedule, Share
 from sm_launch.entry_points.hf.dataset.corpus import MaskedExamples
-from sm_launch.entry_points.hf.loop.forward import Passes
+from sm_launch.entry_points.hf.loop.forward import ForwardPass
 from tests.entry_points.hf.tokens import masked_corpus
 
 
@@ -45,9 +45,9 @@ def test_the_stock_head_sees_only_as_many_positions_as_may_be_masked(examples, t
     widths, outcomes = [], []
     model.get_output_embeddings().register_forward_hook(lambda _, inputs, logits: widths.append(logits.shape[1]))
     for most in (None, 4):
-        passes = Passes(model, "vocabulary", False, model.device, lambda function: function, most)
+        passes = ForwardPass(model, "vocabulary", False, model.device, lambda function: function, most)
         loss, predictions = passes.predict(model, batch)
-        outcomes.append((loss, passes.of_labels(predictions, batch["labels"])))
+        outcomes.append((loss, passes.at_labels(predictions, batch["labels"])))
     assert widths == [batch["labels"].shape[1], 4]
     torch.testing.assert_close(*outcomes)
 

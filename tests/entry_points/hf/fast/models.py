@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
-from sm_launch.entry_points.hf.fast.families import FAMILIES
+from sm_launch.entry_points.hf.model.families import FAMILIES
 
 WORDS, CLASSES, PAD = 40, 5, 1
 # Each is a family and settings that published models of it have.

@@ -5,7 +5,7 @@ import torch
 
 from sm_launch.entry_points.hf.fast import attention
 from sm_launch.entry_points.hf.fast.eligibility import obstacle
-from sm_launch.entry_points.hf.fast.families import FAMILIES
+from sm_launch.entry_points.hf.model.families import FAMILIES
 from sm_launch.entry_points.hf.usage_error import UsageError
 from tests.entry_points.hf.fast.models import CASES, make_model
 

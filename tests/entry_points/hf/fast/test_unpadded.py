@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sm_launch.entry_points.hf.fast import attention, blocks, vocabulary
-from sm_launch.entry_points.hf.fast.families import FAMILIES
 from sm_launch.entry_points.hf.fast.unpadded import Unpadded
+from sm_launch.entry_points.hf.model.families import FAMILIES
 from tests.entry_points.hf.fast.models import CASES, WORDS, make_batch, make_model, stock_loss, with_gradients
 
 LAYOUTS = st.lists(st.lists(st.booleans(), min_size=1, max_size=12), min_size=1, max_size=5)

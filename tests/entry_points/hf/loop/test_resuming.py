@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from sm_launch.entry_points.checkpoints import provenance, seals
 from sm_launch.entry_points.hf.loop import trained_on
-from sm_launch.entry_points.hf.loop.trainer import TokenTrainer
+from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer
 from tests.entry_points.hf.running import assert_same_weights, records, write_records
 from tests.entry_points.shared.test_write_errors import file_size_limit
 
@@ -56,7 +56,7 @@ def test_anything_else_is_refused_before_an_evaluation_and_the_checkpoints_stay(
 
     train(job(tmp_path), **STEPS, max_steps=2)
     before = contents(tmp_path / "checkpoints")
-    monkeypatch.setattr(TokenTrainer, "measure", lambda _: pytest.fail("it evaluated"))
+    monkeypatch.setattr(BuiltinTrainer, "validate", lambda _: pytest.fail("it evaluated"))
     for rows, options, change in [
         (renamed(ROWS), {}, "train.jsonl in the train data has changed; the label 'one' is gone and the label 'uno'"),
         (ROWS[1:], {}, "train.jsonl in the train data has changed"),

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoConfig, AutoModelForMaskedLM
 
 from sm_launch.entry_points.hf.model import pretrained
-from sm_launch.entry_points.hf.model.locate import locate
+from sm_launch.entry_points.hf.model.pretrained import locate
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.shared.tasks import TASKS
 

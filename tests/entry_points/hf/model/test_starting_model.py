@@ -11,10 +11,10 @@ from transformers import AutoModel
 from sm_launch.entry_points.hf.dataset import tokenizing
 from sm_launch.entry_points.hf.dataset.batches import Schedule
 from sm_launch.entry_points.hf.fast import cpu_ops, twin_check
-from sm_launch.entry_points.hf.fast.families import FAMILIES, find
 from sm_launch.entry_points.hf.fast.unpadded import Unpadded
 from sm_launch.entry_points.hf.loop import optimization
-from sm_launch.entry_points.hf.model import adapters, architecture, starting_model, weights
+from sm_launch.entry_points.hf.model import adapters, pretrained, starting_model, weights
+from sm_launch.entry_points.hf.model.families import FAMILIES, find
 from sm_launch.entry_points.hf.options import extra_packages, parsing
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.usage_error import UsageError
@@ -177,7 +177,7 @@ def test_verification_names_what_is_wrong_with_a_saved_model(tmp_path, tokenizer
 @pytest.mark.parametrize("family", FAMILIES)
 def test_dropout_sets_every_rate_that_the_model_reads(family):
     config = make_model(family, "vocabulary").config
-    architecture.reshape(SimpleNamespace(config=config), Options(dropout=0.25))
+    pretrained.reshape(SimpleNamespace(config=config), Options(dropout=0.25))
     model = AutoModel.from_config(config).train()
     layer = adapters.layers_of(model)[1][0]
     rates = {module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)}

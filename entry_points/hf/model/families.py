@@ -16,7 +16,7 @@ Parts = Tuple[Union[str, Callable], ...]
 
 @dataclass(frozen=True)
 class Layer:
-    """Names from a layer."""
+    """The dotted names of a layer's parts, starting at the layer."""
 
     # Three projections, or one that gives all three.
     query_key_value: tuple[str, ...]
@@ -36,9 +36,9 @@ class Layer:
 class Family:
     causal: bool
     layer: Layer
-    # From the whole model, for each kind of head, up to but without the projection onto the vocabulary:
+    # Each kind of head's parts, named from the whole model. The projection onto the vocabulary is left out.
     heads: Mapping[str, Parts]
-    # From the base model:
+    # The names below start at the base model.
     layers: str
     positions: str | None = None
     position_offset: int = 0
@@ -172,7 +172,7 @@ FAMILIES = {
 }
 
 
-def find(owner: Any, name: str) -> Any:
+def find(owner: torch.nn.Module, name: str) -> Any:
     """What a name leads to. Dropout of either form comes as its probability at this moment."""
     part = attrgetter(name)(owner)
     if isinstance(part, torch.nn.Dropout):
@@ -182,6 +182,6 @@ def find(owner: Any, name: str) -> Any:
     return part
 
 
-def find_all(owner: Any, parts: Parts) -> list[Any]:
+def find_all(owner: torch.nn.Module, parts: Parts) -> list[Callable | float]:
     found = (find(owner, part) if isinstance(part, str) else part for part in parts)
     return [part for part in found if part is not None and part != 0.0]

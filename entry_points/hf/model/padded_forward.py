@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
 
 
 def forward(
-    model: Any,
+    model: torch.nn.Module,
     input_ids: torch.Tensor,
     attention_mask: torch.Tensor,
     labels: torch.Tensor,
-    scale: Any,
+    scale: torch.Tensor | float,
     smoothing: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The summed loss times `scale`, and the logits: one row for each position, or for each example."""
@@ -30,11 +31,11 @@ def forward(
 
 
 class LabelledOnly:
-    """Shows a masked language model's head `most` positions of each example, the labelled ones among them."""
+    """Runs a masked language model's head on only `most` positions of each example, which include the labelled ones."""
 
-    def __init__(self, model: Any, most: int) -> None:
+    def __init__(self, model: PreTrainedModel, most: int) -> None:
         if model.base_model is model or model.config.is_encoder_decoder or model.config.model_type == "perceiver":
-            most = sys.maxsize  # no head that reads the encoder's positions one by one
+            most = sys.maxsize  # These have no head that reads the encoder's positions one by one.
         self._most = most
         self._positions: torch.Tensor | None = None
         model.base_model.register_forward_hook(self._narrow)
@@ -53,7 +54,7 @@ class LabelledOnly:
             return predictions
         return torch.zeros_like(labels).scatter(1, self._positions, predictions)
 
-    def _narrow(self, module: Any, inputs: Any, output: Any) -> None:
+    def _narrow(self, module: torch.nn.Module, inputs: object, output: ModelOutput) -> None:
         if self._positions is not None:
             hidden = output.last_hidden_state
             output["last_hidden_state"] = hidden.gather(1, self._positions[..., None].expand(-1, -1, hidden.shape[2]))
