@@ -63,6 +63,12 @@ class Console:
         """Print whole lines of a log. On a terminal they keep their colours, and the trainer's become one live bar."""
         self._write(readable_log(lines, colours=self._live))
 
+    def relay(self, lines: bytes) -> None:
+        self.log(lines.decode(errors="replace"))
+
+    def warn(self, error: Exception) -> None:
+        self.say(f"warning: {str(error).removeprefix('error: ')}")
+
     def _write(self, lines: str) -> None:
         # A closed pipe, as after `| head`, must not end the job.
         with self._lock, contextlib.suppress(OSError):

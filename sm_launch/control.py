@@ -33,13 +33,13 @@ def current(name: str) -> Record:
 
 
 def everything(console: Console) -> list[Record]:
-    """Newest first. A record that cannot be read or brought up to date gets a warning."""
+    """All runs, newest first. A record that cannot be read or brought up to date gets a warning."""
     found, unreachable = [], set()
     for name in records.all_names():
         try:
             found.append(records.load(name))
         except JobError as error:
-            _warn(error, console)
+            console.warn(error)
     for record in found:
         place = record.plan.backend, record.plan.region
         try:
@@ -47,8 +47,9 @@ def everything(console: Console) -> list[Record]:
                 backend_of(record.plan).refresh(record)
                 continue
         except (JobError, OSError) as error:
-            _warn(error, console)
-            unreachable.update([place] if isinstance(error, Unreachable) else [])
+            console.warn(error)
+            if isinstance(error, Unreachable):
+                unreachable.add(place)
         if record.run.status == "InProgress":
             record.run = dataclasses.replace(record.run, stage=_UNASKED)
     return sorted(found, key=lambda record: record.run.created or "", reverse=True)
@@ -85,12 +86,14 @@ def finish(record: Record, console: Console, wait: bool) -> Run:
         else:
             backend.detach(record, console)
     except KeyboardInterrupt:
+        console.end_progress()
         if record.run.status == "InProgress" and not record.lock:
             follow, stop = record.command("logs -f"), record.command("stop")
             billed = ", and is billed" if record.plan.traits.is_billed else ""
             console.say(f"\nDetached. The job goes on{billed}: `{follow}` follows it, and `{stop}` stops it.")
         raise
     finally:
+        console.end_progress()
         record.release()
     return record.run
 
@@ -104,7 +107,7 @@ def stop(record: Record, console: Console, wait: bool) -> None:
     saves = record.plan.traits.saves_when_stopped
     kept = "It gets time to save." if saves else "It can be resumed from its latest checkpoint."
     console.say(f"Asked {record.run.name} to stop. {kept}")
-    deadline = time.monotonic() + STOP_SECONDS * wait
+    deadline = time.monotonic() + (STOP_SECONDS if wait else 0)
     # It stops whether or not anyone waits.
     with contextlib.suppress(KeyboardInterrupt):
         try:
@@ -113,7 +116,7 @@ def stop(record: Record, console: Console, wait: bool) -> None:
                 time.sleep(backend.POLL_SECONDS)
                 backend.refresh(record)
         except JobError as error:
-            _warn(error, console)
+            console.warn(error)
     if record.run.status == "InProgress":
         record.run = dataclasses.replace(record.run, stage="Stopping")
 
@@ -199,7 +202,3 @@ def _moves(record: Record, source: Path, target: Path) -> list[tuple[Path, Path]
         return []
     fix = f"Move it, or name another folder: {record.command('fetch')} DIR"
     raise refusal(f"{target} is in the way, and differs from the model's. Nothing was written.", fix)
-
-
-def _warn(error: Exception, console: Console) -> None:
-    console.say(f"warning: {str(error).removeprefix('error: ')}")

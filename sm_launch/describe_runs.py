@@ -11,12 +11,9 @@ from sm_launch.costs import dollars
 from sm_launch.describe_plans import MOST_SHOWN, table
 from sm_launch.redaction import scrub
 from sm_launch.runs.finished_trials import Score, Trial, in_folders
-from sm_launch.runs.records import Record, Run
+from sm_launch.runs.records import Record
+from sm_launch.runs.status import Run, has_remedy
 
-# The launchers and the trainer end a reason with such a sentence where they know the fix.
-_ADVICE = re.compile(r"[.\n] ?(Try|Lower|Raise|Choose|Give|Set|Add|Leave|End|Ask|Use|Check|Install|Did you mean)\b")
-# Nothing in the job is at fault, and resuming is the remedy.
-_LOST = re.compile(r" was lost: |went down|nodes (failed|did not boot)|before Slurm had the job")
 _MOST_TRIALS_SHOWN = 10
 
 
@@ -91,14 +88,15 @@ def _result(trial: Trial) -> str:
         said = "missed the target" if trial.status == "missed" else "diverged"
     else:
         said = f"{trial.throughput:,.1f} samples/s" if trial.throughput else f"{trial.seconds:,.1f} s"
-    return said + " (resumed, so not timed)" * trial.resumed
+    return f"{said} (resumed, so not timed)" if trial.resumed else said
 
 
 def _after_failure(record: Record) -> list[tuple[str, str]]:
     plan, reason = record.plan, record.run.failure_reason or ""
     command = scrub(shlex.join(["python", plan.script, *plan.arguments]), plan.environment, plan.options)
-    rows = [("command", command[:MOST_SHOWN] + " ..." * (len(command) > MOST_SHOWN)), ("log", record.command("logs"))]
-    if _ADVICE.search(reason) or _LOST.search(reason):
+    shown = command if len(command) <= MOST_SHOWN else f"{command[:MOST_SHOWN]} ..."
+    rows = [("command", shown), ("log", record.command("logs"))]
+    if has_remedy(reason):
         return rows
     if named := [name for name in dict.fromkeys(re.findall(r"--([\w-]+)", reason)) if name in plan.options]:
         return [*rows, ("to change", f"give another value with --hp {named[0]}=VALUE, and train again")]
@@ -111,8 +109,8 @@ def _money(record: Record) -> list[tuple[str, str]]:
     run, price, jobs = record.run, record.plan.price, len(record.jobs.bills)
     if run.billed_seconds is None:
         return []
-    over = f", over {jobs} jobs" * (jobs > 1)
-    warm = ", and a warm pool is still being billed" * any(bill.still_warm for bill in record.jobs.bills.values())
+    over = f", over {jobs} jobs" if jobs > 1 else ""
+    warm = ", and a warm pool is still being billed" if record.jobs.is_still_warm else ""
     rows = [("billed", f"{duration(run.billed_seconds)} on {_instances(record)}{over}{warm}")]
     if price and run.cost_usd is not None:
         rows.append(("cost", f"{dollars(run.cost_usd)}, at {dollars(price.usd_per_hour)} an instance-hour"))

@@ -1,4 +1,4 @@
-"""Keeping secrets out of what is shown or stored. The rule itself is the launchers', in ``entry_points/secrecy.py``."""
+"""Keeping secrets out of what is shown or stored. The rule is in ``entry_points/shared/secret_values.py``."""
 
 from __future__ import annotations
 

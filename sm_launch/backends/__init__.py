@@ -6,14 +6,14 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from sm_launch.bundle.packing import Bundle
 from sm_launch.console import Console
 from sm_launch.errors import JobError
 from sm_launch.plan import Plan
 from sm_launch.runs.finished_trials import Trial
-from sm_launch.runs.records import Record, Run
+from sm_launch.runs.records import Record
 
 
 class Unreachable(JobError):
@@ -36,7 +36,7 @@ class Request:
     # What a dry run prints under the plan.
     text: str = ""
     # What a dry run adds to its JSON, such as the key `request` or `batch_script`.
-    documents: dict[str, Any] = field(default_factory=dict)
+    documents: dict[str, object] = field(default_factory=dict)
 
 
 class Backend(Protocol):
@@ -53,7 +53,7 @@ class Backend(Protocol):
     def submit(self, plan: Plan, contents: Bundle, console: Console) -> Record:
         """Store the run's record, and start the job."""
 
-    def follow(self, record: Record, console: Console) -> Run:
+    def follow(self, record: Record, console: Console) -> None:
         """Print the job's log until it ends."""
 
     def detach(self, record: Record, console: Console) -> None:

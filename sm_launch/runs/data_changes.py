@@ -13,8 +13,8 @@ import re
 import time
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
+from sm_launch.aws import s3
 from sm_launch.bundle import selection
 from sm_launch.console import Console
 from sm_launch.entry_points.checkpoints import provenance, seals
@@ -26,7 +26,7 @@ from sm_launch.home import write_atomically
 from sm_launch.plan import Plan
 from sm_launch.runs.records import Record
 
-# By the channel's name. A channel that cannot be read from here is left out.
+# The fingerprints of each channel, by its name. A channel that cannot be read from here is left out.
 Channels = dict[str, Fingerprints]
 
 _STORED = ".fingerprints.json"
@@ -53,7 +53,7 @@ def remember(record: Record) -> None:
 
 
 def remembered(record: Record) -> Channels | None:
-    """None for a run that was started without."""
+    """The data that the run started with, or None if an earlier release did not record it."""
     try:
         return dict(json.loads((record.folder / _STORED).read_bytes()))
     except FileNotFoundError:
@@ -214,30 +214,27 @@ def _in_s3(plan: Plan, place: str) -> Fingerprints | None:
     objects = _list(plan, place)
     if objects is None:
         return None
-    prints = {name: f"{objects[name]['Size']}:{objects[name]['ETag']}" for name in fingerprints.counted(objects)}
-    return _without_companions(plan, prints)
+    return _without_companions(plan, {name: objects[name] for name in fingerprints.counted(objects)})
 
 
-def _list(plan: Plan, uri: str) -> dict[str, Any] | None:
+def _list(plan: Plan, uri: str) -> Fingerprints | None:
     """The objects by their names in a channel, or None if these credentials may not know. The job's role may."""
     from sm_launch.aws import clients
 
-    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+    bucket, prefix = s3.split_uri(uri)
     with contextlib.suppress(JobError), clients.refusing(f"{uri} was not listed"):
-        pages = (
-            clients.client("s3", plan.region).get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-        )
+        paginator = clients.client("s3", plan.region).get_paginator("list_objects_v2")
+        pages = paginator.paginate(Bucket=bucket, Prefix=prefix)
         objects = (each for page in pages for each in page.get("Contents", []) if not each["Key"].endswith("/"))
-        return {
-            each["Key"][prefix.rfind("/") + 1 :]: each for each in itertools.islice(objects, fingerprints.MOST_FILES)
-        }
+        counted = itertools.islice(objects, fingerprints.MOST_FILES)
+        return {each["Key"][prefix.rfind("/") + 1 :]: f"{each['Size']}:{each['ETag']}" for each in counted}
     return None
 
 
 def _read(plan: Plan, uri: str) -> bytes | None:
     from sm_launch.aws import clients
 
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    bucket, key = s3.split_uri(uri)
     with contextlib.suppress(JobError), clients.refusing(f"{uri} was not read"):
         return bytes(clients.client("s3", plan.region).get_object(Bucket=bucket, Key=key)["Body"].read())
     return None

@@ -51,7 +51,7 @@ class Record:
 
     @property
     def log(self) -> Path:
-        """Of a run that is not on SageMaker."""
+        """The log of a run that is not on SageMaker."""
         return self.folder / LOG
 
     @property
@@ -78,7 +78,7 @@ class Record:
 
     @property
     def seconds_spent(self) -> int:
-        """On each instance of the run's finished jobs. A pool that is still warm may be billed to its end."""
+        """The seconds billed for each instance of the finished jobs. A pool that is still warm counts in full."""
         keep_alive = self.plan.sagemaker.keep_alive_period_in_seconds or 0
         bills = self.jobs.bills.values()
         return sum(each.billed + (keep_alive if each.still_warm else each.warm_pool) for each in bills)
@@ -86,8 +86,8 @@ class Record:
     def command(self, verb: str) -> str:
         return f"sm-launch {verb} {shlex.quote(self.run.name)}"
 
-    def update(self, **changes: Any) -> Run:
-        """For whoever holds the lock."""
+    def update(self, **changes: Any) -> None:
+        """Change the run and store the record. The caller holds the lock."""
         self.run = dataclasses.replace(self.run, **changes)
         if self.run.status != "InProgress":
             self._stop_clock(time.time())
@@ -96,10 +96,9 @@ class Record:
         text = self._as_json()
         write_atomically(self.folder / _RECORD, text)
         self._stored = text
-        return self.run
 
     def note(self, **changes: Any) -> None:
-        """For a watcher. Nothing is stored over what another command has stored since, such as a resumed job."""
+        """Store what a watcher has learnt, unless another command has stored something since, such as a resume."""
         self.run = dataclasses.replace(self.run, **changes)
         if self._as_json() == self._stored:
             return
@@ -131,6 +130,11 @@ class Record:
             if self.jobs.since is not None:
                 # Its last holder was killed, perhaps long ago. The last sign of life is the latest write.
                 self._stop_clock(max(path.stat().st_mtime for path in files))
+
+    def wait_for_submission(self) -> None:
+        """Another command may be submitting the job just now, and holds the lock until the backend has it."""
+        if lock := locks.take(self.folder, patience=60):
+            lock.close()
 
     def release(self) -> None:
         if self.lock:
@@ -264,7 +268,8 @@ def _parse(path: Path) -> Record:
     datetime.fromisoformat(run.created or "")
     latest = request["TrainingJobName"] if plan.traits.is_billed else plan.name
     # A record without `jobs` tells of the first job and the latest.
-    jobs = data.get("jobs") or {"earlier": [plan.name] * (latest != plan.name), "confirmed": run.status != "InProgress"}
+    earlier = [] if latest == plan.name else [plan.name]
+    jobs = data.get("jobs") or {"earlier": earlier, "confirmed": run.status != "InProgress"}
     return Record(run, plan, request, Jobs.model_validate(jobs), _stored=text)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,6 +11,13 @@ from pydantic import BaseModel
 from sm_launch.runs.finished_trials import Trial
 
 Status = Literal["InProgress", "Completed", "Failed", "Stopped"]
+
+# SageMaker hands back the text of a failure and nothing else, so its kind has to be read from that. Only this module
+# does so. The launchers and the trainer end a reason with such a sentence where they know the fix.
+_ADVICE = re.compile(r"[.\n] ?(Try|Lower|Raise|Choose|Give|Set|Add|Leave|End|Ask|Use|Check|Install|Did you mean)\b")
+# Nothing in the job is at fault, and resuming is the remedy.
+_LOST = re.compile(r" was lost: |went down|nodes (failed|did not boot)|before Slurm had the job")
+_DIVERGED = re.compile(r"the loss became \S+ at step (\d[\d,]*)")
 
 
 @dataclass(frozen=True)
@@ -59,3 +67,16 @@ class Jobs(BaseModel):
     budget: float | None = None
     # When the attempt that is going on began, for a run that SageMaker does not time.
     since: float | None = None
+
+    @property
+    def is_still_warm(self) -> bool:
+        return any(bill.still_warm for bill in self.bills.values())
+
+
+def has_remedy(failure_reason: str) -> bool:
+    return bool(_ADVICE.search(failure_reason) or _LOST.search(failure_reason))
+
+
+def diverged_at(failure_reason: str) -> int | None:
+    match = _DIVERGED.search(failure_reason)
+    return int(match[1].replace(",", "")) if match else None

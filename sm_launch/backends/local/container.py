@@ -25,7 +25,7 @@ class Container:
         hosts = host_names(rehearsal.hosts)
         self.host = hosts[index]
         self.root = run_folder / "hosts" / self.host
-        self.code, self.checkpoints = self.root / "code", self.root / "checkpoints"
+        self.code = self.root / "code"
         share = len(rehearsal.gpus) // rehearsal.hosts
         self._gpus = rehearsal.gpus[index * share :][:share]
         self._toolkit = Toolkit(
@@ -41,11 +41,14 @@ class Container:
             interface="lo",
         )
 
-    def build(self, bundle: Path) -> None:
+    def build(self, bundle: Path, checkpoints: Path) -> None:
         self._toolkit.build()
         unpack(bundle, self.code)
         for name, folder in self._toolkit.channels.items():
             _fill(folder, data_files(Path(self._plan.channels[name])))
+        # A copy that is cut short must not be merged back over the whole one.
+        shutil.copytree(checkpoints, self.root / "arriving", symlinks=True)
+        (self.root / "arriving").rename(self.root / "checkpoints")
 
     def command(self, python: str) -> list[str]:
         entry_point = self._plan.entry_point

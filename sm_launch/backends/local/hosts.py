@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sm_launch.backends.disk.disk_runs import first_failure
+from sm_launch.backends.disk import disk_runs
+from sm_launch.backends.local import overlay
 from sm_launch.backends.local.container import Container
 from sm_launch.entry_points.host import process_tree
 from sm_launch.entry_points.host.attempt import STOPPED
 from sm_launch.entry_points.host.launcher_log import REASON_MARK
 from sm_launch.entry_points.host.output_relay import Relay
 from sm_launch.entry_points.shared.failure_reasons import signal_name
+from sm_launch.runs.records import Record
 
 # After a host has failed, the others get this long to end by themselves.
 _LINGER_SECONDS = 6.0
@@ -67,9 +70,9 @@ class Signals:
     def caught(self) -> Iterator[None]:
         # Only the main thread may handle signals. One that is ignored, as under nohup, stays so.
         in_main = threading.current_thread() is threading.main_thread()
-        numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (
-            signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-        )
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)
         before = {n: signal.signal(n, lambda n, frame: self.received.append(n)) for n in numbers if in_main}
         try:
             yield
@@ -78,98 +81,116 @@ class Signals:
                 signal.signal(number, handler)
 
 
-def run_hosts(
-    containers: Sequence[Container],
-    python: str,
-    lock: int,
-    log: Callable[[bytes], None],
-    signals: Signals,
-    reclaim_after: float | None,
-) -> Ending:
-    mark = process_tree.new_mark()
-    # The launchers stop when this pipe closes, which it does however this process ends.
-    lifeline, held = os.pipe()
-    launchers: list[subprocess.Popen[bytes]] = []
-    relays: list[Relay] = []
-    with _free_ports() as ports:
-        try:
-            for container in containers:
-                output, output_end = os.pipe()
-                relays.append(Relay(output, "", log))
-                with open(output_end, "wb") as pipe:
-                    launcher = subprocess.Popen(
-                        container.command(python),
-                        cwd=container.code,
-                        env={**container.environment(python, ports), mark: "1", "SM_LAUNCH_LIFELINE": str(lifeline)},
-                        stdin=subprocess.DEVNULL,
-                        stdout=pipe,
-                        stderr=subprocess.STDOUT,
-                        pass_fds=(lifeline, lock),
-                        start_new_session=True,
-                    )
-                launchers.append(launcher)
-            reclaimed = _wait(launchers, signals, reclaim_after, log, lock)
-        finally:
-            statuses = [launcher.poll() for launcher in launchers]
-            process_tree.kill_marked(mark, [launcher.pid for launcher in launchers if launcher.returncode is None])
-            os.close(lifeline)
-            os.close(held)
-            for launcher in launchers:
-                launcher.wait()
-            for relay in relays:
-                relay.wait(10)
-    if all(status == 0 for status in statuses):
-        return Ending()
-    if reclaimed:
-        return Ending(reclaimed=True)
-    stopped = STOPPED in statuses and all(status in (0, STOPPED) for status in statuses)
-    return signals.ending() or Ending(_reason(containers, statuses, relays), stopped)
+class Hosts:
+    def __init__(self, record: Record, log: Callable[[bytes], None], signals: Signals) -> None:
+        assert record.plan.rehearsal
+        assert record.lock
+        self.record, self.log, self.signals, self.lock = record, log, signals, record.lock.fileno()
+        self.size = record.plan.rehearsal
+        self.containers = [Container(record.plan, self.size, record.folder, index) for index in range(self.size.hosts)]
 
+    def run(self) -> Ending:
+        ending = self._attempt(self.size.interrupt_after)
+        if not ending.reclaimed:
+            return ending
+        self.log(b"sm-launch: rehearsing a spot reclaim: all hosts were killed, and start again\n")
+        return self._attempt(None)
 
-def _wait(
-    launchers: list[subprocess.Popen[bytes]],
-    signals: Signals,
-    reclaim_after: float | None,
-    log: Callable[[bytes], None],
-    lock: int,
-) -> bool:
-    """Return when the launchers have ended, or are to be killed. True if that is for a rehearsed spot reclaim."""
-    began, failed, forwarded = time.monotonic(), None, False
-    touched = began
-    while None in (statuses := [launcher.poll() for launcher in launchers]):
-        now = time.monotonic()
-        if now - touched > 1:
-            # Should this process be killed, the lock's time tells how long the run had lasted.
-            with contextlib.suppress(OSError):
-                os.utime(lock)
-            touched = now
-        if failed is None and any(status not in (None, 0, STOPPED) for status in statuses):
-            failed = now
-        if signals.received.count(signal.SIGINT) > 1 or (failed and now - failed > _LINGER_SECONDS and not forwarded):
-            break
-        if signals.received and not forwarded:
-            forwarded = True
-            again = b" Press Ctrl-C again to end it at once." * (signal.SIGINT in signals.received)
-            log(b"sm-launch: stopping, with time for the job to save.%s\n" % again)
-            for launcher in launchers:
-                launcher.terminate()
-        if reclaim_after is not None and now - began > reclaim_after and not (forwarded or any(statuses)):
-            return True
-        time.sleep(0.02)
-    return False
+    def _attempt(self, reclaim_after: float | None) -> Ending:
+        folder, synced, python = self.record.folder, Path(self.record.run.checkpoint_dir), self.size.python
+        # SageMaker keeps only an interrupted job's checkpoints, merged in S3, and gives every new host all of them.
+        disk_runs.sync_checkpoints(self.record)
+        shutil.rmtree(folder / "hosts", ignore_errors=True)
+        for container in self.containers:
+            container.build(self.record.bundle, synced)
+        # From here the hosts' copies are the truth, so that what they delete stays deleted.
+        shutil.rmtree(synced)
+        synced.mkdir()
+        if not self.record.plan.task:
+            # The built-in trainer's pins are for the image, not for this machine.
+            code = self.containers[0].code
+            python = overlay.install(python, code, folder / "environment", self.log, self.signals.received)
+        return self.signals.ending() or self._launch(python, reclaim_after)
 
+    def _launch(self, python: str, reclaim_after: float | None) -> Ending:
+        mark = process_tree.new_mark()
+        # The launchers stop when this pipe closes, which it does however this process ends.
+        lifeline, held = os.pipe()
+        ours = {mark: "1", "SM_LAUNCH_LIFELINE": str(lifeline)}
+        launchers: list[subprocess.Popen[bytes]] = []
+        relays: list[Relay] = []
+        with _free_ports() as ports:
+            try:
+                for container in self.containers:
+                    output, output_end = os.pipe()
+                    relays.append(Relay(output, "", self.log))
+                    with open(output_end, "wb") as pipe:
+                        launcher = subprocess.Popen(
+                            container.command(python),
+                            cwd=container.code,
+                            env={**container.environment(python, ports), **ours},
+                            stdin=subprocess.DEVNULL,
+                            stdout=pipe,
+                            stderr=subprocess.STDOUT,
+                            pass_fds=(lifeline, self.lock),
+                            start_new_session=True,
+                        )
+                    launchers.append(launcher)
+                reclaimed = self._wait(launchers, reclaim_after)
+            finally:
+                statuses = [launcher.poll() for launcher in launchers]
+                process_tree.kill_marked(mark, [launcher.pid for launcher in launchers if launcher.returncode is None])
+                os.close(lifeline)
+                os.close(held)
+                for launcher in launchers:
+                    launcher.wait()
+                for relay in relays:
+                    relay.wait(10)
+        if all(status == 0 for status in statuses):
+            return Ending()
+        if reclaimed:
+            return Ending(reclaimed=True)
+        stopped = STOPPED in statuses and all(status in (0, STOPPED) for status in statuses)
+        return self.signals.ending() or Ending(self._reason(statuses, relays), stopped)
 
-def _reason(containers: Sequence[Container], statuses: list[int | None], relays: list[Relay]) -> str:
-    if reason := first_failure(container.root for container in containers):
-        return reason
-    told = [line for relay in relays for line in relay.last_lines(50) if line.startswith(REASON_MARK)]
-    if told:
-        return told[0].removeprefix(REASON_MARK)
-    index, status = next((index, status) for index, status in enumerate(statuses) if status)
-    host = containers[index].host
-    if status < 0:
-        return f"{host} was lost: its launcher was killed by {signal_name(-status)}."
-    return f"The launcher on {host} exited with status {status}:\n" + "\n".join(relays[index].last_lines(5))[-900:]
+    def _wait(self, launchers: list[subprocess.Popen[bytes]], reclaim_after: float | None) -> bool:
+        """Return when the launchers have ended or are to be killed, with True for a rehearsed spot reclaim."""
+        began, failed, forwarded = time.monotonic(), None, False
+        touched = began
+        while None in (statuses := [launcher.poll() for launcher in launchers]):
+            now = time.monotonic()
+            if now - touched > 1:
+                # Should this process be killed, the lock's time tells how long the run had lasted.
+                with contextlib.suppress(OSError):
+                    os.utime(self.lock)
+                touched = now
+            if failed is None and any(status not in (None, 0, STOPPED) for status in statuses):
+                failed = now
+            has_lingered = failed and now - failed > _LINGER_SECONDS and not forwarded
+            if has_lingered or self.signals.received.count(signal.SIGINT) > 1:
+                break
+            if self.signals.received and not forwarded:
+                forwarded = True
+                again = b" Press Ctrl-C again to end it at once." if signal.SIGINT in self.signals.received else b""
+                self.log(b"sm-launch: stopping, with time for the job to save.%s\n" % again)
+                for launcher in launchers:
+                    launcher.terminate()
+            if reclaim_after is not None and now - began > reclaim_after and not (forwarded or any(statuses)):
+                return True
+            time.sleep(0.02)
+        return False
+
+    def _reason(self, statuses: list[int | None], relays: list[Relay]) -> str:
+        if reason := disk_runs.first_failure(self.record):
+            return reason
+        told = [line for relay in relays for line in relay.last_lines(50) if line.startswith(REASON_MARK)]
+        if told:
+            return told[0].removeprefix(REASON_MARK)
+        index, status = next((index, status) for index, status in enumerate(statuses) if status)
+        host = self.containers[index].host
+        if status < 0:
+            return f"{host} was lost: its launcher was killed by {signal_name(-status)}."
+        return f"The launcher on {host} exited with status {status}:\n" + "\n".join(relays[index].last_lines(5))[-900:]
 
 
 @contextlib.contextmanager

@@ -9,17 +9,15 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
 from sm_launch.backends import Request
 from sm_launch.backends.disk import disk_runs
-from sm_launch.backends.disk.host_results import collect, packed, sync_checkpoints
-from sm_launch.backends.disk.host_results import finished_trials as finished_trials
-from sm_launch.backends.disk.host_results import output_files as output_files
+from sm_launch.backends.disk.disk_runs import archive as archive
+from sm_launch.backends.disk.disk_runs import finished_trials as finished_trials
+from sm_launch.backends.disk.disk_runs import output_files as output_files
 from sm_launch.backends.local import overlay
-from sm_launch.backends.local.container import Container
-from sm_launch.backends.local.hosts import Ending, Signals, run_hosts
+from sm_launch.backends.local.hosts import Ending, Hosts, Signals
 from sm_launch.backends.sagemaker import rendering
 from sm_launch.bundle import packing
 from sm_launch.console import Console
@@ -28,7 +26,7 @@ from sm_launch.entry_points.shared.wording import plural
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import data_changes, locks, records
-from sm_launch.runs.records import Record, Run
+from sm_launch.runs.records import Record
 
 POLL_SECONDS = 0.1
 _STOP = "stop"
@@ -102,29 +100,28 @@ def detach(record: Record, console: Console) -> None:
     )
 
 
-def follow(record: Record, console: Console) -> Run:
+def follow(record: Record, console: Console) -> None:
     """Run the rehearsal to its end. After Ctrl-C the run is recorded as stopped, and then KeyboardInterrupt goes on."""
-    plan, signals, containers = record.plan, Signals(), _containers(record)
-    assert plan.rehearsal
-    assert record.lock
-    lock = record.lock.fileno()
-    with signals.caught(), signals.asked_by(record.folder / _STOP), _logging(record, console) as log:
+    signals = Signals()
+    with signals.caught(), signals.asked_by(record.folder / _STOP), open(record.log, "ab", buffering=0) as file:
+
+        def log(lines: bytes) -> None:
+            with contextlib.suppress(OSError, ValueError):
+                file.write(lines)
+            console.relay(lines)
+
         try:
-            ending = _attempt(record, containers, lock, log, signals, plan.rehearsal.interrupt_after)
-            if ending.reclaimed:
-                log(b"sm-launch: rehearsing a spot reclaim: all hosts were killed, and start again\n")
-                ending = _attempt(record, containers, lock, log, signals, None)
+            ending = Hosts(record, log, signals).run()
         except (overlay.InstallError, OSError) as error:
             ending = signals.ending() or Ending(f"The rehearsal could not be set up: {error}")
         try:
-            results = collect(record, [each.root for each in containers], log, completed=not ending.failure)
+            record.run = disk_runs.collect(record, log, completed=not ending.failure)
         except OSError as error:
-            results, ending = {}, Ending(ending.failure or f"The job's results could not be stored: {error}")
+            ending = Ending(ending.failure or f"The job's results could not be stored: {error}")
         status = "Stopped" if ending.stopped else "Failed" if ending.failure else "Completed"
-        run = record.update(status=status, failure_reason=ending.failure, **results)
+        record.update(status=status, failure_reason=ending.failure)
     if signal.SIGINT in signals.received:
         raise KeyboardInterrupt
-    return run
 
 
 def refresh(record: Record) -> None:
@@ -137,7 +134,7 @@ def refresh(record: Record) -> None:
     try:
         record.hold(patience=0.2)
         if record.run.status == "InProgress":
-            sync_checkpoints(record, [each.root for each in _containers(record)])
+            disk_runs.sync_checkpoints(record)
             record.update(status="Failed", failure_reason=_KILLED)
     except JobError:
         record.reload()
@@ -150,59 +147,8 @@ def logs(record: Record, write: Callable[[bytes], None], console: Console, follo
 
 
 def stop(record: Record) -> None:
-    """By a file and not a signal, since a process's number may have passed to another."""
+    """The request is a file and not a signal, since the process's id may have passed to another."""
     (record.folder / _STOP).touch()
-
-
-def archive(record: Record, console: Console) -> Path | None:
-    return packed(record)
-
-
-def _containers(record: Record) -> list[Container]:
-    rehearsal = record.plan.rehearsal
-    assert rehearsal
-    return [Container(record.plan, rehearsal, record.folder, index) for index in range(rehearsal.hosts)]
-
-
-def _attempt(
-    record: Record,
-    containers: list[Container],
-    lock: int,
-    log: Callable[[bytes], None],
-    signals: Signals,
-    reclaim_after: float | None,
-) -> Ending:
-    assert record.plan.rehearsal
-    # SageMaker keeps only the checkpoints of an interrupted job, merged in S3, and gives every new host all of them.
-    synced = sync_checkpoints(record, [each.root for each in containers])
-    shutil.rmtree(record.folder / "hosts", ignore_errors=True)
-    for container in containers:
-        container.build(record.bundle)
-        shutil.copytree(synced, container.root / "arriving", symlinks=True)
-        os.rename(container.root / "arriving", container.checkpoints)
-    # From here the hosts' copies are the truth, so that what they delete stays deleted.
-    shutil.rmtree(synced)
-    synced.mkdir()
-    python = record.plan.rehearsal.python
-    if not record.plan.task:
-        # The built-in trainer's pins are for the image, not for this machine.
-        python = overlay.install(python, containers[0].code, record.folder / "environment", log, signals.received)
-    return signals.ending() or run_hosts(containers, python, lock, log, signals, reclaim_after)
-
-
-@contextlib.contextmanager
-def _logging(record: Record, console: Console) -> Iterator[Callable[[bytes], None]]:
-    with open(record.log, "ab", buffering=0) as file:
-
-        def log(lines: bytes) -> None:
-            with contextlib.suppress(OSError, ValueError):
-                file.write(lines)
-            console.log(lines.decode(errors="replace"))
-
-        try:
-            yield log
-        finally:
-            console.end_progress()
 
 
 if __name__ == "__main__":

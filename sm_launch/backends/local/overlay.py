@@ -14,7 +14,7 @@ from sm_launch.entry_points.host import process_tree
 
 _PRINT_SITE = """
 import site
-print(*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE), sep=chr(10))
+print(*site.getsitepackages(), *[site.getusersitepackages()] if site.ENABLE_USER_SITE else [], sep=chr(10))
 """
 
 
@@ -27,13 +27,15 @@ def install(python: str, code: Path, folder: Path, log: Callable[[bytes], None],
 
     The install is given up as soon as there is anything in ``signals``.
     """
-    wanted = ["-r", "requirements.txt"] * (code / "requirements.txt").exists() + ["."] * (code / "setup.py").exists()
+    wanted = ["-r", "requirements.txt"] if (code / "requirements.txt").exists() else []
+    if (code / "setup.py").exists():
+        wanted.append(".")
     if not wanted:
         return python
     shutil.rmtree(folder, ignore_errors=True)
     overlay = str(folder / "bin" / "python")
     has_pip = subprocess.run([python, "-c", "import pip"], capture_output=True).returncode == 0
-    _run([python, "-m", "venv", *["--without-pip"] * has_pip, str(folder)], code, log, signals)
+    _run([python, "-m", "venv", *(["--without-pip"] if has_pip else []), str(folder)], code, log, signals)
     # addsitedir, unlike a plain path, also follows the .pth files of editable installs.
     lines = "".join(f"import site; site.addsitedir({path!a})\n" for path in _site_folders(python))
     Path(_site_folders(overlay)[0], "underlying.pth").write_text(lines)

@@ -23,9 +23,9 @@ class _Stream:
     name: str
     host: str
     token: str | None = None
-    # Read, and not yet written.
+    # The events that have been read, and not yet written.
     waiting: deque[tuple[int, str]] = field(default_factory=deque)
-    # The place again, as a time and a count of the events read at that time, since a token lasts only a day.
+    # A token lasts only a day, so the place is also kept as a time and a count of the events read at that time.
     time: int = 0
     count: int = 0
     to_skip: int = 0

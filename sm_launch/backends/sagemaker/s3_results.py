@@ -8,7 +8,7 @@ import tarfile
 
 from botocore.exceptions import ClientError
 
-from sm_launch.aws import clients
+from sm_launch.aws import clients, s3
 from sm_launch.backends import Unreachable
 from sm_launch.entry_points.trials.trial_results import RESULTS
 from sm_launch.runs.finished_trials import MOST_BYTES, Trial, parse
@@ -32,20 +32,20 @@ def output_files(record: Record, names: tuple[str, ...], most_bytes: int) -> dic
     return found
 
 
-def finished_trials(record: Record, has_ended: bool) -> list[Trial]:
+def finished_trials(record: Record, has_ended: bool = False) -> list[Trial]:
     """The copy among the checkpoints is there while the job runs, and may lag behind the output's when it has ended."""
     if not record.plan.trials:
         return []
     kept = f"{record.run.checkpoint_dir.rstrip('/')}/{RESULTS}"
     found = parse(_read(record, kept, MOST_BYTES), record.plan)
-    if has_ended and len(found) < len(record.plan.trials.seeds):
+    if (has_ended or record.run.status != "InProgress") and len(found) < len(record.plan.trials.seeds):
         final = output_files(record, (RESULTS,), MOST_BYTES).get(RESULTS, b"")
         return max(found, parse(final, record.plan), key=len)
     return found
 
 
 def _read(record: Record, uri: str, most_bytes: int) -> bytes:
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    bucket, key = s3.split_uri(uri)
     with clients.refusing(f"{uri} was not read", Unreachable):
         try:
             with clients.client("s3", record.plan.region).get_object(Bucket=bucket, Key=key)["Body"] as body:

@@ -10,25 +10,24 @@ from pathlib import Path
 
 from botocore.exceptions import ClientError
 
-from sm_launch.aws import clients
+from sm_launch.aws import clients, s3
 from sm_launch.backends import Unreachable
-from sm_launch.backends.sagemaker import s3_results
 from sm_launch.backends.sagemaker.cloudwatch import LogReader
 from sm_launch.backends.sagemaker.rendering import render as render
+from sm_launch.backends.sagemaker.s3_results import finished_trials as finished_trials
 from sm_launch.backends.sagemaker.s3_results import output_files as output_files
+from sm_launch.backends.sagemaker.submission import restart as restart
+from sm_launch.backends.sagemaker.submission import submit as submit
 from sm_launch.backends.sagemaker.training_jobs import CloudJobs
-from sm_launch.bundle import archives, packing
+from sm_launch.bundle import archives
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
-from sm_launch.runs import locks
-from sm_launch.runs.finished_trials import Trial
-from sm_launch.runs.records import Record, Run
+from sm_launch.runs.records import Record
 
 POLL_SECONDS = 5.0
 # The last lines can reach CloudWatch after the job has ended.
 LOG_LAG_SECONDS = 2.0
-_SUBMISSION_SECONDS = 60
 
 
 def check(plan: Plan) -> None:
@@ -38,18 +37,6 @@ def check(plan: Plan) -> None:
         raise refusal("no AWS region is set.", "Give --region, or set AWS_DEFAULT_REGION.")
 
 
-def submit(plan: Plan, contents: packing.Bundle, console: Console) -> Record:
-    from sm_launch.backends.sagemaker import submission
-
-    return submission.submit(plan, contents, console)
-
-
-def restart(record: Record, console: Console, budget: float | None) -> None:
-    from sm_launch.backends.sagemaker import submission
-
-    submission.restart(record, console, budget)
-
-
 def detach(record: Record, console: Console) -> None:
     """The job needs nothing more from this machine."""
     if record.plan.output_dir:
@@ -57,23 +44,21 @@ def detach(record: Record, console: Console) -> None:
         console.say(f"warning: {message}. Get it with `{record.command('fetch')} DIR`.")
 
 
-def follow(record: Record, console: Console) -> Run:
+def follow(record: Record, console: Console) -> None:
     """Print the job's status and log until it ends. Losing sight of it leaves it running, and ``InProgress``."""
     try:
         with clients.refusing(f"{record.run.name} cannot be followed any longer"):
-            _watch(record, lambda lines: console.log(lines.decode()), console, needs_log=False)
+            _watch(record, console.relay, console, needs_log=False)
     except JobError as error:
-        console.say(f"warning: {error.findings[0].message} {error.findings[0].fix}")
-    finally:
-        console.end_progress()
+        console.warn(error)
+    console.end_progress()
     if (record.run.status == "Completed" or record.diverged) and record.plan.output_dir:
         _hand_over(record, Path(record.plan.output_dir), console)
-    return record.run
 
 
 def refresh(record: Record) -> None:
     ended = record.jobs.confirmed and record.run.status != "InProgress"
-    if ended and not any(bill.still_warm for bill in record.jobs.bills.values()):
+    if ended and not record.jobs.is_still_warm:
         return
     try:
         with clients.refusing(f"the status of {record.run.name} is not known", Unreachable):
@@ -99,9 +84,7 @@ def stop(record: Record) -> None:
     with clients.refusing(f"{record.run.name} was not stopped"):
         cloud = CloudJobs(record.plan.region)
         if not record.jobs.confirmed:
-            # Another command is submitting it just now.
-            if lock := locks.take(record.folder, _SUBMISSION_SECONDS):
-                lock.close()
+            record.wait_for_submission()
             record.reload()
         try:
             cloud.call(cloud.client.stop_training_job, record.job_name)
@@ -113,14 +96,10 @@ def stop(record: Record) -> None:
                 raise
 
 
-def finished_trials(record: Record) -> list[Trial]:
-    return s3_results.finished_trials(record, has_ended=record.run.status != "InProgress")
-
-
 def archive(record: Record, console: Console) -> Path | None:
     if record.archive.is_file():
         return record.archive
-    bucket, _, key = record.run.model_dir.removeprefix("s3://").partition("/")
+    bucket, key = s3.split_uri(record.run.model_dir)
     with clients.refusing(f"{record.run.model_dir} was not downloaded"):
         client = clients.client("s3", record.plan.region)
         try:
@@ -162,12 +141,13 @@ def _watch(record: Record, write: Callable[[bytes], None], console: Console, nee
         cloud.refresh(record)
         if record.run.status != "InProgress":
             break
-        if stage != (stage := record.run.stage):
+        if record.run.stage != stage:
+            stage = record.run.stage
             console.say(f"sm-launch: {stage}")
         read(running=True)
         time.sleep(POLL_SECONDS)
     read(running=False)
-    # A job that was seen running has only just ended.
+    # A job that was seen running has only just ended, so its last lines get longer to arrive.
     silences = 0
     while silences < (1 if stage is None else 3):
         time.sleep(LOG_LAG_SECONDS)

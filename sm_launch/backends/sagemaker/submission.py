@@ -18,18 +18,15 @@ from botocore.exceptions import BotoCoreError, ClientError
 from sm_launch import costs, names
 from sm_launch.aws import clients, s3
 from sm_launch.backends import Interrupted
-from sm_launch.backends.sagemaker import bills
 from sm_launch.backends.sagemaker.training_jobs import CloudJobs, is_job_of
 from sm_launch.bundle import packing
 from sm_launch.bundle.selection import data_files
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal
-from sm_launch.estimators.request import render
-from sm_launch.estimators.sdk import import_sdk, quiet
 from sm_launch.plan import Plan
 from sm_launch.runs import data_changes, records
-from sm_launch.runs.records import Record, Run
-from sm_launch.runs.status import Jobs
+from sm_launch.runs.records import Record
+from sm_launch.runs.status import Jobs, Run
 
 _MOST_ATTEMPTS = 5
 _BEFORE_SENDING = (
@@ -43,6 +40,10 @@ _BEFORE_SENDING = (
 
 
 def submit(plan: Plan, contents: packing.Bundle, console: Console) -> Record:
+    # These are slow to import, and no other verb needs them.
+    from sm_launch.estimators.request import render
+    from sm_launch.estimators.sdk import import_sdk, quiet
+
     with records.reserved(plan.name) as lock:
         try:
             with clients.refusing("the job was not submitted"):
@@ -56,7 +57,7 @@ def submit(plan: Plan, contents: packing.Bundle, console: Console) -> Record:
                 record = Record(_new_run(plan.name, request, records.timestamp()), plan, request, lock=lock)
                 packing.pack(contents, record.bundle)
                 cloud = CloudJobs(plan.region, console.say)
-                # Said now, rather than after a long upload.
+                # A name that is taken is refused now, rather than after a long upload.
                 if cloud.describe(plan.name):
                     raise _taken(plan.name)
                 data_changes.refuse_others_checkpoints(record)
@@ -83,7 +84,7 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
     before, name, earlier = dataclasses.replace(record), record.job_name, record.jobs.earlier
     limits = record.request["StoppingCondition"]
     if total := budget or record.jobs.budget or record.plan.budget:
-        limits = {**limits, **bills.next_limits(record, total)}
+        limits = {**limits, **_next_limits(record, total)}
         console.say(f"The budget of {costs.dollars(total)} allows this job {limits['MaxRuntimeInSeconds']:,} s.")
     if before.jobs.confirmed:
         name, earlier = names.stamped(names.unstamped(record.run.name), names.new_stamp()), [*earlier, name]
@@ -98,6 +99,31 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
     record.run = dataclasses.replace(fresh, trials=record.run.trials)
     _create(record, cloud, console, undo=before.update, sent=not before.jobs.confirmed)
     record.release()
+
+
+def _next_limits(record: Record, budget: float) -> dict[str, int]:
+    """The time limits that keep all of the run's jobs together within the budget."""
+    plan, price = record.plan, record.plan.price
+    if not price:
+        message = f"the price of {plan.instance} was not known when the run began, so no budget can be kept."
+        raise refusal(message, "Resume without --budget.")
+    keep_alive = plan.sagemaker.keep_alive_period_in_seconds or 0
+    spent = costs.cost(price, plan.nodes, record.seconds_spent)
+    seconds = costs.seconds_within(budget - spent, price, plan.nodes, keep_alive)
+    if seconds < 1:
+        raise refusal(
+            f"the run {record.run.name} has spent {costs.dollars(spent)} of its budget of {costs.dollars(budget)}, "
+            "which leaves no time to train.",
+            f"Give a larger total for all of its jobs: {record.command('resume')} --budget USD",
+        )
+    first_run, first_wait = plan.sagemaker.max_run, plan.sagemaker.max_wait
+    # A limit below the one that the first budget allowed is the user's own, and so is a wait that is not the default.
+    if plan.budget is None or first_run < costs.seconds_within(plan.budget, price, plan.nodes, keep_alive):
+        seconds = min(seconds, first_run)
+    if not first_wait:
+        return {"MaxRuntimeInSeconds": seconds}
+    wait = max(first_wait, 2 * seconds) if first_wait == 2 * first_run else first_wait
+    return {"MaxRuntimeInSeconds": min(seconds, wait), "MaxWaitTimeInSeconds": wait}
 
 
 def _new_run(name: str, request: dict[str, Any], created: str | None) -> Run:

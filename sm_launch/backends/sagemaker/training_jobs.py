@@ -1,4 +1,4 @@
-"""Asking SageMaker about a run's jobs, and recording what it says."""
+"""Asking SageMaker about a run's jobs, and recording how they stand and what they have cost."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
+from sm_launch import costs
 from sm_launch.aws import clients
 from sm_launch.backends import Unreachable
-from sm_launch.backends.sagemaker import bills, s3_results
+from sm_launch.backends.sagemaker import s3_results
 from sm_launch.errors import refusal
-from sm_launch.plan import Plan
 from sm_launch.runs import metrics
 from sm_launch.runs.records import Record
+from sm_launch.runs.status import Bill
 
 NEVER_STARTED = "The job never started: its submission was cut short, and this AWS account does not have it."
-# What a trial reports only if it happens.
+# A trial reports these only if they happen, so they may be left over from an earlier trial.
 _OF_ONE_TRIAL = ("diverged", "stopped_early", "time_to_target", "samples_to_target")
 _ENDED = ("Completed", "Failed", "Stopped")
 _NO_CAPACITY = re.compile(r"CapacityError|Insufficient ?(Instance)?capacity|waiting for capacity", re.IGNORECASE)
@@ -65,25 +66,24 @@ class CloudJobs:
                     "Use the AWS profile that submitted it.",
                 )
         elif record.is_abandoned():
-            # Not final while it is unconfirmed: the request may have been on its way.
-            record.note(status="Failed", failure_reason=NEVER_STARTED, stage=None, **bills.totals(record))
+            # This is not final while the job is unconfirmed, since the request may have been on its way.
+            record.note(status="Failed", failure_reason=NEVER_STARTED, stage=None, **_totals(record))
         else:
             record.reload()
 
     def _ended(self, record: Record, job: dict[str, Any]) -> None:
         known = record.jobs.bills
-        known[record.job_name] = bills.bill_of(job)
+        known[record.job_name] = _bill(job)
         for name in record.jobs.earlier:
-            if name not in known or known[name].still_warm:
-                earlier = self.describe(name)
-                known.update({name: bills.bill_of(earlier)} if earlier else {})
+            if (name not in known or known[name].still_warm) and (earlier := self.describe(name)):
+                known[name] = _bill(earlier)
         record.note(
             status=_status(job),
             stage=None,
             failure_reason=_reason(job, record),
             model_dir=job.get("ModelArtifacts", {}).get("S3ModelArtifacts") or record.run.model_dir,
             **_results(job, record),
-            **bills.totals(record),
+            **_totals(record),
         )
 
 
@@ -94,7 +94,7 @@ def _status(job: dict[str, Any]) -> str:
     return status if status in _ENDED else "InProgress"
 
 
-def _said(job: dict[str, Any]) -> str:
+def _secondary_status(job: dict[str, Any]) -> str:
     message = (job.get("SecondaryStatusTransitions") or [{}])[-1].get("StatusMessage")
     return ": ".join(filter(None, [job.get("SecondaryStatus"), message]))
 
@@ -102,10 +102,10 @@ def _said(job: dict[str, Any]) -> str:
 def _stage(job: dict[str, Any], record: Record) -> str:
     if job["TrainingJobStatus"] == "Stopping":
         return "Stopping"
-    if not _NO_CAPACITY.search(said := _said(job)):
+    if not _NO_CAPACITY.search(said := _secondary_status(job)):
         return said
     return (
-        f"{said.rstrip('.')}. {_lacking(record)}, and the job waits for some. "
+        f"{said.rstrip('.')}. {_shortage(record)}, and the job waits for some. "
         f"Or `{record.command('stop')}`, and train with another --instance or --region."
     )
 
@@ -114,12 +114,12 @@ def _reason(job: dict[str, Any], record: Record) -> str | None:
     """SageMaker's reason, with the fix where the cause is not the script."""
     if _status(job) == "Completed":
         return None
-    reason: str = job.get("FailureReason") or f"{_status(job)}: {_said(job).removeprefix('Stopped: ')}"
+    reason: str = job.get("FailureReason") or f"{_status(job)}: {_secondary_status(job).removeprefix('Stopped: ')}"
     stage, resume = job.get("SecondaryStatus"), record.command("resume")
     if reason.startswith("AlgorithmError"):
         return reason
     if _NO_CAPACITY.search(reason):
-        fix = f"{_lacking(record)}. Try `{resume}` later, or train with another --instance or --region."
+        fix = f"{_shortage(record)}. Try `{resume}` later, or train with another --instance or --region."
     elif "ResourceLimitExceeded" in reason:
         fix = f"The account's quota of {record.plan.instance} is used up. Ask for more in Service Quotas."
     elif stage == "MaxWaitTimeExceeded":
@@ -133,13 +133,17 @@ def _reason(job: dict[str, Any], record: Record) -> str | None:
     return f"{reason}\n{fix}"
 
 
-def _lacking(record: Record) -> str:
-    spot = "spot " * bool(record.plan.sagemaker.use_spot_instances)
+def _shortage(record: Record) -> str:
+    spot = "spot " if record.plan.sagemaker.use_spot_instances else ""
     return f"AWS has too few {spot}{record.plan.instance} instances free in {record.plan.region}"
 
 
-def _results(job: dict[str, Any], record: Record) -> dict[str, Any]:
-    found, planned, finished = _metrics(job, record.plan), record.plan.trials, record.run.trials
+def _results(job: dict[str, Any], record: Record) -> dict[str, object]:
+    planned, finished = record.plan.trials, record.run.trials
+    values = {row["MetricName"]: float(row["Value"]) for row in job.get("FinalMetricDataList", [])}
+    found = {name: value if math.isfinite(value) else None for name, value in values.items()}
+    if record.plan.task:
+        found = metrics.typed(found, job.get("FailureReason"))
     if not planned:
         return {"metrics": found}
     # The job's end is worth recording without them, and the report asks again.
@@ -151,7 +155,29 @@ def _results(job: dict[str, Any], record: Record) -> dict[str, Any]:
     return {"metrics": {**found, **last}, "trials": finished}
 
 
-def _metrics(job: dict[str, Any], plan: Plan) -> dict[str, Any]:
-    values = {row["MetricName"]: float(row["Value"]) for row in job.get("FinalMetricDataList", [])}
-    finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-    return metrics.typed(finite, job.get("FailureReason")) if plan.task else finite
+def _bill(job: dict[str, Any]) -> Bill:
+    start, end = job.get("TrainingStartTime"), job.get("TrainingEndTime")
+    trained = job.get("TrainingTimeInSeconds", round((end - start).total_seconds()) if start and end else 0)
+    pool = job.get("WarmPoolStatus", {})
+    return Bill(
+        billed=job.get("BillableTimeInSeconds", trained),
+        trained=trained,
+        warm_pool=pool.get("ResourceRetainedBillableTimeInSeconds", 0),
+        still_warm=pool.get("Status") in ("Available", "InUse"),
+    )
+
+
+def _totals(record: Record) -> dict[str, float | None]:
+    """The fields of ``Run`` that tell of money and time."""
+    bills, price, nodes = record.jobs.bills.values(), record.plan.price, record.plan.nodes
+    if not bills:
+        return {}
+    seconds = sum(bill.billed + bill.warm_pool for bill in bills)
+    trained = sum(bill.trained for bill in bills)
+    cost = round(costs.cost(price, nodes, seconds), 4) if price else None
+    found = {"billed_seconds": seconds, "cost_usd": cost, "seconds": float(trained)}
+    if record.plan.sagemaker.use_spot_instances and trained:
+        saved = max(trained - sum(bill.billed for bill in bills), 0)
+        found["spot_savings_percent"] = round(100 * saved / trained, 1)
+        found["spot_savings_usd"] = round(costs.cost(price, nodes, saved), 4) if price else None
+    return found

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
 import sys
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from sm_launch.backends.slurm import pyxis
-from sm_launch.backends.slurm.quoting import as_file_pattern, for_bash, for_sbatch
 from sm_launch.entry_points.host.launcher_log import REASON_MARK
 from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
 from sm_launch.entry_points.shared.messages import SLURM_FLAG
@@ -88,22 +90,18 @@ def render(plan: Plan, bundled: Collection[str]) -> str:
     """``bundled`` holds the names in the job's bundle."""
     assert plan.allocation
     folder = records.run_folder(plan.name)
-    options = {
-        **plan.allocation.options,
-        "output": as_file_pattern(folder / records.LOG),
-        "open-mode": "append",
-    }.items()
+    options = {**plan.allocation.options, "output": _as_file_pattern(folder / records.LOG), "open-mode": "append"}
     command = " ".join(for_bash(scrub(word, plan.environment, plan.options)) for word in [plan.script, *plan.arguments])
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH --{name}" + ("" if value is None else f"={for_sbatch(value)}") for name, value in options),
+        *(f"#SBATCH --{key}" + ("" if value is None else f"={_for_sbatch(value)}") for key, value in options.items()),
         "",
         "# Written by sm-launch. Each worker runs this, which the launcher reads from the bundle's manifest:",
         f"#   {command}",
         f"run={for_bash(str(folder))}",
         f"most_seconds={plan.allocation.most_seconds}",
         _START,
-        *(_container(plan, bundled) if plan.allocation.image else ()),
+        *(_container(plan, plan.allocation.image, plan.allocation.python, bundled) if plan.allocation.image else ()),
         'touch "$note.training"',
         " \\\n  ".join(_launch(plan, bundled)),
         _END,
@@ -114,11 +112,9 @@ def render(plan: Plan, bundled: Collection[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _container(plan: Plan, bundled: Collection[str]) -> Iterator[str]:
-    assert plan.allocation
-    assert plan.allocation.image
-    image = for_bash(pyxis.image_name(plan.allocation.image))
-    mounts, python = pyxis.mounts(plan), for_bash(plan.allocation.python)
+def _container(plan: Plan, image: str, python: str, bundled: Collection[str]) -> Iterator[str]:
+    """The lines that make the container on each node, and install what the job needs in it."""
+    image, python, mounts = for_bash(pyxis.image_name(image)), for_bash(python), pyxis.mounts(plan)
     yield from (
         "give_up() {",
         '  [[ -e $note.signalled ]] || { echo "' + REASON_MARK + '$1"; echo 1 >"$note.end"; }',
@@ -137,7 +133,7 @@ def _container(plan: Plan, bundled: Collection[str]) -> Iterator[str]:
         f"  --container-workdir={pyxis.RUN}/code)",
     )
     installs = []
-    listed = ["-r", "requirements.txt"] * ("requirements.txt" in bundled)
+    listed = ["-r", "requirements.txt"] if "requirements.txt" in bundled else []
     if wanted := pyxis.trainer_packages(plan) if plan.task else listed:
         installs.append(f"{python} -m pip install --quiet {' '.join(map(for_bash, wanted))}")
     if "setup.py" in bundled:
@@ -165,7 +161,7 @@ def _launch(plan: Plan, bundled: Collection[str]) -> Iterator[str]:
     python = '"$run"/environment/bin/python' if has_overlay else for_bash(plan.allocation.python)
     # A node that has ended must leave the others time to save.
     patience = f"--kill-on-bad-exit=0 --wait={int(plan.timeouts.stop_timeout) + 10}"
-    yield f"each_node {patience}" + ' "${inside[@]}"' * bool(plan.allocation.image)
+    yield f'each_node {patience} "${{inside[@]}}"' if plan.allocation.image else f"each_node {patience}"
     yield f"{python} {root}/code/{plan.entry_point} {SLURM_FLAG}"
     yield f'--name={for_bash(plan.name)} --nodes="$nodes" --checkpoints={checkpoints}'
     yield from (f"--data={channel}={for_bash(place)}" for channel, place in places.items())
@@ -175,3 +171,31 @@ def _launch(plan: Plan, bundled: Collection[str]) -> Iterator[str]:
     variables.update(dict.fromkeys(plan.secrets, HIDDEN))
     for name, value in variables.items():
         yield f"--secret={name}" if value == HIDDEN else f"--env={name}={for_bash(value)}"
+
+
+def for_bash(text: str) -> str:
+    """Quote a user's text as one word on one line."""
+    if text.isprintable():
+        return shlex.quote(text)
+    # A raw line break could start a line with #SBATCH, and sbatch refuses a script with DOS line ends.
+    return "$'" + "".join(map(_escaped, text)) + "'"
+
+
+def _for_sbatch(text: str) -> str:
+    """On an #SBATCH line, a backslash escapes within either kind of quotes."""
+    return text if re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+
+
+def _as_file_pattern(path: Path) -> str:
+    """Slurm reads %j and the like in a log's whole path, unless there is a backslash in it."""
+    text = str(path)
+    if not text.isprintable():
+        return path.name  # The job is submitted from its folder.
+    return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
+
+
+def _escaped(character: str) -> str:
+    known = {"\n": r"\n", "\r": r"\r", "\t": r"\t", "\\": r"\\", "'": r"\'"}
+    if character.isprintable() or character in known:
+        return known.get(character, character)
+    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))

@@ -8,10 +8,8 @@ import re
 from pathlib import Path
 
 from sm_launch.backends.disk import disk_runs
-from sm_launch.backends.disk.host_results import collect
 from sm_launch.backends.slurm.slurm_commands import State
 from sm_launch.entry_points.host.launcher_log import MOST_REASON, REASON_MARK
-from sm_launch.entry_points.shared.cluster import in_order
 from sm_launch.runs.records import Record
 from sm_launch.runs.status import Status
 
@@ -36,12 +34,12 @@ _NEVER_BEGAN = "Check that the nodes see the run's folder: SM_LAUNCH_HOME has to
 
 
 class Notes:
-    """Those of the run's latest job."""
+    """The notes of the run's latest job: one file for each kind, named after the job's id."""
 
     def __init__(self, record: Record) -> None:
         self._record, self.folder = record, record.folder / "slurm"
         self.answer = self.folder / "job"
-        # A site's plugin may have had its say before the id.
+        # A site's plugin may have printed lines before the id.
         ids = re.findall(r"(?m)^(\d+)(?:;.*)?$", _text(self.answer))
         self.job: str | None = ids[-1] if ids else None
 
@@ -54,23 +52,19 @@ class Notes:
     def conclude(self, state: State | None) -> None:
         """Gather the results and record the end. The caller holds the run's lock."""
         record = self._record
-        names = [path.name for path in record.folder.glob("hosts/*") if not path.name.startswith(".")]
-        hosts = [record.folder / "hosts" / name for name in in_order(names)]
-        status, reason = self._ending(state, hosts)
+        status, reason = self._ending(state)
         try:
             with open(record.log, "ab", buffering=0) as log:
-                results = collect(record, hosts, log.write, completed=not reason)
+                record.run = disk_runs.collect(record, log.write, completed=not reason)
         except OSError as error:
-            results = {}
-            status, reason = (status, reason) if reason else ("Failed", f"The results could not be stored: {error}")
+            if not reason:
+                status, reason = "Failed", f"The results could not be stored: {error}"
         taken = [int(word) for path in self.folder.glob("*.seconds") for word in _text(path).split() if word.isdigit()]
-        record.update(
-            status=status, failure_reason=reason, stage=None, seconds=sum(taken) if taken else None, **results
-        )
+        record.update(status=status, failure_reason=reason, stage=None, seconds=sum(taken) if taken else None)
         # Should anyone requeue the job now, it ends at once.
         self.add("end")
 
-    def _ending(self, state: State | None, hosts: list[Path]) -> tuple[Status, str | None]:
+    def _ending(self, state: State | None) -> tuple[Status, str | None]:
         code, _, why = _text(self.folder / f"{self.job}.end").strip().partition(" ")
         if not self.job:
             return "Failed", "sm-launch was killed before Slurm had the job, or Slurm did not take it."
@@ -81,7 +75,8 @@ class Notes:
         if code == "143" or why:
             return "Stopped", _NOT_REQUEUED.get(why, _NOT_REQUEUED[""])
         if code:
-            return "Failed", disk_runs.first_failure(hosts) or self._last_words(f"srun exited with status {code}")
+            reason = disk_runs.first_failure(self._record)
+            return "Failed", reason or self._last_words(f"srun exited with status {code}")
         if state and state.name in _BY_SLURM:
             return _BY_SLURM[state.name]
         if self.has("signalled"):

@@ -52,7 +52,9 @@ def place(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     if plan.backend != "slurm":
         return plan.adding(findings=found)
     instance = INSTANCES.get(instance_named(spec.instance).name) if spec.instance else None
-    ways = [key for key in ("gpus", "gpus-per-node") if key in given] + ["gres"] * ("gpu" in (given.get("gres") or ""))
+    ways: list[str] = [key for key in ("gpus", "gpus-per-node") if key in given]
+    if "gpu" in (given.get("gres") or ""):
+        ways.append("gres")
     if len(ways) > 1:
         found.append(Finding("error", f"GPUs are asked for twice, by slurm.{' and '.join(ways)}.", "Keep one."))
     if not ways:
@@ -128,7 +130,7 @@ def _ask_for_gpus(given: dict[str, str | None]) -> int:
 
 
 def _seconds(time: str) -> int | None:
-    """Of a limit in one of Slurm's six forms. 0 is no limit."""
+    """The length of a limit in one of Slurm's six forms. 0 is no limit."""
     if not (match := _TIME.fullmatch(time)):
         return None
     days, first, second, third = (int(part or 0) for part in match.groups())

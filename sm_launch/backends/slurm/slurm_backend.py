@@ -7,13 +7,12 @@ import os
 import shutil
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from sm_launch.backends import Interrupted, Request
 from sm_launch.backends.disk import disk_runs
-from sm_launch.backends.disk.host_results import finished_trials as finished_trials
-from sm_launch.backends.disk.host_results import output_files as output_files
-from sm_launch.backends.disk.host_results import packed
+from sm_launch.backends.disk.disk_runs import archive as archive
+from sm_launch.backends.disk.disk_runs import finished_trials as finished_trials
+from sm_launch.backends.disk.disk_runs import output_files as output_files
 from sm_launch.backends.local import overlay
 from sm_launch.backends.slurm import batch_script, pyxis, slurm_commands
 from sm_launch.backends.slurm.job_notes import Notes
@@ -24,7 +23,7 @@ from sm_launch.errors import JobError, refusal
 from sm_launch.home import write_atomically
 from sm_launch.plan import Plan
 from sm_launch.runs import data_changes, locks, records
-from sm_launch.runs.records import Record, Run
+from sm_launch.runs.records import Record
 
 POLL_SECONDS = 0.5
 # The record and the log are files, and cheap to look at. The controller serves a whole cluster.
@@ -101,7 +100,7 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
 
 def _queue(record: Record, console: Console) -> None:
     """Lay out what the nodes need, and hand the batch script to Slurm."""
-    plan, folder = record.plan, record.folder
+    plan, folder, script = record.plan, record.folder, record.folder / _SCRIPT
     assert plan.allocation
     assert record.lock
     try:
@@ -109,19 +108,17 @@ def _queue(record: Record, console: Console) -> None:
             (folder / name).mkdir(exist_ok=True)
         shutil.rmtree(folder / "code", ignore_errors=True)
         archives.unpack(record.bundle, folder / "code")
-        write_atomically(folder / _SCRIPT, batch_script.render(plan, os.listdir(folder / "code")))
+        write_atomically(script, batch_script.render(plan, os.listdir(folder / "code")))
         if plan.allocation.image:
             pyxis.make_links(plan)
         elif not plan.task:
             # Here and not on the nodes, which often have no network and are held meanwhile.
-            overlay.install(plan.allocation.python, folder / "code", folder / "environment", _to(console), ())
+            overlay.install(plan.allocation.python, folder / "code", folder / "environment", console.relay, ())
         _log_starts[plan.name] = record.log.stat().st_size if record.log.exists() else 0
     except (overlay.InstallError, OSError) as error:
         raise refusal(f"the job could not be set up: {error}", "Mend that, and run the command again.") from None
     try:
-        slurm_commands.submit(
-            folder / _SCRIPT, plan.allocation.options, record.secrets, Notes(record).answer, record.lock
-        )
+        slurm_commands.submit(script, plan.allocation.options, record.secrets, Notes(record).answer, record.lock)
     except KeyboardInterrupt:
         record.release()
         raise Interrupted(record) from None
@@ -132,7 +129,7 @@ def detach(record: Record, console: Console) -> None:
     """The job needs nothing more from this process."""
 
 
-def follow(record: Record, console: Console) -> Run:
+def follow(record: Record, console: Console) -> None:
     """Print the job's stages and log until it ends. Losing sight of it leaves it running, and ``InProgress``."""
     said = None
 
@@ -143,12 +140,9 @@ def follow(record: Record, console: Console) -> Run:
             console.say(said := record.run.stage)
 
     try:
-        disk_runs.tail(record, _to(console), look, POLL_SECONDS, _log_starts.pop(record.run.name, 0))
+        disk_runs.tail(record, console.relay, look, POLL_SECONDS, _log_starts.pop(record.run.name, 0))
     except JobError as error:
-        console.say(f"warning: {error.findings[0].message} {error.findings[0].fix}")
-    finally:
-        console.end_progress()
-    return record.run
+        console.warn(error)
 
 
 def refresh(record: Record, at_once: bool = False) -> None:
@@ -183,8 +177,7 @@ def logs(record: Record, write: Callable[[bytes], None], console: Console, follo
 
 def stop(record: Record) -> None:
     """Launchers that are running see the note, and have longer to save than scancel would leave them."""
-    if lock := locks.take(record.folder, patience=60):  # another command may be submitting it just now
-        lock.close()
+    record.wait_for_submission()
     notes = Notes(record)
     if not notes.job:
         return
@@ -193,11 +186,3 @@ def stop(record: Record) -> None:
     if state and not state.has_ended and not (state.name == "RUNNING" and notes.has("training")):
         slurm_commands.cancel(notes.job)
     _asked.pop(record.run.name, None)
-
-
-def archive(record: Record, console: Console) -> Path | None:
-    return packed(record)
-
-
-def _to(console: Console) -> Callable[[bytes], None]:
-    return lambda lines: console.log(lines.decode(errors="replace"))

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from sm_launch.backends import Unreachable
-from sm_launch.errors import refusal
+from sm_launch.errors import Finding, refusal
 
 _PATIENCE_SECONDS = 120
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT".split()
@@ -37,13 +37,10 @@ def refuse_absent() -> None:
 
 
 def has_pyxis() -> bool:
-    told = _run("srun", "--help")
-    if told.returncode:
-        raise _unreachable(told)
-    return "--container-image" in told.stdout
+    return "--container-image" in _ask("srun", "--help")
 
 
-def submit(script: Path, options: Mapping[str, Any], secrets: Mapping[str, str], answer: Path, lock: BinaryIO) -> None:
+def submit(script: Path, options: Collection[str], secrets: Mapping[str, str], answer: Path, lock: BinaryIO) -> None:
     """sbatch writes the job's id into ``answer`` itself, and holds the lock, so that killing us loses no job."""
     names = [*_NEVER, *(name.upper().replace("-", "_") for name in options), *map(_OUTRANKING.get, options)]
     dropped = {f"SBATCH_{name}" for name in names}
@@ -70,26 +67,30 @@ def submit(script: Path, options: Mapping[str, Any], secrets: Mapping[str, str],
 
 def state(job: str, folder: Path) -> State | None:
     """None if Slurm has forgotten the job, as it does minutes after its end where accounting is off."""
-    told = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%R|%Z")
-    if told.returncode and "Invalid job id" not in told.stderr:
-        raise _unreachable(told)
-    name, _, rest = told.stdout.partition("|")
+    answer = _ask("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%R|%Z", unless="Invalid job id")
+    name, _, rest = answer.partition("|")
     detail, _, place = rest.removesuffix("\n").partition("|")
     # A cluster that was set up anew gives out old ids again.
     if name and os.path.realpath(place) == os.path.realpath(folder):
         return State(name, detail)
     if name or not shutil.which("sacct"):
         return None
-    words = _run(
-        "sacct", "--noheader", "--parsable2", "--allocations", f"--jobs={job}", "--format=State"
-    ).stdout.split()
+    told = _run("sacct", "--noheader", "--parsable2", "--allocations", f"--jobs={job}", "--format=State")
+    words = told.stdout.split()
     return State(words[0]) if words and words[0] in _ENDED else None
 
 
 def cancel(job: str) -> None:
-    told = _run("scancel", "--quiet", job)
-    if told.returncode:
-        raise _unreachable(told)
+    _ask("scancel", "--quiet", job)
+
+
+def _ask(*words: str, unless: str | None = None) -> str:
+    """The command's output. If it fails, Slurm is unreachable, ``unless`` it complains in these words."""
+    told = _run(*words)
+    if told.returncode and not (unless and unless in told.stderr):
+        message = f"Slurm cannot be asked: {_complaint(told)}."
+        raise Unreachable(Finding("error", message, "Try again on the cluster's login node."))
+    return told.stdout
 
 
 def _run(*words: str) -> subprocess.CompletedProcess[str]:
@@ -109,7 +110,7 @@ def _run(*words: str) -> subprocess.CompletedProcess[str]:
 
 
 def _environment() -> dict[str, str]:
-    """Without the filters of the user's own queries, or the settings of an allocation that this runs in."""
+    """Leave out the filters of the user's own queries, and the settings of an allocation that this runs in."""
     foreign = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_", "SACCT_", "SINFO_")
     return {name: value for name, value in os.environ.items() if not name.startswith(foreign) or name in _KEPT}
 
@@ -117,8 +118,3 @@ def _environment() -> dict[str, str]:
 def _complaint(told: subprocess.CompletedProcess[str]) -> str:
     lines = [line.rpartition("error: ")[2].strip(" .") for line in told.stderr.splitlines() if line.strip()]
     return "; ".join(lines[-4:])[:600] or f"{told.args[0]} exited with status {told.returncode}"
-
-
-def _unreachable(told: subprocess.CompletedProcess[str]) -> Unreachable:
-    error = refusal(f"Slurm cannot be asked: {_complaint(told)}.", "Try again on the cluster's login node.")
-    return Unreachable(*error.findings)

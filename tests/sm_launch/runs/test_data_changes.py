@@ -11,7 +11,7 @@ import pytest
 from sm_launch import Checkpoints
 from sm_launch.entry_points.checkpoints import provenance, seals
 from sm_launch.entry_points.shared import fingerprints
-from sm_launch.plan import Slurm
+from sm_launch.plan import Allocation
 from sm_launch.runs import data_changes, records
 from tests import cloud
 from tests.cloud import count_creations, descriptions
@@ -120,7 +120,7 @@ def test_logs_that_were_there_before_the_command_are_data(tmp_path):
 
 def test_on_slurm_what_the_job_left_beside_its_data_is_no_change(tmp_path):
     rows = write(tmp_path / "data" / "rows.csv", "a,card")
-    record = finished(None, channels={"train": str(rows.parent)}, slurm=Slurm(options={}, python="python"))
+    record = finished(None, channels={"train": str(rows.parent)}, slurm=Allocation(options={}, python="python"))
     record.run = dataclasses.replace(record.run, created=records.timestamp(1))
     data_changes.remember(record)
     write(rows.with_name("cache"), "tokens")

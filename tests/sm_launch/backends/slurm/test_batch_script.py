@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from sm_launch import JobError
 from sm_launch.backends.slurm import pyxis
-from sm_launch.backends.slurm.quoting import for_bash
+from sm_launch.backends.slurm.batch_script import for_bash
 from sm_launch.config.layers import combine
 from sm_launch.prepare import prepare as prepare_spec
 from tests import pyxis as documented
