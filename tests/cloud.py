@@ -20,7 +20,7 @@ from sm_launch.runs import records
 from tests.support import write
 
 # As sm-launch wrote it before records had `jobs`, prices or budgets.
-OLD = Path(__file__).parent / "sm_launch" / "records" / "format-1.json"
+OLD = Path(__file__).parent / "stored" / "format-1.json"
 
 
 def submitted(name="job", create=True, **plan):
