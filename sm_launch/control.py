@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 
 from sm_launch.backends import Unreachable, backend_of
-from sm_launch.bundle import archives
 from sm_launch.console import Console
 from sm_launch.entry_points.shared import model_files, unpacking
 from sm_launch.errors import JobError, refusal
@@ -152,7 +151,7 @@ def fetch(record: Record, folder: Path, console: Console) -> None:
     with tempfile.TemporaryDirectory(prefix=".sm-launch-", dir=nearest) as scratch:
         model = Path(scratch, "model")
         try:
-            archives.unpack(packed, model)
+            unpacking.unpack(packed, model)
         except tarfile.TarError as error:
             again = f", or delete {packed} to download it again" if record.plan.traits.keeps_files_in_s3 else ""
             fix = f"Check the free space and what the script saves{again}."

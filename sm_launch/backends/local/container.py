@@ -7,10 +7,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from sm_launch.bundle.archives import unpack
 from sm_launch.bundle.selection import data_files
 from sm_launch.entry_points.host.toolkit_environment import Toolkit
 from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
+from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.home import token_cache
 from sm_launch.plan import Plan, Rehearsal, host_names
 from sm_launch.redaction import from_shell

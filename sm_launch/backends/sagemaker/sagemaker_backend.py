@@ -21,6 +21,7 @@ from sm_launch.backends.sagemaker.submission import submit as submit
 from sm_launch.backends.sagemaker.training_jobs import CloudJobs
 from sm_launch.bundle import archives
 from sm_launch.console import Console
+from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs.records import Record
@@ -159,7 +160,7 @@ def _hand_over(record: Record, output_dir: Path, console: Console) -> None:
         if not archive(record, console):
             raise FileNotFoundError(f"{record.run.model_dir} does not exist")
         with tempfile.TemporaryDirectory(dir=record.folder) as scratch:
-            archives.unpack(record.archive, model := Path(scratch, "model"))
+            unpack(record.archive, model := Path(scratch, "model"))
             console.say(f"The model was downloaded to {archives.hand_over(model, output_dir, record.run.name)}")
     except (JobError, OSError, tarfile.TarError) as error:
         cause = error.findings[0].message if isinstance(error, JobError) else f"{error}."

@@ -16,8 +16,9 @@ from sm_launch.backends.disk.disk_runs import output_files as output_files
 from sm_launch.backends.local import overlay
 from sm_launch.backends.slurm import batch_script, pyxis, slurm_commands
 from sm_launch.backends.slurm.job_notes import Notes
-from sm_launch.bundle import archives, packing
+from sm_launch.bundle import packing
 from sm_launch.console import Console
+from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.entry_points.shared.wording import plural
 from sm_launch.errors import JobError, refusal
 from sm_launch.home import write_atomically
@@ -107,7 +108,7 @@ def _queue(record: Record, console: Console) -> None:
         for name in ("slurm", "checkpoints", "output"):
             (folder / name).mkdir(exist_ok=True)
         shutil.rmtree(folder / "code", ignore_errors=True)
-        archives.unpack(record.bundle, folder / "code")
+        unpack(record.bundle, folder / "code")
         write_atomically(script, batch_script.render(plan, os.listdir(folder / "code")))
         if plan.allocation.image:
             pyxis.make_links(plan)
