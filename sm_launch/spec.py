@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, get_args, get_origin
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -36,6 +39,36 @@ DAY = 24 * 3600
 MOST_RUN_SECONDS = 28 * DAY
 MOST_TRIALS = 100
 _SECRET_ID = re.compile(r"(arn:aws[\w-]*:secretsmanager:[a-z0-9-]+:\d{12}:secret:)?[\w/+=.@-]{1,512}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a value was written. Flags and Python's keywords have no origin."""
+
+    # A `warm-up share` is a preset's warm-up in tokens, turned into a ratio. A `default` is one that nobody wrote.
+    kind: Literal["job file", "preset", "warm-up share", "--set", "default"]
+    # This is only for display, as in "job.yaml, line 9".
+    text: str
+
+    @property
+    def is_preset(self) -> bool:
+        return self.kind in ("preset", "warm-up share")
+
+
+def where(origin: Origin | None) -> str:
+    """Text to put after a value in a message: its place in a job file, if it came from one."""
+    return f" ({origin.text})" if origin else ""
+
+
+class Mark(enum.Enum):
+    """What a job key's type does not tell. A field carries it in ``Annotated``."""
+
+    # In a job file it is relative to the file's folder, unless it is a URL.
+    PATH = enum.auto()
+    # It is such a path if that exists. Otherwise it is a name, such as a hub's model or a program on PATH.
+    PATH_OR_NAME = enum.auto()
+    # It does not change what a run computes, so a sweep keeps its runs when it changes.
+    INCIDENTAL = enum.auto()
 
 
 def _text(value: object) -> object:
@@ -69,6 +102,21 @@ def _one_of(names: Iterable[str]) -> GetPydanticSchema:
     """``Literal``, for names that a table lists."""
     return GetPydanticSchema(lambda *_: literal_schema(list(names)))
 
+
+def _names_like(pattern: str, meaning: str) -> AfterValidator:
+    def check(mapping: dict[str, object]) -> dict[str, object]:
+        for name in mapping:
+            if not re.fullmatch(pattern, name, re.ASCII):
+                raise ValueError(f"{scrub(name, {}, {})!r} is not {meaning}")
+        return mapping
+
+    return AfterValidator(check)
+
+
+_CHANNEL_NAMES = _names_like(r"\w[\w.-]{0,63}", "a channel's name, of up to 64 letters, digits and _.-")
+_INPUT_NAMES = _names_like(r"\w[\w.-]{0,57}", "an option's name, of up to 58 letters, digits and _.-")
+_OPTION_NAMES = _names_like(r"[^\s=\0-][^\s=\0]*", "an option's name, which has no leading dash, space or =")
+_VARIABLE_NAMES = _names_like(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name, of letters, digits and _")
 
 Text = Annotated[str, BeforeValidator(_text)]
 Word = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
@@ -124,26 +172,26 @@ class SdkKeys(_Strict):
 class JobSpec(SdkKeys):
     """A job. Each field is a key of a job file, of ``--set`` and of ``train``. ``docs/jobs.md`` describes each."""
 
-    extends: Words = ()
-    script: Word | None = None
-    source_dir: Word | None = None
+    extends: Annotated[Words, Mark.INCIDENTAL] = ()
+    script: Annotated[Word | None, Mark.PATH_OR_NAME] = None
+    source_dir: Annotated[Word | None, Mark.PATH] = None
     task: TaskName | None = None
-    model: Word | None = None
-    name: Word | None = None
+    model: Annotated[Word | None, Mark.PATH_OR_NAME] = None
+    name: Annotated[Word | None, Mark.INCIDENTAL] = None
     backend: BackendName | None = None
     instance: Word | None = None
     nodes: Annotated[int, Field(ge=1, le=1000)] | None = None
     procs: Annotated[int, Field(ge=1, le=64)] | None = None
-    role: Word | None = None
+    role: Annotated[Word | None, Mark.INCIDENTAL] = None
     region: Word | None = None
-    output_dir: Word | None = None
-    python: Word | None = None
+    output_dir: Annotated[Word | None, Mark.PATH] = None
+    python: Annotated[Word | None, Mark.PATH_OR_NAME] = None
     interrupt_after: Annotated[Seconds, Field(gt=0)] | None = None
-    data: dict[str, Word | None] = {}
-    inputs: dict[str, Word | None] = {}
-    hyperparameters: dict[str, Option] = {}
-    environment: dict[str, Text | None] = {}
-    secrets: dict[str, Word | None] = {}
+    data: Annotated[dict[str, Word | None], _CHANNEL_NAMES, Mark.PATH] = {}
+    inputs: Annotated[dict[str, Word | None], _INPUT_NAMES, Mark.PATH] = {}
+    hyperparameters: Annotated[dict[str, Option], _OPTION_NAMES] = {}
+    environment: Annotated[dict[str, Text | None], _VARIABLE_NAMES] = {}
+    secrets: Annotated[dict[str, Word | None], _VARIABLE_NAMES] = {}
     smtc: bool = False
     smddp: bool = False
     compile: bool = False
@@ -153,11 +201,11 @@ class JobSpec(SdkKeys):
     nccl: dict[str, Text | None] = {}
     slurm: dict[str, Text | None] = {}
     spot: bool = False
-    budget: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    budget: Annotated[float, Field(gt=0, le=1e9), Mark.INCIDENTAL] | None = None
     trials: Annotated[int, Field(ge=1, le=MOST_TRIALS)] | None = None
     clear_caches: bool = False
     throughput_run: bool = False
-    skip_checks: Words = ()
+    skip_checks: Annotated[Words, Mark.INCIDENTAL] = ()
     framework: Literal["huggingface", "pytorch"] | None = None
     transformers_version: Word | None = None
     pytorch_version: Word | None = None
@@ -166,8 +214,8 @@ class JobSpec(SdkKeys):
     metric_definitions: tuple[dict[Literal["Name", "Regex"], Word], ...] = ()
     launcher: Launcher = Launcher()
 
-    # Dotted key -> "job.yaml, line 9", for the values that came from a file.
-    _origins: dict[str, str] = PrivateAttr(default_factory=dict)
+    # The origin of each value that has one, by dotted key.
+    _origins: dict[str, Origin] = PrivateAttr(default_factory=dict)
 
     @property
     def is_kept_local(self) -> bool:
@@ -175,16 +223,14 @@ class JobSpec(SdkKeys):
         return self.backend is not None and traits_of(self.backend).is_rehearsal
 
     def _where(self, key: str) -> str:
-        """Text to put after a value in a message: its place in a job file, if it came from one."""
-        return f" ({self._origins[key]})" if key in self._origins else ""
+        return where(self._origins.get(key))
 
     def _is_from_preset(self, key: str) -> bool:
-        return self._origins.get(key, "").startswith("preset ")
+        return key in self._origins and self._origins[key].is_preset
 
     @field_validator("hyperparameters")
     @classmethod
     def _check_options(cls, options: dict[str, Option]) -> dict[str, Option]:
-        _check_names(options, r"[^\s=\0-][^\s=\0]*", "an option's name, which has no leading dash, space or =")
         if SCRIPT_KEY in options:
             raise ValueError(f"{SCRIPT_KEY} is set by sm-launch; name the script with the key script")
         words = [word for value in options.values() for word in ([value] if isinstance(value, str) else value or ())]
@@ -199,16 +245,6 @@ class JobSpec(SdkKeys):
             if name not in CHECK_NAMES:
                 raise ValueError(f"{name} is not one of the checks, which are {', '.join(CHECK_NAMES)}")
         return names
-
-    @field_validator("inputs")
-    @classmethod
-    def _check_inputs(cls, inputs: dict[str, str | None]) -> dict[str, str | None]:
-        return _check_names(inputs, r"\w[\w.-]{0,57}", "an option's name, of up to 58 letters, digits and _.-")
-
-    @field_validator("environment", "secrets")
-    @classmethod
-    def _check_variables(cls, variables: dict[str, str | None]) -> dict[str, str | None]:
-        return _check_names(variables, r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name, of letters, digits and _")
 
     @field_validator("secrets")
     @classmethod
@@ -225,24 +261,26 @@ class JobSpec(SdkKeys):
                 raise ValueError(f"{name} is under environment too, and can be only one of the two")
         return secrets
 
-    @field_validator("data")
-    @classmethod
-    def _check_channels(cls, channels: dict[str, str | None]) -> dict[str, str | None]:
-        return _check_names(channels, r"\w[\w.-]{0,63}", "a channel's name, of up to 64 letters, digits and _.-")
+
+def _parts(annotation: object) -> list[object]:
+    """A type, and all the types and marks within it."""
+    return [annotation, *(part for inner in get_args(annotation) for part in _parts(inner))]
 
 
-_Value = TypeVar("_Value")
-_NESTED: dict[str, type[BaseModel]] = {"launcher": Launcher, "scale_lr": ScaleLr}
+_PARTS = {key: [*_parts(field.annotation), *field.metadata] for key, field in JobSpec.model_fields.items()}
+_NESTED = {key: part for key, parts in _PARTS.items() for part in parts if isinstance(part, type(BaseModel))}
+_DICTS = {key for key, parts in _PARTS.items() if get_origin(parts[0]) is dict}
+# These keys have keys of their own, which the layers of a job merge one by one.
+MAPPINGS = {*_DICTS, *_NESTED}
+# In these mappings a null is kept, to leave out a default too.
+KEEPING_NULL = {key for key in _DICTS if type(None) in _PARTS[key]}
 
 
-def _check_names(mapping: dict[str, _Value], pattern: str, meaning: str) -> dict[str, _Value]:
-    for name in mapping:
-        if not re.fullmatch(pattern, name, re.ASCII):
-            raise ValueError(f"{scrub(name, {}, {})!r} is not {meaning}")
-    return mapping
+def keys_marked(mark: Mark) -> set[str]:
+    return {key for key, parts in _PARTS.items() if mark in parts}
 
 
-def make_spec(values: Mapping[str, object], origins: Mapping[str, str] | None = None) -> JobSpec:
+def make_spec(values: Mapping[str, object], origins: Mapping[str, Origin] | None = None) -> JobSpec:
     """A spec from plain data, where null means the default. Refuses with every fault at once."""
     origins = dict(origins or {})
     known = {key: value for key, value in values.items() if value is not None or key not in JobSpec.model_fields}
@@ -258,23 +296,22 @@ def local_path(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
 
 
-def _finding(detail: ErrorDetails, origins: Mapping[str, str]) -> Finding:
+def _finding(detail: ErrorDetails, origins: Mapping[str, Origin]) -> Finding:
     path = [str(part) for part in detail["loc"][:2]]
     key = ".".join(path)
-    origin = origins.get(key) or origins.get(path[0])
-    where = f" ({origin})" if origin else ""
+    at = where(origins.get(key) or origins.get(path[0]))
     if detail["type"] == "extra_forbidden":
         keys = (_NESTED.get(path[0], JobSpec) if len(path) > 1 else JobSpec).model_fields
         fix = suggestion(path[-1], keys, "A script's own options go under hyperparameters.")
-        return Finding("error", f"there is no job key {key}{where}.", fix)
+        return Finding("error", f"there is no job key {key}{at}.", fix)
     if detail["type"] == "missing":
-        return Finding("error", f"{key} is not given{where}.", "Add it.")
+        return Finding("error", f"{key} is not given{at}.", "Add it.")
     if detail["type"] == "value_error":
-        return Finding("error", f"{key}{where}: {detail['ctx']['error']}.", "Correct it and run again.")
+        return Finding("error", f"{key}{at}: {detail['ctx']['error']}.", "Correct it and run again.")
     advice = {
         "string_pattern_mismatch": "Give an S3 location such as s3://bucket/prefix",
         "dict_type": "Give a mapping of names to values",
         "model_type": "Give a mapping of names to values",
     }.get(detail["type"], detail["msg"].replace("Input should be", "It must be"))
     shown = scrub(str(detail["input"]), {}, {})[:80]
-    return Finding("error", f"{key} cannot be {shown!r}{where}.", f"{advice}.")
+    return Finding("error", f"{key} cannot be {shown!r}{at}.", f"{advice}.")

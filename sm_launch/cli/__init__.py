@@ -1,4 +1,7 @@
-"""The ``sm-launch`` command. Until a command runs, it imports nothing heavy."""
+"""The ``sm-launch`` command. Each command imports what is heavy only when it runs, so that ``--help`` is quick.
+
+A command returns its exit status, or None for 0.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ import traceback
 import typer
 
 # Importing one of these adds its commands.
-from sm_launch.cli import commands, life, presets, previewing, reporting, serving, sweeping  # noqa: F401
+from sm_launch.cli import job_commands, run_commands, serving_commands, sweep_commands  # noqa: F401
 from sm_launch.cli.flags import app
 from sm_launch.entry_points.shared.printable import printable
 from sm_launch.errors import JobError, refusal

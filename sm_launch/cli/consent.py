@@ -1,4 +1,4 @@
-"""Asking the person at the terminal before money is spent without a budget."""
+"""What needs the user's consent: spending money without a budget, and sending a token again."""
 
 from __future__ import annotations
 
@@ -7,21 +7,24 @@ import os
 import sys
 from collections.abc import Iterable
 
-from sm_launch import costs
+from sm_launch import control, costs
 from sm_launch.console import Console
 from sm_launch.describe_plans import describe_cost
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan
+from sm_launch.redaction import HIDDEN, secrets_in
+from sm_launch.runs.records import Record
+from sm_launch.sweeps import sweep_record
 
 
-def is_needed(plan: Plan) -> bool:
+def _is_needed(plan: Plan) -> bool:
     """Whether the job is paid for and has no budget, and someone is there to answer."""
     return plan.traits.is_billed and not plan.budget and sys.stdin is not None and sys.stdin.isatty()
 
 
 def ask(plans: Iterable[Plan]) -> None:
     """One question for all of the jobs that need it. Anything but yes is a refusal."""
-    unbounded = [plan for plan in plans if is_needed(plan)]
+    unbounded = [plan for plan in plans if _is_needed(plan)]
     if not unbounded:
         return
     question = f"{_stakes(unbounded)}\nSubmit? [y/N]"
@@ -33,6 +36,29 @@ def ask(plans: Iterable[Plan]) -> None:
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         fix = "Set a ceiling with --budget USD, or skip the question with --yes (make: BUDGET=... or YES=1)."
         raise refusal("the answer was not yes, so nothing was uploaded or submitted.", fix)
+
+
+def refuse_to_send_tokens(record: Record) -> None:
+    """A new job takes the hidden variables from this shell, which may hold a newer token than the run had."""
+    plan = record.plan
+    if not plan.traits.fetches_secrets or record.run.status == "Completed" or "secrets" in plan.skip_checks:
+        return
+    hidden = [name for name, value in plan.environment.items() if value == HIDDEN and name in os.environ]
+    if names := [name for name in hidden if any(secrets_in(name, os.environ[name]))]:
+        raise refusal(
+            f"resuming would put {', '.join(names)} into the request, for anyone who may describe the job to read.",
+            "Start a new run with --secret KEY=SECRET_ID and this run's checkpoint_s3_uri, or insist with "
+            f"`{record.command('resume')} --skip-check secrets`.",
+        )
+
+
+def ask_to_resume(record: Record) -> None:
+    if record.jobs.budget or not _is_needed(record.plan):
+        return
+    sweep = sweep_record.of_run(record.run.name)
+    # A run that is going or done is refused anyway, with its own reason.
+    if not (sweep and sweep.budget) and control.current(record.run.name).run.status in ("Failed", "Stopped"):
+        ask([record.plan])
 
 
 def _stakes(plans: list[Plan]) -> str:

@@ -6,8 +6,9 @@ import json
 import os
 import re
 import warnings
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -16,26 +17,42 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from sm_launch.console import Console
 from sm_launch.entry_points.data.charsets import decode
 from sm_launch.errors import JobError, refusal
+from sm_launch.spec import MAPPINGS, Mark, Origin, keys_marked
 
 MOST_BYTES = 256 * 1024
 MOST_DEPTH = 20
 MOST_VALUES = 20_000
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_PATH_KEYS = ("source_dir", "output_dir")
 
 
-def read_job_file(path: Path, label: str | None = None) -> tuple[dict[str, Any], dict[str, str]]:
-    """The file's values, with its paths taken from its own folder, and the origin of each dotted key."""
+@dataclass
+class Layer:
+    """The values that one file, or the flags, give a job, and the origin of each by dotted key."""
+
+    values: dict[str, object]
+    origins: dict[str, Origin] = field(default_factory=dict)
+
+    def mapping(self, key: str) -> dict[str, object]:
+        """The entries under a key. A value of another form has none, and the spec refuses it later."""
+        value = self.values.get(key)
+        return value if isinstance(value, dict) else {}
+
+    def is_from_preset(self, key: str) -> bool:
+        return key in self.origins and self.origins[key].is_preset
+
+
+def read_job_file(path: Path, preset: str | None = None) -> Layer:
+    """The file's values, with its paths taken from its own folder. ``preset`` is its name, if it is one."""
     if path.suffix == ".py":
         raise refusal(f"{path} is a script, not a job file.", "Give it without -f, or in Python as script=.")
-    reader = _Reader(label or str(path))
+    reader = _Reader(f"preset {preset}", "preset") if preset else _Reader(str(path), "job file")
     values = reader.parse(_read_text(path), ())
     if values is None:
         raise refusal(f"the job file {path} is empty.", "Write the job in it, such as `script: train.py`.")
     if not isinstance(values, dict):
         raise refusal(f"the job file {path} is not a mapping of keys.", "Write lines such as `script: train.py`.")
     _anchor_paths(values, path.parent)
-    return values, reader.origins
+    return Layer(values, reader.origins)
 
 
 def first_comment(path: Path) -> str:
@@ -47,18 +64,18 @@ def first_comment(path: Path) -> str:
     return "".join(filter(str.isprintable, comment[1][:200])).strip() if comment else ""
 
 
-def parse_value(text: str, path: tuple[str, ...], source: str) -> Any:
+def parse_value(text: str, path: tuple[str, ...], source: str) -> object:
     """The value of ``--set``: a list, a mapping or null as in a job file, and anything else as typed."""
-    return _Reader(source).parse(text, path) if text == "null" or text.startswith(("[", "{")) else text
+    return _Reader(source, "--set").parse(text, path) if text == "null" or text.startswith(("[", "{")) else text
 
 
 class _Reader:
-    def __init__(self, source: str) -> None:
-        self.origins: dict[str, str] = {}
-        self._source = source
+    def __init__(self, source: str, kind: Literal["job file", "preset", "--set"]) -> None:
+        self.origins: dict[str, Origin] = {}
+        self._source, self._kind = source, kind
         self._count = self._size = 0
 
-    def parse(self, text: str, path: tuple[str, ...]) -> Any:
+    def parse(self, text: str, path: tuple[str, ...]) -> object:
         yaml = YAML(typ="safe", pure=True)
         try:
             # The parser takes quadratic time over deep brackets, so they are counted first.
@@ -80,7 +97,7 @@ class _Reader:
             fix = "Indent with spaces, and quote text that holds a colon or starts with a symbol."
             raise refusal(f"{where} is not valid YAML: {problem}.", fix) from None
 
-    def _value(self, node: Node, path: tuple[str, ...], depth: int) -> Any:
+    def _value(self, node: Node, path: tuple[str, ...], depth: int) -> object:
         self._spend(node, depth)
         if isinstance(node, ScalarNode):
             return None if _is_null(node) else node.value
@@ -93,11 +110,11 @@ class _Reader:
             return self._json(node, depth)
         mapping = {}
         for key, (key_node, value) in self._entries(node, depth).items():
-            self.origins[".".join((*path, key))] = self._at(key_node)
+            self.origins[".".join((*path, key))] = Origin(self._kind, self._at(key_node))
             mapping[key] = self._value(value, (*path, key), depth + 1)
         return mapping
 
-    def _word(self, node: Node, depth: int) -> str | None:
+    def _word(self, node: Node, depth: int) -> object:
         return self._value(node, (), depth) if isinstance(node, ScalarNode) else self._json(node, depth)
 
     def _json(self, node: Node, depth: int) -> str:
@@ -139,13 +156,11 @@ class _Reader:
         if depth > MOST_DEPTH:
             raise RecursionError
         if self._count > MOST_VALUES or self._size > 4 * MOST_BYTES:
-            raise self._fault(
-                node, f"is past the limit of {MOST_VALUES:,} values or 1 MiB of text", "Use fewer aliases."
-            )
+            limit = f"{MOST_VALUES:,} values or 1 MiB of text"
+            raise self._fault(node, f"is past the limit of {limit}", "Use fewer aliases.")
         if not str(node.tag).startswith("tag:yaml.org,2002:") or "python/" in str(node.tag):
-            raise self._fault(
-                node, f"has the tag {node.tag}, which job files do not use", "Quote text that starts with !."
-            )
+            fix = "Quote text that starts with !."
+            raise self._fault(node, f"has the tag {node.tag}, which job files do not use", fix)
 
     def _at(self, node: Node) -> str:
         return f"{self._source}, line {node.start_mark.line + 1}"
@@ -182,20 +197,22 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
-    def anchored(value: Any) -> Any:
-        is_path = isinstance(value, str) and value and "://" not in value
-        return os.path.join(folder, os.path.expanduser(value)) if is_path else value
+def anchored(value: object, folder: Path) -> str | None:
+    """The value as a path from the folder, or None if it is a URL or no text."""
+    if isinstance(value, str) and value and "://" not in value:
+        return os.path.join(folder, os.path.expanduser(value))
+    return None
 
-    for key in _PATH_KEYS:
-        if key in values:
-            values[key] = anchored(values[key])
-    for key in ("data", "inputs"):
-        if isinstance(values.get(key), dict):
-            values[key] = {name: anchored(place) for name, place in values[key].items()}
-    # These three may also be a path within source_dir, a hub's name for a model, and a program on PATH.
-    for key in ("script", "model", "python"):
-        place = anchored(values.get(key))
+
+def _anchor_paths(values: dict[str, object], folder: Path) -> None:
+    for key in keys_marked(Mark.PATH) & values.keys():
+        value = values[key]
+        if key not in MAPPINGS:
+            values[key] = anchored(value, folder) or value
+        elif isinstance(value, dict):
+            values[key] = {name: anchored(place, folder) or place for name, place in value.items()}
+    for key in keys_marked(Mark.PATH_OR_NAME):
+        # A script that is not beside the file may be within source_dir, if there is one.
         is_bare_script = key == "script" and not values.get("source_dir")
-        if isinstance(place, str) and (is_bare_script or os.path.exists(place)):
+        if (place := anchored(values.get(key), folder)) and (is_bare_script or os.path.exists(place)):
             values[key] = place

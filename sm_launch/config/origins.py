@@ -5,18 +5,16 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
-from sm_launch.config.layers import MAPPINGS
 from sm_launch.plan import Plan
 from sm_launch.redaction import hide_secrets, scrub
-from sm_launch.spec import JobSpec
+from sm_launch.spec import MAPPINGS, JobSpec
 
 _MOST_SHOWN = 40
 
 
 def origins_of(spec: JobSpec, plan: Plan) -> dict[str, str]:
-    """By dotted key. What is not here is a default."""
+    """The origin of each value by its dotted key. A value that is not listed is a default."""
     return {key: origin for key, _, origin in _rows(spec, plan)}
 
 
@@ -26,7 +24,7 @@ def describe_origins(spec: JobSpec, plan: Plan) -> str:
     return "\n".join(["Where each value is from:", *(f"  {text:<{width}}  {origin}" for text, origin in rows)])
 
 
-def _rows(spec: JobSpec, plan: Plan) -> Iterator[tuple[str, Any, str]]:
+def _rows(spec: JobSpec, plan: Plan) -> Iterator[tuple[str, object, str]]:
     values = spec.model_dump(mode="json", exclude_unset=True) | {"environment": _environment(spec)}
     rates = (spec.scale_lr.lr_key, spec.scale_lr.min_lr_key) if spec.scale_lr else ()
     scaled = {f"hyperparameters.{key}": plan.options[key] for key in rates if key in plan.options}
@@ -35,7 +33,7 @@ def _rows(spec: JobSpec, plan: Plan) -> Iterator[tuple[str, Any, str]]:
         for name, each in entries.items():
             if each is not None or name not in scaled:
                 scaled.pop(name, None)
-                yield name, each, spec._origins.get(name, "a flag")
+                yield name, each, spec._origins[name].text if name in spec._origins else "a flag"
     yield from ((name, rate, "scale_lr") for name, rate in scaled.items())
 
 
@@ -43,7 +41,7 @@ def _environment(spec: JobSpec) -> dict[str, str | None]:
     return {**spec.environment, **hide_secrets({k: v for k, v in spec.environment.items() if v is not None})}
 
 
-def _shown(value: Any, spec: JobSpec) -> str:
+def _shown(value: object, spec: JobSpec) -> str:
     text = value if isinstance(value, str) and value.isprintable() else json.dumps(value, ensure_ascii=False)
     environment = {name: each for name, each in spec.environment.items() if each is not None}
     # The query of a signed URL is a secret.

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.plan import Plan
 from sm_launch.reports.measures import Measures, Metric
 
 # In the order of preference for a script, whose task is not known.
 NAMES: dict[Metric, str] = {"f1": "F1", "accuracy": "accuracy", "loss": "validation loss"}
-# Any other task's own metric is its loss.
-_OWN_METRIC: dict[str, Metric] = {"classification": "accuracy", "token-classification": "f1"}
 
 # For runs that left no record of their evaluation: the options, ours and those of Hugging Face's example scripts, that
 # choose the validation data, a sample of it, and what a loss on it means.
@@ -32,14 +31,14 @@ class Scored(NamedTuple):
 
 
 def metric_for(runs: Sequence[Scored]) -> Metric:
-    """The one that all were told to pick their best model by, or else the task's own."""
+    """The metric that all were told to pick their best model by, or else the task's own."""
     shared = [name for name in NAMES if all(name in run.measures.scores for run in runs)]
     asked = {str(_option(run.plan, "metric_for_best_model")).removeprefix("eval_") for run in runs}
     for name in shared:
         if asked == {name}:
             return name
-    if task := runs[0].plan.task:
-        return _OWN_METRIC.get(task, "loss")
+    if task := TASKS.get(runs[0].plan.task or ""):
+        return task.ranked_by
     return shared[0] if shared else "loss"
 
 
@@ -48,11 +47,11 @@ def obstacle(runs: Sequence[Scored]) -> str | None:
     plans, evaluations = [run.plan for run in runs], [run.measures.evaluation for run in runs]
     if len(kinds := sorted({plan.task or plan.script for plan in plans})) > 1:
         return f"they are of different tasks or scripts ({', '.join(kinds)})"
-    task, metric = plans[0].task, metric_for(runs)
+    task, metric = TASKS.get(plans[0].task or ""), metric_for(runs)
     if not all(metric in run.measures.scores for run in runs):
         return f"not all of them give their {NAMES[metric]}"
-    # A language model's accuracy is one for each token too.
-    by_token = task not in _OWN_METRIC if task else metric == "loss"
+    # A language model's accuracy is counted over tokens, as its loss is.
+    by_token = not task.has_labels if task else metric == "loss"
     other_data = "they were scored on different validation data"
     if recorded := [each for each in evaluations if each]:
         if len({each.examples for each in recorded}) > 1:
@@ -79,7 +78,7 @@ def obstacle(runs: Sequence[Scored]) -> str | None:
 
 
 def _validation_data(plan: Plan) -> frozenset[str]:
-    """Without a channel for it, it is taken from any of the others."""
+    """Without a channel of its own, the validation data may be taken from any of the others."""
     own = [place for name, place in plan.channels.items() if name in _VALIDATION_CHANNELS]
     others = [place for name, place in plan.channels.items() if name not in plan.inputs.values() and name != "model"]
     return frozenset(own or others)

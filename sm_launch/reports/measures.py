@@ -7,13 +7,13 @@ import json
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
 from sm_launch.backends import backend_of
 from sm_launch.console import Console
-from sm_launch.runs import finished_trials as trials
+from sm_launch.runs.finished_trials import Trial
 from sm_launch.runs.records import Record
 
 MOST_FILE_BYTES = 16 << 20
@@ -48,7 +48,7 @@ class Measures:
     lowest_loss: float | None = None
     best_epoch: float | None = None
     diverged: bool = False
-    # Of the model that the run kept. For a script's loss, whose model is not known, the lowest.
+    # These are of the model that the run kept. Which model a script kept is not known, so its loss is the lowest.
     scores: dict[Metric, float] = field(default_factory=dict)
     evaluation: Evaluation | None = None
     # Each point is an epoch and a loss.
@@ -56,7 +56,7 @@ class Measures:
     validation: Curve = field(default_factory=list)
 
 
-def from_metrics(record: Record, more: dict[str, Any] | None = None) -> Measures:
+def from_metrics(record: Record, more: dict[str, object] | None = None) -> Measures:
     metrics = {**record.run.metrics, **(more or {})}
 
     def first(*names: str) -> float | None:
@@ -96,8 +96,8 @@ def measure(record: Record, console: Console) -> Measures:
     return found
 
 
-def finished_trials(record: Record) -> list[trials.Trial]:
-    """As they are now: the record has them only as they were when the run last ended."""
+def finished_trials(record: Record) -> list[Trial]:
+    """Ask the backend, since the record has only the trials that had finished when the run last ended."""
     plan, run = record.plan, record.run
     if not plan.trials or len(run.trials) == len(plan.trials.seeds):
         return run.trials
@@ -105,7 +105,7 @@ def finished_trials(record: Record) -> list[trials.Trial]:
 
 
 def _add_log(found: Measures, record: Record, console: Console) -> None:
-    # By epoch, since each host prints the same lines, and a resumed run prints some again.
+    # The losses are kept by epoch, since each host prints the same lines, and a resumed run prints some again.
     train: dict[float, float] = {}
     validation: dict[tuple[float, float], None] = {}
     last: dict[str, float] = {}
@@ -152,7 +152,7 @@ def _add_log(found: Measures, record: Record, console: Console) -> None:
             found.scores.setdefault(name, value)
 
 
-def _object(data: bytes | None) -> dict[str, Any]:
+def _object(data: bytes | None) -> dict[str, object]:
     try:
         found = json.loads(data or b"", parse_constant=lambda _: None)
     except (ValueError, RecursionError):
@@ -160,10 +160,12 @@ def _object(data: bytes | None) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _curve(points: Any) -> Curve:
+def _curve(points: object) -> Curve:
     pairs = [point for point in points if isinstance(point, list) and len(point) == 2] if type(points) is list else []
     return [(x, y) for x, y in pairs if _number(x) is not None and _number(y) is not None]
 
 
-def _number(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and abs(value) < 1e300 else None
+def _number(value: object) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return float(value) if abs(value) < 1e300 else None

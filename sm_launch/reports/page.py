@@ -67,8 +67,8 @@ def _trials(row: Row) -> list[str]:
     if not row.score:
         return []
     table, numbers = trial_tables.cells(row.score)
-    missed = {str(each.trial) for each in row.score.trials if each.is_miss}
-    kinds = ["marked" if number == "Mean" else "troubled" * (number in missed) for number, *_ in table[1:]]
+    special = {str(each.trial): "troubled" for each in row.score.trials if each.is_miss} | {"Mean": "marked"}
+    kinds = [special.get(number, "") for number, *_ in table[1:]]
     sentences = [_element("p", sentence) for sentence in trial_tables.sentences(row.score)]
     return [_element("h2", f"Trials of {row.run}"), _table(table, numbers, kinds), *sentences]
 
@@ -76,23 +76,24 @@ def _trials(row: Row) -> list[str]:
 def _table(table: list[list[str]], numbers: range, row_kinds: list[str]) -> str:
     """The column before the numbers holds a status."""
     heading, *lines = table
-    kinds = ["number" if at in numbers else "status" * (at + 1 == numbers.start) for at in range(len(heading))]
+    kinds = {numbers.start - 1: "status", **dict.fromkeys(numbers, "number")}
 
     def line(tag: str, texts: list[str], kind: str = "") -> str:
-        return f'<tr class="{kind}">{"".join(map(_element, [tag] * len(texts), texts, kinds))}</tr>'
+        elements = "".join(_element(tag, text, kinds.get(at)) for at, text in enumerate(texts))
+        return f'<tr class="{kind}">{elements}</tr>'
 
     body = "\n".join(line("td", texts, kind) for texts, kind in zip(lines, row_kinds, strict=True))
     return f'<div class="table"><table><thead>{line("th", heading)}</thead><tbody>\n{body}\n</tbody></table></div>'
 
 
 def _kind(row: Row) -> str:
-    troubled = row.status not in ("Completed", "In progress", "Not started")
-    return " ".join(["marked"] * bool(row.marks) + ["troubled"] * troubled)
+    kinds = {"marked": row.marks, "troubled": row.status not in ("Completed", "In progress", "Not started")}
+    return " ".join(kind for kind, applies in kinds.items() if applies)
 
 
-def _element(tag: str, text: str, kind: str = "") -> str:
+def _element(tag: str, text: str, kind: str | None = None) -> str:
     text = html.escape(printable(text))
     if tag == "th":
         # Unbroken, the settings' names would push the results out of sight.
         text = text.replace("_", "_<wbr>").replace(".", ".<wbr>")
-    return f"<{tag}" + f' class="{kind}"' * bool(kind) + f">{text}</{tag}>"
+    return f'<{tag} class="{kind}">{text}</{tag}>' if kind else f"<{tag}>{text}</{tag}>"

@@ -10,6 +10,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from sm_launch.entry_points.shared.printable import printable
 from sm_launch.reports.comparison import NAMES
@@ -27,12 +28,12 @@ _STYLE: Any = {"svg.fonttype": "none", "text.parse_math": False, "text.usetex": 
 def curves(rows: list[Row]) -> str | None:
     drawn = [(at, row) for at, row in enumerate(rows) if row.measures.train or row.measures.validation]
 
-    def draw(figure: Figure) -> list[Any]:
+    def draw(figure: Figure) -> list[Line2D]:
         left, right = figure.subplots(1, 2, sharex=True, sharey=True)
         handles = []
         for at, row in drawn:
-            left.plot(*_thinned(row.measures.train), **_look(at), markersize=2, linewidth=1.2)
-            handles += right.plot(*_thinned(row.measures.validation), **_look(at), markersize=4, linewidth=1.2)
+            left.plot(*_thinned(row.measures.train), **_style(at), markersize=2, linewidth=1.2)
+            handles += right.plot(*_thinned(row.measures.validation), **_style(at), markersize=4, linewidth=1.2)
         left.set(xlabel="Epoch", ylabel="Loss", title="Training")
         right.set(xlabel="Epoch", title="Validation")
         # A loss on its way to infinity would flatten all the others.
@@ -52,13 +53,13 @@ def score_against(rows: list[Row], metric: Metric, cost: bool) -> str | None:
     points = [(at, row, row.cost_usd if cost else row.seconds) for at, row in enumerate(rows)]
     points = [(at, row, x) for at, row, x in points if x is not None and metric in row.measures.scores]
 
-    def draw(figure: Figure) -> list[Any]:
-        axes: Any = figure.subplots()
+    def draw(figure: Figure) -> list[Line2D]:
+        axes = figure.subplots()
         handles = []
         for at, row, x in points:
             fill = "full" if row.status == "Completed" else "none"
             y = row.measures.scores[metric]
-            handles += axes.plot([x], [y], **_look(at), markersize=8, ls="", fillstyle=fill)
+            handles += axes.plot([x], [y], **_style(at), markersize=8, ls="", fillstyle=fill)
             if row.marks:
                 axes.annotate(", ".join(row.marks), (x, y), (0, 8), textcoords="offset points", ha="center")
         axes.set(xlabel="Cost (USD)" if cost else "Time (s)", ylabel=NAMES[metric].capitalize())
@@ -69,7 +70,7 @@ def score_against(rows: list[Row], metric: Metric, cost: bool) -> str | None:
     return _svg("against", draw, [row for _, row, _ in points])
 
 
-def _svg(name: str, draw: Callable[[Figure], list[Any]], rows: list[Row]) -> str | None:
+def _svg(name: str, draw: Callable[[Figure], list[Line2D]], rows: list[Row]) -> str | None:
     if not rows:
         return None
     with matplotlib.rc_context({**_STYLE, "svg.hashsalt": name}), warnings.catch_warnings():
@@ -83,19 +84,18 @@ def _svg(name: str, draw: Callable[[Figure], list[Any]], rows: list[Row]) -> str
         # Set afterwards, since a label that starts with an underscore would be left out.
         for text, row in zip(legend.get_texts(), rows, strict=True):
             text.set_text(_label(row))
-        figure.savefig(
-            svg := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
+        svg = io.StringIO()
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return svg.getvalue()[svg.getvalue().index("<svg") :]
 
 
-def _look(at: int) -> dict[str, Any]:
+def _style(at: int) -> dict[str, Any]:
     return {"color": _COLOURS[at % len(_COLOURS)], "marker": _MARKERS[at // len(_COLOURS) % len(_MARKERS)]}
 
 
 def _label(row: Row) -> str:
     settings = ", ".join(f"{key}={value}" for key, value in row.settings.items() if value)
-    name = row.run + f" ({row.status})" * (row.status != "Completed")
+    name = row.run if row.status == "Completed" else f"{row.run} ({row.status})"
     text = " ".join(printable(f"{name}: {settings}" if settings else name).split())
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
 

@@ -9,7 +9,7 @@ from sm_launch.reports.rows import Row
 
 _COMPILERS = {"smtc": "the Training Compiler", "compile": "torch.compile"}
 _LONGEST_REASON = 400
-_MOST_STANDINGS = 10
+_MOST_RANKED = 10
 
 
 def compiler_verdicts(rows: list[Row]) -> list[str]:
@@ -37,11 +37,11 @@ def ranking(rows: list[Row]) -> str | None:
     return None
 
 
-def standings(rows: list[Row]) -> list[str]:
+def ranked_lines(rows: list[Row]) -> list[str]:
     """The lines that end a sweep: each run's own metric, the best first."""
     scored = sorted((row for row in rows if row.rank or row.obstacle), key=lambda row: row.rank or 0)
     lines = [sentence] if (sentence := ranking(rows)) else []
-    for row in scored[:_MOST_STANDINGS]:
+    for row in scored[:_MOST_RANKED]:
         if row.metric and row.result is not None:
             place = f"{row.rank}." if row.rank else ""
             settings = " ".join(f"{key}={value}" for key, value in row.settings.items())
@@ -80,7 +80,6 @@ def _verdict(off: Row, on: Row, compiler: str) -> str:
     taken = f"took {' and '.join(parts)} of" if parts else "has no time to compare with"
     text = f"With {compiler}, {on.run} {taken} {off.run}"
     if on.measures.lowest_loss is not None and off.measures.lowest_loss is not None:
-        text += (
-            f", and its lowest validation loss was {on.measures.lowest_loss:.4f} against {off.measures.lowest_loss:.4f}"
-        )
+        losses = f"{on.measures.lowest_loss:.4f} against {off.measures.lowest_loss:.4f}"
+        text += f", and its lowest validation loss was {losses}"
     return f"{text}.{answer}"

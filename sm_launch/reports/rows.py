@@ -17,7 +17,7 @@ from sm_launch.reports.measures import Measures, Metric, finished_trials, from_m
 from sm_launch.runs import records
 from sm_launch.runs.finished_trials import Score
 from sm_launch.runs.records import Record
-from sm_launch.sweeps import sweep_record as sweeps
+from sm_launch.sweeps import sweep_record
 
 # The launchers' words, those of torch, XLA, Python and C++, and SageMaker's and Slurm's own.
 _OUT_OF_MEMORY = re.compile(
@@ -55,18 +55,18 @@ class Row:
 
 def gather(names: list[str], console: Console) -> list[Row]:
     """The rows, each with the settings in which any two differ."""
-    wanted: dict[str, sweeps.Row] = {}
+    wanted: dict[str, sweep_record.Row] = {}
     for name in names:
-        if sweeps.exists(name):
-            wanted.update({row.run: row for row in sweeps.load(name).rows})
+        if sweep_record.exists(name):
+            wanted.update({row.run: row for row in sweep_record.load(name).rows})
         elif name in records.all_names():
-            wanted.setdefault(name, sweeps.Row(run=name, settings={}))
+            wanted.setdefault(name, sweep_record.Row(run=name, settings={}))
         else:
             known = [*(path.name for path in home().glob("sweeps/*")), *records.all_names()]
             fix = suggestion(name, known, "`sm-launch runs` lists the runs.")
             raise refusal(f"there is no sweep or run named {name} in {home()}.", fix)
-    started, unreachable = set(records.all_names()), set[str | None]()
-    rows = [_row(each, each.run in started, unreachable, console) for each in wanted.values()]
+    unreachable: set[str | None] = set()
+    rows = [_row(each, unreachable, console) for each in wanted.values()]
     swept = dict.fromkeys(key for row in rows for key in row.settings)
     keys = dict(swept)
     planned = [_settings(row.plan) if row.plan else {} for row in rows]
@@ -75,7 +75,8 @@ def gather(names: list[str], console: Console) -> list[Row]:
         keys.update(dict.fromkeys(key for settings in planned for key in settings))
     for row, settings in zip(rows, planned, strict=True):
         row.settings = {key: row.settings.get(key, settings.get(key, "")) for key in keys}
-    differing = [key for key in keys if _differs(key, rows, key in swept)]
+    # A run that has not started has only the settings that its sweep gives it.
+    differing = [key for key in keys if len({row.settings[key] for row in rows if row.plan or key in swept}) > 1]
     for row in rows:
         row.settings = {key: row.settings[key] for key in differing}
         if row.plan and row.measures.scores:
@@ -86,14 +87,9 @@ def gather(names: list[str], console: Console) -> list[Row]:
     return rows
 
 
-def _differs(key: str, rows: list[Row], swept: bool) -> bool:
-    # A run that has not started has only the settings that its sweep gives it.
-    return len({row.settings[key] for row in rows if row.plan or swept}) > 1
-
-
-def _row(wanted: sweeps.Row, started: bool, unreachable: set[str | None], console: Console) -> Row:
+def _row(wanted: sweep_record.Row, unreachable: set[str | None], console: Console) -> Row:
     name, settings = wanted.run, dict(wanted.settings)
-    if not started:
+    if not wanted.has_run:
         return Row(name, settings, "Refused" if wanted.refusal else "Not started", wanted.refusal)
     try:
         record = records.load(name)
@@ -144,16 +140,10 @@ def _settings(plan: Plan) -> dict[str, str]:
         "offload": plan.offload,
         "spot": plan.sagemaker.use_spot_instances,
     }
-    settings = {
-        **{key: shlex.join(value) if isinstance(value, tuple) else value or "" for key, value in plan.options.items()},
-        **{
-            key: str(value).lower() if isinstance(value, bool) else str(value)
-            for key, value in job.items()
-            if value is not None
-        },
-        **{f"data.{name}": place for name, place in plan.channels.items()},
-        **{f"environment.{name}": value for name, value in plan.environment.items() if name not in _DERIVED},
-    }
+    settings = {key: shlex.join(text) if isinstance(text, tuple) else text or "" for key, text in plan.options.items()}
+    settings |= {key: str(v).lower() if isinstance(v, bool) else str(v) for key, v in job.items() if v is not None}
+    settings |= {f"data.{name}": place for name, place in plan.channels.items()}
+    settings |= {f"environment.{name}": value for name, value in plan.environment.items() if name not in _DERIVED}
     # A report is made to be passed on.
     return {key: scrub(text, plan.environment, plan.options) for key, text in settings.items()}
 
@@ -185,12 +175,10 @@ def _rank(rows: list[Row]) -> None:
 
 
 def _mark_cheapest(completed: list[Row]) -> None:
-    if not _mark_least("cheapest", [(row.cost_usd, row) for row in completed]):
-        _mark_least("fastest", [(row.seconds, row) for row in completed])
-
-
-def _mark_least(mark: str, values: list[tuple[float | None, Row]]) -> bool:
-    least = min((value for value, _ in values if value is not None), default=None)
-    for value, row in values:
-        row.marks += [mark] * (least is not None and value == least)
-    return least is not None
+    """Where no run has a cost, the fastest is marked instead."""
+    has_costs = any(row.cost_usd is not None for row in completed)
+    amounts = [row.cost_usd if has_costs else row.seconds for row in completed]
+    least = min((amount for amount in amounts if amount is not None), default=None)
+    for row, amount in zip(completed, amounts, strict=True):
+        if amount is not None and amount == least:
+            row.marks.append("cheapest" if has_costs else "fastest")

@@ -6,23 +6,22 @@ import csv
 import html
 import io
 import re
-from typing import Any
 
 from sm_launch.costs import dollars
 from sm_launch.describe_runs import duration
 from sm_launch.entry_points.shared.printable import printable
 from sm_launch.reports import remarks, trial_tables
+from sm_launch.reports.comparison import NAMES
 from sm_launch.reports.measures import Metric
 from sm_launch.reports.rows import Row
 
 _NUMBERS = "Time", "Epochs", "Samples/s", "Lowest validation loss", "Best epoch", "Cost"
-_SCORES: dict[Metric, str] = {"accuracy": "Accuracy", "f1": "F1", "loss": "Validation loss"}
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # An underscore within a word means nothing to Markdown.
 _MARKUP = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def as_data(row: Row) -> dict[str, Any]:
+def as_data(row: Row) -> dict[str, object]:
     return {
         "run": row.run,
         "settings": row.settings,
@@ -37,7 +36,7 @@ def as_data(row: Row) -> dict[str, Any]:
         "reason": row.reason,
         "metric": row.metric and f"eval_{row.metric}",
         "rank": row.rank,
-        **{f"eval_{name}": row.measures.scores.get(name) for name in _SCORES},
+        **{f"eval_{name}": row.measures.scores.get(name) for name in sorted(NAMES)},
     }
 
 
@@ -48,7 +47,8 @@ def cells(rows: list[Row]) -> list[list[str]]:
         return "" if value is None else format(value, form if abs(value) < 1e7 else ".3g")
 
     scores = _scores_shown(rows)
-    table = [["Run", *rows[0].settings, "Status", "Rank", *(_SCORES[name] for name in scores), *_NUMBERS, "Marks"]]
+    headings = [NAMES[name].capitalize() for name in scores]
+    table = [["Run", *rows[0].settings, "Status", "Rank", *headings, *_NUMBERS, "Marks"]]
     for row in rows:
         found = row.measures
         numbers = [
@@ -102,8 +102,7 @@ def number_columns(rows: list[Row]) -> range:
 
 def _scores_shown(rows: list[Row]) -> list[Metric]:
     """A script's loss is its lowest, which has a column already."""
-    found = {name for row in rows for name in row.measures.scores if name != "loss" or (row.plan and row.plan.task)}
-    return [name for name in _SCORES if name in found]
+    return sorted({m for row in rows for m in row.measures.scores if m != "loss" or (row.plan and row.plan.task)})
 
 
 def _markdown_table(texts: list[list[str]], right: range) -> str:
@@ -118,12 +117,12 @@ def _time(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else duration(seconds)
 
 
-def _csv_cell(value: Any) -> Any:
+def _csv_cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     # A spreadsheet would run it as a formula.
-    runs = value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(("=", "+", "-", "@"))
-    return "'" * (runs and not _NUMBER.fullmatch(value)) + printable(value)
+    is_formula = value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" + printable(value) if is_formula and not _NUMBER.fullmatch(value) else printable(value)
 
 
 def _markdown(text: str) -> str:

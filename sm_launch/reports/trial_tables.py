@@ -44,8 +44,8 @@ def cells(score: Score) -> tuple[list[list[str]], range]:
 
     table = [["Trial", "Seed", "Result", *(_SHOWN[name][0] for name in measures), "In the mean", "Log"]]
     for row in data["trials"]:
-        result = row["status"] + " (resumed)" * bool(row["resumed"])
-        counted = "yes" if row["counted"] else "no" * bool(data["mean"])
+        result = f"{row['status']} (resumed)" if row["resumed"] else row["status"]
+        counted = "yes" if row["counted"] else "no" if data["mean"] else ""
         table.append([str(row["trial"]), str(row["seed"]), result, *numbers(row), counted, row["log"] or ""])
     if data["mean"]:
         table.append(["Mean", "", "", *numbers(data["mean"]), "", ""])
@@ -63,4 +63,4 @@ def sentences(score: Score) -> list[str]:
 
 
 def _named(trials: list[Trial]) -> str:
-    return f"trial{'s' * (len(trials) > 1)} " + ", ".join(str(each.trial) for each in trials)
+    return ("trials " if len(trials) > 1 else "trial ") + ", ".join(str(each.trial) for each in trials)

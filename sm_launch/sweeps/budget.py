@@ -1,4 +1,4 @@
-"""One budget for all. Each job gets its share as a time limit, so SageMaker keeps the total with no one watching."""
+"""A sweep's budget. Each job gets its share as a time limit, so SageMaker keeps to the total with no one watching."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 
 from sm_launch import control, costs
+from sm_launch.entry_points.shared.wording import plural
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import records
@@ -42,8 +43,8 @@ def share(left: float, plan: Plan, waiting: Sequence[Plan]) -> float | None:
 
 
 def too_small(left: float, total: float, count: int) -> JobError:
-    amount = f"{costs.dollars(max(left, 0))} that is left of the " * (left != total)
-    message = f"the {amount}budget of {costs.dollars(total)} gives {count} run{'s' * (count != 1)} no time to train."
+    amount = f"{costs.dollars(max(left, 0))} that is left of the " if left != total else ""
+    message = f"the {amount}budget of {costs.dollars(total)} gives {plural(count, 'run')} no time to train."
     return refusal(message, "Run the sweep with a larger --budget, or with fewer rows.")
 
 
@@ -61,7 +62,7 @@ def _cost(record: Record, seconds: float) -> float:
 
 
 def _latest(name: str) -> Record:
-    # Where AWS cannot be asked, the record's last word is the larger sum.
+    # Where AWS cannot be asked, the stored record is used, which can only overstate the cost.
     with contextlib.suppress(JobError):
         return control.current(name)
     return records.load(name)

@@ -10,7 +10,6 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from sm_launch import control, names
 from sm_launch.console import Console
@@ -23,19 +22,18 @@ from sm_launch.prepare import Prepared, prepare
 from sm_launch.redaction import hide_secrets
 from sm_launch.runs import data_changes, records
 from sm_launch.runs.records import Record
-from sm_launch.spec import JobSpec, local_path
+from sm_launch.spec import JobSpec, Mark, keys_marked, local_path
 from sm_launch.sweeps import source_files
 from sm_launch.sweeps.grid import Point
 from sm_launch.sweeps.sweep_record import Row, Sweep
 
-# Keys that do not change what a run computes.
-_INCIDENTAL = {"name", "budget", "skip_checks", "role", "extends"}
-
 
 @dataclass(eq=False)
 class Entry:
+    """A row of a sweep, with what this command knows of its job and its run."""
+
     row: Row
-    # Without the sweep's budget. None if the row's values make no job.
+    # The spec lacks the sweep's budget. It is None if the row's values make no job.
     spec: JobSpec | None = None
     record: Record | None = None
     prepared: Prepared | None = None
@@ -44,7 +42,7 @@ class Entry:
     findings: tuple[Finding, ...] = ()
     # Its data as this command found it.
     data: data_changes.Channels = field(default_factory=dict)
-    # It may lie among the code, and changes whenever a row is added.
+    # The job file does not count as code, since it changes whenever a row is added.
     job_file: Path | None = None
 
     @property
@@ -63,9 +61,17 @@ class Entry:
         return bool(self.record and self.record.run.status == "InProgress")
 
     @property
-    def goes_on(self) -> bool:
+    def is_remote(self) -> bool:
         """Whether its run needs nothing of this machine, as on SageMaker or a cluster."""
         return not self.plan.traits.is_rehearsal
+
+    @property
+    def outcome(self) -> str:
+        if not self.record:
+            return "refused" if self.findings else "not started"
+        if self.record.diverged:
+            return "diverged"
+        return "still going" if self.is_running else self.record.run.status.lower()
 
     @property
     def label(self) -> str:
@@ -88,14 +94,14 @@ def sweep_name(base: JobSpec, points: list[Point]) -> str:
     return f"{stem}-sweep-{_digest([_job_digest(base, job), sorted({key for p in points for key in p.values})])[:6]}"
 
 
-def lay_out(
+def plan_rows(
     sweep: Sweep,
     points: list[Point],
-    spec_of: Callable[[Mapping[str, Any]], JobSpec],
+    spec_of: Callable[[Mapping[str, object]], JobSpec],
     purpose: Purpose,
     job_file: Path | None,
 ) -> tuple[list[Entry], list[Finding]]:
-    """Check every row, and make them the sweep's. Gives the warnings too. Refuses if no row can run."""
+    """Check every row and store it in ``sweep``. Gives the entries and their warnings, or refuses if none can run."""
     known = sweep.started
     entries, warnings = [], []
     data: dict[str, data_changes.Channels] = {}
@@ -123,7 +129,7 @@ def lay_out(
             continue
         entry.row.job = _job_digest(spec, job)
         if tried:
-            warnings += _take_up(entry, tried[-1], job.plan, sweep, purpose)
+            warnings += _reuse_run(entry, tried[-1], job.plan, sweep, purpose)
         entry.spec = _for_run(spec, entry.row.run, entry.cap)
         try:
             if not entry.record:
@@ -132,18 +138,22 @@ def lay_out(
                 warnings += entry.plan.findings
         except JobError as error:
             entry.refuse(error)
-    if all(entry.findings for entry in entries):
-        raise JobError(*dict.fromkeys(finding for entry in entries for finding in entry.findings))
+    refuse_if_none_runs(entries)
     sweep.rows = [entry.row for entry in entries]
     sweep.earlier = [row for row in known if row.run not in {each.run for each in sweep.rows}]
     return entries, list(dict.fromkeys(warnings))
+
+
+def refuse_if_none_runs(entries: list[Entry]) -> None:
+    if all(entry.findings and not entry.record for entry in entries):
+        raise JobError(*dict.fromkeys(finding for entry in entries for finding in entry.findings))
 
 
 def quiet() -> Console:
     return Console(io.StringIO())
 
 
-def _take_up(entry: Entry, old: Row, plan: Plan, sweep: Sweep, purpose: Purpose) -> list[Finding]:
+def _reuse_run(entry: Entry, old: Row, plan: Plan, sweep: Sweep, purpose: Purpose) -> list[Finding]:
     """Keep the row's earlier run if nothing has changed. Otherwise one that failed is replaced."""
     record = records.load(old.run) if purpose == "dry-run" else control.current(old.run)
     before, row = dataclasses.replace(entry, record=record), entry.row
@@ -176,7 +186,7 @@ def _what_changed(entry: Entry, old: Row, plan: Plan, record: Record, sweep: Swe
 
 
 def _for_run(spec: JobSpec, run: str, cap: float | None) -> JobSpec:
-    own: dict[str, Any] = {"name": run, "budget": cap}
+    own: dict[str, object] = {"name": run, "budget": cap}
     if spec.output_dir:
         own["output_dir"] = os.path.join(spec.output_dir, run)
     if spec.checkpoint_s3_uri:
@@ -192,26 +202,22 @@ def _run_name(sweep: str, identity: str, known: list[Row]) -> str:
 
 
 def _job_digest(spec: JobSpec, job: Draft) -> str:
-    """The same from any working folder, and with a renewed token."""
+    """The digest is the same from any working folder, and with a renewed token. Sweep records store it."""
 
     def place(text: str | None) -> str | None:
         if text and "://" in text:
             return text.partition("?")[0]
         return str(local_path(text)) if text and os.path.exists(local_path(text)) else text
 
-    plan = job.plan
-    values = spec.model_dump(mode="json", exclude=_INCIDENTAL, exclude_defaults=True) | {
-        "backend": plan.backend,
-        "script": plan.script,
-        "source_dir": plan.source_dir,
-        "output_dir": plan.output_dir,
-        "model": place(spec.model),
-        "data": {name: place(text) for name, text in spec.data.items()},
-        "inputs": {name: place(text) for name, text in spec.inputs.items()},
-        "environment": hide_secrets({name: text for name, text in spec.environment.items() if text is not None}),
-    }
-    return _digest(values)
+    values = spec.model_dump(mode="json", exclude=keys_marked(Mark.INCIDENTAL), exclude_defaults=True)
+    values = {"data": {}, "inputs": {}} | values
+    for key in keys_marked(Mark.PATH) & values.keys():
+        given = values[key]
+        values[key] = {name: place(text) for name, text in given.items()} if isinstance(given, dict) else place(given)
+    values |= job.plan.model_dump(include={"backend", "script", "source_dir", "output_dir"})
+    environment = hide_secrets({name: text for name, text in spec.environment.items() if text is not None})
+    return _digest(values | {"model": place(spec.model), "environment": environment})
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

@@ -40,12 +40,12 @@ def _limit(stopped: Record, sweep: Sweep, asked: float | None, console: Console)
     if (asked or stopped.jobs.budget or stopped.plan.budget or float("inf")) <= room:
         return asked
     left = room - budget.spent(stopped)
-    standing = f"the sweep {sweep.name} has {costs.dollars(max(left, 0))} left of its {costs.dollars(sweep.budget)}"
+    balance = f"the sweep {sweep.name} has {costs.dollars(max(left, 0))} left of its {costs.dollars(sweep.budget)}"
     if asked:
-        console.say(f"warning: {standing}, and this --budget can take it past that.")
+        console.say(f"warning: {balance}, and this --budget can take it past that.")
         return asked
     if not budget.share(left, stopped.plan, [stopped.plan]):
         fix = f"Run the sweep with a larger --budget, or go past it: {stopped.command('resume')} --budget USD"
-        raise refusal(f"{standing}, which gives {stopped.run.name} no time to train.", fix)
-    console.say(f"The run gets less than its first share: {standing}.")
+        raise refusal(f"{balance}, which gives {stopped.run.name} no time to train.", fix)
+    console.say(f"The run gets less than its first share: {balance}.")
     return room

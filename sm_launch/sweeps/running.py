@@ -12,8 +12,7 @@ from sm_launch.console import Console
 from sm_launch.entry_points.shared import fingerprints
 from sm_launch.errors import JobError, refusal
 from sm_launch.prepare import prepare
-from sm_launch.runs import data_changes
-from sm_launch.runs import records as runs
+from sm_launch.runs import data_changes, records
 from sm_launch.runs.records import Record
 from sm_launch.sweeps import budget, source_files
 from sm_launch.sweeps.entries import Entry, quiet
@@ -21,7 +20,8 @@ from sm_launch.sweeps.sweep_record import Sweep
 
 QUEUED_AT_ONCE = 4
 # How long a backend may be out of reach before the jobs are left to themselves.
-BLIND_SECONDS = 600.0
+PATIENCE_SECONDS = 600.0
+# This is AWS's code for a quota that is used up.
 _QUOTA = "ResourceLimitExceeded"
 
 
@@ -29,40 +29,40 @@ class Runner:
     def __init__(self, sweep: Sweep, entries: list[Entry], parallel: int | None, console: Console) -> None:
         self.sweep, self.entries, self.console = sweep, entries, console
         self.accepted = [entry for entry in entries if not entry.findings]
-        able = [entry for entry in self.accepted if not entry.is_done]
-        self.waiting = [entry for entry in able if not entry.is_running]
-        self.running = [entry for entry in able if entry.is_running]
-        self.parallel = parallel or (QUEUED_AT_ONCE if all(entry.goes_on for entry in able or self.accepted) else 1)
+        unfinished = [entry for entry in self.accepted if not entry.is_done]
+        self.waiting = [entry for entry in unfinished if not entry.is_running]
+        self.running = [entry for entry in unfinished if entry.is_running]
+        are_remote = all(entry.is_remote for entry in unfinished or self.accepted)
+        self.parallel = parallel or (QUEUED_AT_ONCE if are_remote else 1)
         # These wait for another run to end, and free its instances or its money.
         self._held: set[Entry] = set()
-        self._blind_since: float | None = None
+        self._unreachable_since: float | None = None
 
     def run(self) -> None:
         for entry in self.entries:
             if entry.is_done:
                 self._say("already done", entry)
-                self._hand_over(entry)
+                self._fetch_model(entry)
             elif entry.is_running or entry.findings:
                 self._say("still going" if entry.is_running else "refused", entry, entry.row.refusal)
         while self.waiting or self.running:
             ready = [entry for entry in self.waiting if entry not in self._held]
             if ready and len(self.running) < self.parallel:
                 self._start(ready[0])
-            elif not self._look():
+            elif not self._poll():
                 return
 
     def interrupt(self) -> None:
         """Stop the rehearsals, and wait for them to save."""
-        records = []
         for entry in self.entries:
             if entry.record:
                 entry.record.release()
             if entry.row.has_run:
-                entry.record = runs.load(entry.row.run)
-                records += [entry.record] * (entry.is_running and not entry.goes_on)
-        for record in records:
+                entry.record = records.load(entry.row.run)
+        rehearsals = [each.record for each in self.entries if each.record and each.is_running and not each.is_remote]
+        for record in rehearsals:
             backend_of(record.plan).stop(record)
-        for record in records:
+        for record in rehearsals:
             control.stop(record, self.console, wait=True)
 
     def _start(self, entry: Entry) -> None:
@@ -78,7 +78,7 @@ class Runner:
         except (JobError, OSError) as raised:
             error = _as_refusal(raised)
             # A submission that got no answer may have started a job.
-            entry.record = runs.load(entry.row.run) if entry.row.has_run else None
+            entry.record = records.load(entry.row.run) if entry.row.has_run else None
             if _QUOTA in str(error) and self._waits_for_quota(entry):
                 return
             if not entry.is_running:
@@ -128,8 +128,8 @@ class Runner:
         given = {name: value for name, value in entry.spec.environment.items() if value is not None}
         return control.restart(entry.row.run, quiet(), limit, given)
 
-    def _look(self) -> bool:
-        """Report the runs that have ended, or pause. False once they have been out of sight for too long."""
+    def _poll(self) -> bool:
+        """Report the runs that have ended, or pause. False once they have been out of reach for too long."""
         failure = None
         for entry in self.running:
             assert entry.record
@@ -143,13 +143,13 @@ class Runner:
         self.running = [entry for entry in self.running if entry.is_running]
         for entry in ended:
             self._end(entry)
-        if failure and self._blind_since is None:
+        if failure and self._unreachable_since is None:
             self.console.say(str(dataclasses.replace(failure.findings[0], severity="warning")))
-        self._blind_since = (self._blind_since or time.monotonic()) if failure else None
+        self._unreachable_since = (self._unreachable_since or time.monotonic()) if failure else None
         if self.running and not ended:
             # The slowest backend sets the pace, or a rehearsal beside it would have it asked ten times a second.
             time.sleep(max(backend_of(entry.plan).POLL_SECONDS for entry in self.running))
-        return self._blind_since is None or time.monotonic() - self._blind_since < BLIND_SECONDS
+        return self._unreachable_since is None or time.monotonic() - self._unreachable_since < PATIENCE_SECONDS
 
     def _end(self, entry: Entry) -> None:
         assert entry.record
@@ -160,8 +160,8 @@ class Runner:
             return
         cost = None if run.cost_usd is None else costs.dollars(run.cost_usd)
         log = None if entry.is_done else f"see `{entry.record.command('logs')}`"
-        self._say(outcome(entry), entry, "; ".join(filter(None, [cost, reason[:300].rstrip("."), log])))
-        self._hand_over(entry)
+        self._say(entry.outcome, entry, "; ".join(filter(None, [cost, reason[:300].rstrip("."), log])))
+        self._fetch_model(entry)
 
     def _waits_for_quota(self, entry: Entry) -> bool:
         if not (entry.plan.traits.is_billed and any(other.plan.traits.is_billed for other in self.running)):
@@ -170,8 +170,8 @@ class Runner:
         self._say("waiting", entry, "the account's quota is in use")
         return True
 
-    def _hand_over(self, entry: Entry) -> None:
-        """The other backends put the model there themselves."""
+    def _fetch_model(self, entry: Entry) -> None:
+        """Fetch a billed run's model to its output_dir. The other backends put it there themselves."""
         folder = entry.plan.output_dir
         if entry.record and entry.is_done and entry.plan.traits.is_billed and folder and not Path(folder).exists():
             try:
@@ -181,14 +181,7 @@ class Runner:
 
     def _say(self, what: str, entry: Entry, more: str | None = None) -> None:
         place = f"[{self.entries.index(entry) + 1}/{len(self.entries)}]"
-        self.console.say(f"{place} {what:<12} {entry.label}{f'  ({more})' * bool(more)}")
-
-
-def outcome(entry: Entry) -> str:
-    if not entry.record:
-        return "refused" if entry.findings else "not started"
-    status = entry.record.run.status
-    return "diverged" if entry.record.diverged else "still going" if status == "InProgress" else status.lower()
+        self.console.say(f"{place} {what:<12} {entry.label}" + (f"  ({more})" if more else ""))
 
 
 def _as_refusal(error: JobError | OSError) -> JobError:

@@ -37,7 +37,7 @@ def take(contents: Bundle, plan: Plan, job_file: Path | None) -> Fingerprints:
 
 
 def of_bundle(record: Record, names: Collection[str]) -> Fingerprints:
-    """Those files as the run got them, for a sweep that has not recorded them."""
+    """The fingerprints of the named files as the run got them, for a sweep that has not recorded them."""
     with tempfile.TemporaryDirectory(prefix="sm-launch-") as scratch:
         unpack(record.bundle, Path(scratch))
         return fingerprints.take({name: Path(scratch, name) for name in names if Path(scratch, name).is_file()})

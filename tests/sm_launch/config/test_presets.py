@@ -3,8 +3,7 @@ import json
 import pytest
 
 from sm_launch import JobError, JobSpec
-from sm_launch.cli import planning
-from sm_launch.cli.presets import presets
+from sm_launch.cli.job_commands import presets, show_plan
 from sm_launch.config.layers import combine
 from sm_launch.config.preset_files import OURS
 from sm_launch.prepare import prepare
@@ -171,7 +170,7 @@ def test_bad_layers_are_refused_with_their_cause(job, files, message, tmp_path):
 
 def test_a_dry_run_shows_each_values_layer_and_no_secret(tmp_path, capsys):
     file = write(tmp_path / "job.yaml", "extends: lm-small\nenvironment: {HF_TOKEN: not-to-be-seen}")
-    planning.dry_run(combine(file, {"max_run": 60}, ["hyperparameters.dropout=0"]), as_json=True)
+    show_plan(combine(file, {"max_run": 60}, ["hyperparameters.dropout=0"]), as_json=True)
     out, err = capsys.readouterr()
     expected = {
         "task": "preset lm-base, line 2",
@@ -194,3 +193,10 @@ def test_the_list_has_ours_and_the_users(tmp_path, home, capsys):
     assert found["mine"]["description"] == "My data."
     assert [found[name]["built_in"] for name in ("mine", "lm-small", "lm-large")] == [False, False, True]
     assert all(each["description"] for each in found.values() if each["built_in"])
+
+
+def test_a_job_file_is_no_preset_whatever_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = write(tmp_path / "preset 1.yaml", "instance: ml.g5.xlarge\nhyperparameters: {max_steps: 5}")
+    spec = combine(file.relative_to(tmp_path), {"hyperparameters": {"num_train_epochs": "1"}})
+    assert (spec.backend, spec.hyperparameters["max_steps"]) == (None, "5")

@@ -63,7 +63,7 @@ def test_every_format_shows_the_metric_and_classifiers_may_differ_in_their_token
     assert {"Ranked by accuracy.", "Accuracy against time, since no run has a cost"} <= set(page.texts)
     table = csv.DictReader(io.StringIO(report(capsys, "a", "b", "--format", "csv")))
     assert [(row["eval_accuracy"], row["rank"]) for row in table] == [("0.07", "2"), ("0.22", "1")]
-    assert remarks.standings(rows.gather(["a", "b"], Console())) == [
+    assert remarks.ranked_lines(rows.gather(["a", "b"], Console())) == [
         "Ranked by accuracy.",
         "   1. accuracy 0.2200  b  model=b",
         "   2. accuracy 0.0700  a  model=a",

@@ -9,7 +9,7 @@ from moto.sagemaker.models import sagemaker_backends
 from sm_launch.aws import clients
 from sm_launch.backends.sagemaker import sagemaker_backend
 from sm_launch.cli import app
-from sm_launch.cli.given import Given
+from sm_launch.cli.job_flags import JobFlags
 from sm_launch.console import Console
 from sm_launch.errors import JobError
 from sm_launch.runs import records
@@ -181,7 +181,7 @@ def test_a_sweep_that_cannot_go_on_names_the_jobs_that_do(sweep, account, monkey
     def full(_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Runner, "_look", full)
+    monkeypatch.setattr(Runner, "_poll", full)
     result = sweep(*CLOUD, "--grid", "x=1")
     assert (result.status, "No space left" in result.log, "goes on, and is billed" in result.log) == (1, True, True)
 
@@ -240,7 +240,7 @@ def test_what_is_kept_beside_a_sweeps_code_and_data_may_change(sweep, account, t
     write(source / "train.py", f'{SCRIPT}\nFOLDERS = "train", "./logs", "./results"\n')
     job_file = write(source / "train.yaml", "sweep: {grid: {x: [1, 2]}}")
     beside = [write(path, "1") for path in (source / "plot.py", source / "logs" / "sweep.log", data / "nohup.out")]
-    monkeypatch.setattr(Runner, "_hand_over", lambda *_: [path.write_text(path.read_text() + "1") for path in beside])
+    monkeypatch.setattr(Runner, "_fetch_model", lambda *_: [path.write_text(path.read_text() + "1") for path in beside])
     flags = *CLOUD, "-f", job_file, "--data", data, "--parallel", 1
     assert sweep(*flags).ends == ["Completed"] * 2
     job_file.write_text("sweep: {grid: {x: [1, 2, 3]}}")
@@ -262,7 +262,7 @@ def test_a_failed_run_is_replaced_once_the_file_that_it_lacked_is_there(sweep, a
 
 def test_a_row_does_not_start_on_data_that_changed_while_the_sweep_ran(sweep, account, tmp_path, monkeypatch):
     rows = write(tmp_path / "rows.csv", "1")
-    monkeypatch.setattr(Runner, "_hand_over", lambda *_: rows.write_text("2"))
+    monkeypatch.setattr(Runner, "_fetch_model", lambda *_: rows.write_text("2"))
     account.end = "Failed"
     result = sweep(*CLOUD, "--data", rows, "--grid", "x=1,2", "--parallel", 1)
     assert (result.ends, f"since {rows} has changed" in result.log) == (["Failed", "Refused"], True)
@@ -274,7 +274,7 @@ def test_ctrl_c_leaves_a_cloud_job_going(sweep, account, monkeypatch):
     def interrupted(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Runner, "_look", interrupted)
+    monkeypatch.setattr(Runner, "_poll", interrupted)
     result = sweep(*CLOUD, "--grid", "x=1,2", "--parallel", 1)
     assert (result.status, result.ends) == (1, ["InProgress", "NotStarted"])
     assert f"sm-launch stop {result.runs[0]['name']}" in result.log
@@ -315,7 +315,7 @@ def test_rows_outrank_flags_and_keep_their_text(tmp_path):
     """
     file = write(tmp_path / "job.yaml", text)
     points, parallel = grid.read(file, ['lr={"a":1,"b":[2,3]},007'], None)
-    given = Given(file, (), (), {"nodes": 4, "smtc": True, "hyperparameters": {"lr": "0", "off": "1", "kept": "1"}})
+    given = JobFlags(file, (), (), {"nodes": 4, "smtc": True, "hyperparameters": {"lr": "0", "off": "1", "kept": "1"}})
     first, second = (given.with_row(point.values).spec() for point in points)
     options = {"lr": "007", "off": None, "kept": "1", "model": "1.10", "token": "[CLS]", "sizes": ("1", "2")}
     assert {key: second.hyperparameters.get(key) for key in options} == options

@@ -1,18 +1,35 @@
-"""The command that compares runs, and its flags."""
+"""The commands for many runs: sweep and report."""
 
-import contextlib
-import json
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sm_launch.cli.flags import AsJson, app, flag
+from sm_launch.cli.flags import AsJson, Yes, app, flag, switch
+from sm_launch.cli.job_flags import JobFlags, takes_job
+from sm_launch.cli.output import print_result, print_utf8, until_pipe_closes
 from sm_launch.errors import refusal
 
 _FORMATS = "md", "csv", "html"
+
+
+@app.command()
+@takes_job
+def sweep(
+    job: JobFlags,
+    grid: Annotated[
+        list[str] | None, flag("Values to try for a job key or an option. \\, is a comma.", "KEY=A,B")
+    ] = None,
+    parallel: Annotated[int | None, flag("The most runs at once. Default: 1 for rehearsals, else 4.", "N")] = None,
+    dry_run: Annotated[bool, switch("List the runs and their ceiling; start nothing.", "--dry-run")] = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> int:
+    """Run a job once for each row of a grid. --name and --budget are the whole sweep's."""
+    from sm_launch.cli.sweep_session import run_sweep
+
+    return run_sweep(job, grid or [], parallel, dry_run, as_json, yes)
 
 
 @app.command()
@@ -21,7 +38,7 @@ def report(
     form: Annotated[str | None, flag("By default the file's ending, or md.", "md|csv|html", "--format")] = None,
     output: Annotated[str | None, flag("Write it there, not to standard output.", "FILE", "--output", "-o")] = None,
     as_json: AsJson = False,
-) -> int:
+) -> None:
     """Compare runs by settings, scores, time and cost, and list their trials."""
     if form is not None and form not in _FORMATS:
         raise typer.BadParameter(f"it is md, csv or html, not {form!r}", param_hint="--format")
@@ -54,18 +71,8 @@ def report(
     if as_json:
         data = {"runs": [tables.as_data(row) for row in found], "compiler": verdicts, "output": file and str(file)}
         more = {"ranking": ranking, "trials": trials, "report": text if form and not file else None}
-        _print(json.dumps({**data, **more}) + "\n")
+        print_result(as_json, {**data, **more})
     elif not file:
-        _print(text)
-    return 0
-
-
-def _print(text: str) -> None:
-    """In UTF-8, as the page says of itself, whatever the locale."""
-    try:
-        sys.stdout.buffer.write(text.encode())
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        # The reader has gone, as `| head` does. Python would complain as it flushes at exit.
-        with contextlib.suppress(OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # The page says of itself that it is in UTF-8.
+        with until_pipe_closes():
+            print_utf8(text)

@@ -1,0 +1,108 @@
+"""The commands that serve a run's model: serve, predict, deploy and undeploy."""
+
+import contextlib
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from sm_launch.cli.flags import AsJson, RunName, app, flag, switch
+from sm_launch.cli.output import interruptible, output, print_result
+from sm_launch.entry_points.shared.printable import printable
+from sm_launch.errors import refusal
+
+
+@app.command()
+def serve(
+    run: RunName,
+    port: Annotated[int, typer.Option(help="0 takes any free one.", metavar="N", min=0, max=65535)] = 8080,
+) -> None:
+    """Serve a run's model on 127.0.0.1, as an endpoint would."""
+    from sm_launch import control
+    from sm_launch.serving import local_serving
+
+    with interruptible(), output(as_json=False) as console:
+        record = control.current(run)
+        try:
+            from sm_launch.serving import server
+        except ModuleNotFoundError as error:
+            message = f"serving needs {error.name}, which {sys.executable} lacks."
+            raise refusal(message, "Install sm-launch with its extra `local`.") from None
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            server.bind(port) as listener,
+            local_serving.loaded(record, console) as model,
+        ):
+            server.serve(listener, model, run, console)
+
+
+@app.command()
+def predict(
+    run: RunName,
+    given: Annotated[str, typer.Argument(help="Text, JSON, @FILE, or - for standard input.", metavar="INPUT")],
+    endpoint: Annotated[bool, switch("Ask the deployed endpoint. RUN may be its name.", "--endpoint")] = False,
+    content_type: Annotated[str | None, flag("Send INPUT as it is, with this type.", "TYPE")] = None,
+    as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
+) -> int:
+    """Ask a run's model once, and print its answer."""
+    from sm_launch import control
+    from sm_launch.serving import local_serving, predict_input
+    from sm_launch.serving.handler_worker import JSON
+
+    with interruptible(), output(as_json=True) as console:
+        body, kind = predict_input.read(given, content_type)
+        headers = {"content-type": kind, "accept": JSON}
+        if endpoint:
+            from sm_launch.serving import deploying
+
+            answer = deploying.invoke(run, body, headers)
+        else:
+            with local_serving.loaded(control.current(run), console) as model:
+                answer = model.ask(body, headers)
+    if answer.status == 200:
+        print(printable(answer.body.decode(errors="replace").rstrip("\r\n")))
+        return 0
+    cause = " ".join(json.loads(answer.body)["error"].split()).rstrip(".")
+    if answer.status < 500:
+        raise refusal(f"the model refused the request ({answer.status}): {cause}.", "Correct INPUT, and ask again.")
+    console.say(f"error: the model failed ({answer.status}): {cause}.")
+    return 1
+
+
+@app.command()
+def deploy(
+    run: RunName,
+    instance: Annotated[str | None, flag("Default: ml.g4dn.xlarge after GPUs, else ml.m5.xlarge.", "TYPE")] = None,
+    role: Annotated[str | None, flag("The execution role. Default: the job's.", "ARN")] = None,
+    region: Annotated[str | None, flag("The AWS region. Default: the job's.", "NAME")] = None,
+    name: Annotated[str | None, flag("The endpoint's name. Default: the run's.", "NAME", "--name")] = None,
+    dry_run: Annotated[bool, switch("Show the price and the requests; make nothing.", "--dry-run")] = False,
+    no_wait: Annotated[bool, switch("Start the endpoint and return.", "--no-wait")] = False,
+    as_json: AsJson = False,
+) -> int:
+    """Check a run's model archive, and put it on a SageMaker endpoint."""
+    from sm_launch.serving import deploying
+    from sm_launch.serving.endpoint_requests import Wishes
+
+    wishes = Wishes(instance, role, region, name)
+    with interruptible(), output(as_json) as console:
+        if dry_run:
+            result = deploying.dry_run(run, wishes, console)
+        else:
+            result = deploying.deploy(run, wishes, not no_wait, console)
+    print_result(as_json, result, json.dumps(result["requests"], indent=1) if dry_run else "")
+    return 1 if result["failure_reason"] else 0
+
+
+@app.command()
+def undeploy(
+    name: Annotated[str, typer.Argument(help="The endpoint's name, or its run's.")], as_json: AsJson = False
+) -> int:
+    """Remove an endpoint, its configuration and its model."""
+    from sm_launch.serving import deploying
+
+    with interruptible(), output(as_json) as console:
+        result = deploying.undeploy(name, console)
+    print_result(as_json, result)
+    return 1 if result["left"] else 0
