@@ -15,9 +15,9 @@ from moto.sagemaker.models import sagemaker_backends
 from sm_launch import JobError, control, train
 from sm_launch.backends.sagemaker import sagemaker_backend as backend
 from sm_launch.backends.sagemaker import submission
-from sm_launch.cli import actions
+from sm_launch.cli.job_commands import start_and_follow
 from sm_launch.console import Console
-from sm_launch.prepare import prepare
+from sm_launch.prepare import prepare, start
 from sm_launch.runs import records
 from sm_launch.spec import make_spec
 from tests.cloud import failure, faults, uploads_of, without_upload_id
@@ -159,7 +159,7 @@ def test_ctrl_c_leaves_the_job_running_and_says_how_to_stop_it(aws, job, monkeyp
         raise KeyboardInterrupt
 
     monkeypatch.setattr(backend.CloudJobs, "refresh", interrupt)
-    assert actions.train(make_spec(job), wait=True, as_json=True) == 1
+    assert start_and_follow(lambda console: start(make_spec(job), console), wait=True, as_json=True) == 1
     printed = capsys.readouterr()
     assert json.loads(printed.out)["status"] == records.load("job").run.status == "InProgress"
     assert "The job goes on, and is billed: `sm-launch logs -f job` follows it, and `sm-launch stop job`" in printed.err
