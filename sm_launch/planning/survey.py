@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Literal
 
 from sm_launch import names
-from sm_launch.analysis.facts import ScriptFacts, has_handlers, read_script
 from sm_launch.analysis.process_model import Processes, read_processes
 from sm_launch.analysis.program import Program, read_program
+from sm_launch.analysis.script_facts import ScriptFacts, has_handlers, read_script
 from sm_launch.aws import configuration
 from sm_launch.aws.s3 import split_uri
 from sm_launch.bundle import downloads

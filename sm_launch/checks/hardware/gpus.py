@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from sm_launch.analysis import flow
+from sm_launch.analysis.ast_nodes import last_name
+from sm_launch.analysis.control_flow import perhaps_run, surely_run
 from sm_launch.analysis.program import Program
 from sm_launch.analysis.training_arguments import CLASS_NAME
 from sm_launch.checks.hardware import gpu_memory
@@ -56,14 +57,14 @@ def _asked_by_job(job: Draft) -> Iterator[_Wish]:
 
 def _has_training_arguments(program: Program | None) -> bool:
     nodes = program.nodes() if program and program.imported & {"transformers", "trl"} else ()
-    return any(CLASS_NAME.fullmatch(flow.last_name(node)) for node in nodes)
+    return any(CLASS_NAME.fullmatch(last_name(node)) for node in nodes)
 
 
 def _asked_by_script(program: Program) -> Iterator[_Wish]:
     if not (program.imported & {"transformers", "trl", "accelerate"} and any(map(_wishes, program.nodes()))):
         return
-    sure = {node for _, node in flow.surely_run(program)}
-    for path, node in flow.perhaps_run(program):
+    sure = {node for _, node in surely_run(program)}
+    for path, node in perhaps_run(program):
         for keyword in _wishes(node):
             kind = "tf32" if keyword.arg == "tf32" else "bf16"
             yield "error" if node in sure else "warning", program.place(path, keyword.lineno), kind
@@ -73,8 +74,8 @@ def _wishes(node: ast.AST) -> list[ast.keyword]:
     if not isinstance(node, ast.Call):
         return []
     constants = [(each, each.value.value) for each in node.keywords if isinstance(each.value, ast.Constant)]
-    if CLASS_NAME.fullmatch(flow.last_name(node)):
+    if CLASS_NAME.fullmatch(last_name(node)):
         return [each for each, value in constants if each.arg in _KEYWORDS and value is True]
-    if flow.last_name(node) == "Accelerator":
+    if last_name(node) == "Accelerator":
         return [each for each, value in constants if each.arg == "mixed_precision" and value == "bf16"]
     return []

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from sm_launch.analysis.flow import surely_imported
+from sm_launch.analysis.control_flow import surely_imported
 from sm_launch.analysis.program import Program
 from sm_launch.bundle.packing import Bundle, select
 from sm_launch.catalog.images import Image

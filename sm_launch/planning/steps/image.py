@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sm_launch.analysis.facts import ScriptFacts
+from sm_launch.analysis.script_facts import ScriptFacts
 from sm_launch.catalog.images import COMPILER_FAMILIES, TRAINING_IMAGES, Framework, Image, has_kernels, has_smddp
 from sm_launch.entry_points.hf.releases import OLDEST, release
 from sm_launch.entry_points.shared.instances import Instance

@@ -7,8 +7,6 @@ import itertools
 import re
 
 from sm_launch.analysis.trace import trace
-from sm_launch.analysis.training_arguments import Release
-from sm_launch.analysis.training_arguments_table import RELEASES
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan, Trials
 from sm_launch.planning.survey import Survey
@@ -43,7 +41,7 @@ def _seed_option(plan: Plan, survey: Survey) -> str | None:
         return given[0]
     if plan.task or survey.facts.parses_training_arguments:
         return "seed"
-    readings = trace(survey.program, release=Release(RELEASES[-1], is_sure=False)) if survey.program else []
+    readings = trace(survey.program) if survey.program else []
     flags = {flag for each in readings for option in each.parser.options if option.nargs != 0 for flag in option.flags}
     return next((key for key in _SEED_OPTIONS if {f"--{key}", f"-{key}"} & flags), None)
 

@@ -5,7 +5,7 @@ from sagemaker import image_uris
 from sagemaker.pytorch import TrainingCompilerConfig
 
 from sm_launch import JobError, names
-from sm_launch.analysis.facts import ScriptFacts
+from sm_launch.analysis.script_facts import ScriptFacts
 from sm_launch.catalog import images
 from sm_launch.entry_points.shared.instances import INSTANCES
 from sm_launch.planning.resolve import resolve

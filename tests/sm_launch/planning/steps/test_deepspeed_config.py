@@ -4,8 +4,8 @@ import venv
 import pytest
 
 from sm_launch import JobError
-from sm_launch.analysis.facts import ScriptFacts, read_script
 from sm_launch.analysis.program import read_program
+from sm_launch.analysis.script_facts import ScriptFacts, read_script
 from sm_launch.backends.local import local_backend
 from sm_launch.entry_points.shared import failure_reasons
 from sm_launch.entry_points.worker.deepspeed_hooks import changes
