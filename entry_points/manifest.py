@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from .shared.arguments import Declared, Value
-from .shared.launch_error import LaunchError
+from .shared.failure_reasons import LaunchError
 
 VERSION = 1
 LAUNCHERS = {"ddp": "ddp_launcher.py", "smtc": "smtc_launcher.py"}

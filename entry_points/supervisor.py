@@ -22,8 +22,7 @@ from .host.peers import SILENCE_SECONDS, Peers, bind
 from .host.spawner import Workers
 from .shared import failure_reasons, folders, model_files, write_errors
 from .shared.cluster import Cluster
-from .shared.failure_reasons import Failure
-from .shared.launch_error import LaunchError
+from .shared.failure_reasons import Failure, LaunchError
 from .shared.messages import Message, number
 from .shared.wording import plural
 

@@ -31,13 +31,13 @@ _MODULES = {
 # The value of `distribution` that turns on SMDDP.
 SMDDP = {"smdistributed": {"dataparallel": {"enabled": True}}}
 # These parts of v3 would stay behind, and they share files with v2.
-CHANGE_TO_V2 = "pip uninstall -y sagemaker-train sagemaker-serve sagemaker-mlops; pip install 'sagemaker>=2.257,<3'"
+CHANGE_TO_V2 = "pip uninstall -y sagemaker-train sagemaker-serve sagemaker-mlops; pip install 'sagemaker>=2.257,<2.258'"
 
 
 @functools.cache
 def major_version() -> int:
     """2 or 3, without importing anything."""
-    fix = "Install it with: pip install 'sagemaker>=2.257,<4'"
+    fix = "Install it with: pip install 'sagemaker>=2.257,<3.28'"
     try:
         version = importlib.metadata.version("sagemaker")
     except importlib.metadata.PackageNotFoundError:

@@ -14,7 +14,7 @@ from rich.console import Console as RichConsole
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from sm_launch.entry_points.shared.printable import CONTROL, printable
+from sm_launch.entry_points.shared.wording import CONTROL, printable
 
 # The built-in trainer's progress line.
 _STEPS = re.compile(r"\[[#-]{20}\] (\d+)/(\d+) steps(.*)")

@@ -20,9 +20,8 @@ from sm_launch.entry_points.data.columns import (
     find_header,
 )
 from sm_launch.entry_points.data.decoding import MAX_RATIO, MAX_UNPACKED, DataFile, seekable
+from sm_launch.entry_points.data.discovery import import_reader, splits_named
 from sm_launch.entry_points.data.reader_notes import one_line, shown
-from sm_launch.entry_points.data.reader_packages import load
-from sm_launch.entry_points.data.splits import splits_named
 
 if TYPE_CHECKING:
     from openpyxl import Workbook
@@ -35,7 +34,7 @@ _ERRORS = frozenset("#DIV/0! #N/A #NAME? #NULL! #NUM! #REF! #VALUE!".split())
 
 
 def rows(file: DataFile, picker: Picker) -> Rows:
-    openpyxl = load("openpyxl", file.path)
+    openpyxl = import_reader("openpyxl", file.path)
     try:
         with seekable(file) as raw:
             _check_size(file, raw)

@@ -9,15 +9,15 @@ from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.cells import without_nulls
 from sm_launch.entry_points.data.columns import Picker, Rows
 from sm_launch.entry_points.data.decoding import DataFile, seekable
+from sm_launch.entry_points.data.discovery import import_reader
 from sm_launch.entry_points.data.labels import NO_LABEL
 from sm_launch.entry_points.data.reader_notes import one_line
-from sm_launch.entry_points.data.reader_packages import load
 
 _BATCH = 256
 
 
 def rows(file: DataFile, picker: Picker) -> Rows:
-    arrow, parquet = load("pyarrow", file.path), load("pyarrow.parquet", file.path)
+    arrow, parquet = import_reader("pyarrow", file.path), import_reader("pyarrow.parquet", file.path)
     number = 0
     try:
         with seekable(file) as raw:

@@ -1,16 +1,21 @@
-"""Answers for masked words and for whole texts."""
+"""Answers that classify: masked words, whole texts, and the words of a text as entities."""
 
 from __future__ import annotations
 
+import itertools
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
-from .payloads import BadRequest, refuse_unknown, texts_of, whole_number
-from .tokens import QUIET, ending_of, shortened
+from .payloads import BadRequest, keywords_of, refuse_unknown, texts_of, whole_number
+from .sentences import Splitter, entities, tag_parts, windows
+from .tokens import QUIET, ending_of, padded, shortened, special_tokens, tokenise
 from .trained_settings import training_of
 
 if TYPE_CHECKING:
     from transformers import Pipeline
+
+# Every word of a text is tagged, and an endpoint has 60 s for an answer.
+_MOST_TAGGED_CHARACTERS = 500_000
 
 
 def fill(pipeline: Pipeline, inputs: object, parameters: dict[str, object]) -> object:
@@ -49,3 +54,76 @@ def classify(pipeline: Pipeline, inputs: object, parameters: dict[str, object]) 
 
     texts_of(inputs, list, dict)
     return pipeline(cut(inputs), **settings)
+
+
+def tag_texts(pipeline: Pipeline, inputs: object, parameters: dict[str, Any]) -> object:
+    is_split = parameters.get("is_split_into_words")
+    texts = texts_of(inputs, list) if is_split else texts_of(inputs)
+    is_one = isinstance(texts[0], str) if is_split else isinstance(inputs, str)
+    texts = [inputs] if is_one else texts
+    if is_split and not all(isinstance(text, list) and all(isinstance(word, str) for word in text) for text in texts):
+        raise BadRequest('With "is_split_into_words", "inputs" is a list of words, or a list of such lists.')
+    texts = [" ".join(text) for text in texts] if is_split else texts
+    if max(map(len, texts)) > _MOST_TAGGED_CHARACTERS:
+        raise BadRequest(f"A text has over {_MOST_TAGGED_CHARACTERS:,} characters to tag. Send it in parts.", 413)
+
+    tokenizer, trained = pipeline.tokenizer, training_of(pipeline)
+    ours = {"aggregation_strategy", "ignore_labels", "stride", "is_split_into_words", "batch_size", "num_workers"}
+    strategy = str(parameters.get("aggregation_strategy", "first")).lower()
+    if not tokenizer.is_fast or strategy != "first" or parameters.keys() - ours:
+        takes_stride = "stride" in keywords_of(pipeline._sanitize_parameters)
+        if takes_stride and tokenizer.is_fast and strategy not in ("first", "none"):
+            parameters = {"stride": min(trained.stride, tokenizer.model_max_length // 4), **parameters}
+        tokenizer.padding_side = "right"
+        return pipeline(inputs, **parameters)
+
+    splitter = Splitter((), (), False) if is_split else Splitter(**trained.splitter or {})
+    splitter = splitter._replace(whole=frozenset(splitter.whole))
+    spans = [list(splitter.spans(text)) for text in texts]
+    sentences = [[text[start:end] for start, end, _ in places] for text, places in zip(texts, spans)]
+    ignored = parameters.get("ignore_labels")
+    ignored = ["O"] if ignored is None else ignored
+    answers = [
+        [entity for entity in _grouped(text, places, tagged) if entity["entity_group"] not in ignored]
+        for text, places, tagged in zip(texts, spans, _tagged_words(pipeline, sentences, parameters))
+    ]
+    return answers[0] if is_one else answers
+
+
+def _tagged_words(
+    pipeline: Pipeline, sentences: Sequence[Sequence[str]], parameters: dict[str, object]
+) -> list[list[tuple[int, str, float]]]:
+    """For each sentence: the index, the tag and the tag's probability of each word that gives a token."""
+    import torch
+
+    tokenizer, trained = pipeline.tokenizer, training_of(pipeline)
+    opening, closing = special_tokens(tokenizer)
+    room = (trained.max_length or tokenizer.model_max_length) - len(opening) - len(closing)
+    stride, size = whole_number(parameters, "stride", trained.stride, 0), whole_number(parameters, "batch_size", 1)
+    waiting = (
+        (number, window)
+        for number, words in enumerate(sentences)
+        for window in windows(words, tokenise(tokenizer, [" ".join(words)])[0], min(room, 1 << 30), stride)
+    )
+    tagged: list[list[tuple[int, str, float]]] = [[] for _ in sentences]
+    while batch := list(itertools.islice(waiting, size)):
+        rows = [[*opening, *window.ids, *closing] for _, window in batch]
+        with torch.no_grad():
+            best = pipeline.model(**padded(pipeline, rows, left=False))[0].float().softmax(-1).max(-1)
+        for (number, window), scores, classes in zip(batch, best.values.tolist(), best.indices.tolist()):
+            for position, word in window.words:
+                at = len(opening) + position
+                tagged[number].append((word, pipeline.model.config.id2label[classes[at]], scores[at]))
+    return tagged
+
+
+def _grouped(
+    text: str, spans: Sequence[tuple[int, int, bool]], tagged: Sequence[tuple[int, str, float]]
+) -> Iterator[dict[str, object]]:
+    """The entities in the text's order, and between them the runs of other words, as the group O."""
+    tags = [tag if spans[word][2] else "O" for word, tag, _ in tagged]
+    outside = entities(["outside" if tag_parts(tag)[1] is None else "O" for tag in tags])
+    for first, last, kind in sorted([*entities(tags), *((first, last, "O") for first, last, _ in outside)]):
+        start, end = spans[tagged[first][0]][0], spans[tagged[last - 1][0]][1]
+        score = sum(score for _, _, score in tagged[first:last]) / (last - first)
+        yield {"entity_group": kind or tags[first], "score": score, "word": text[start:end], "start": start, "end": end}

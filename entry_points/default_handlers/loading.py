@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable
 
 from .chat_prompt import CHAT_PARAMETERS
-from .classification import classify, fill
+from .classification import classify, fill, tag_texts
 from .generation import SAMPLING_PARAMETERS, TEXT_PARAMETERS, generate
 from .payloads import BadRequest, keywords_of, refuse_unknown
-from .tagging import tag_texts
 from .trained_settings import Training
 
 if TYPE_CHECKING:

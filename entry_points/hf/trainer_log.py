@@ -8,7 +8,7 @@ from typing import Dict
 import huggingface_hub.utils
 import transformers
 
-from sm_launch.entry_points.shared.printable import printable
+from sm_launch.entry_points.shared.wording import printable
 
 Metrics = Dict[str, float]
 _CELLS = 20

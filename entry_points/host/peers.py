@@ -13,7 +13,7 @@ import time
 import zlib
 
 from ..shared.cluster import Cluster, read_port
-from ..shared.launch_error import LaunchError
+from ..shared.failure_reasons import LaunchError
 from ..shared.messages import Channel, Message
 
 # A host that dies with its network says nothing, so silence is the only sign.

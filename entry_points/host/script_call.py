@@ -11,7 +11,7 @@ from typing import Sequence
 from ..manifest import DATA_ROOT, Manifest, input_channel, read_manifest
 from ..shared import folders
 from ..shared.arguments import SCRIPT_KEY, Value, from_toolkit, is_for_script, overridden, to_words, typed
-from ..shared.launch_error import LaunchError
+from ..shared.failure_reasons import LaunchError
 
 # Linux refuses to start a process with an environment variable of 128 KiB.
 _MOST_VARIABLE_BYTES = 120_000

@@ -6,7 +6,7 @@ import json
 import os
 
 from ..manifest import Manifest
-from ..shared.launch_error import LaunchError
+from ..shared.failure_reasons import LaunchError
 from ..shared.secret_values import SECRETS_VARIABLE, own_mask
 
 

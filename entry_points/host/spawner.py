@@ -19,8 +19,7 @@ from ..shared.failure_reasons import Failure
 from ..shared.messages import MOST_BYTES, SOCKET_VARIABLE, STACK_SIGNAL, Channel, decode
 from . import process_tree
 from .commands import Command
-from .launcher_log import emit, own_reason, say
-from .output_relay import Relay
+from .launcher_log import Relay, emit, own_reason, say
 
 # How torch.distributed.launch and torch's own spawn report the first worker that failed.
 _SPAWNER_REPORT = re.compile(

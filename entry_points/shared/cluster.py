@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Iterable
 
 from . import folders
-from .launch_error import LaunchError
+from .failure_reasons import LaunchError
 
 PORT = 7777
 SLURM_VARIABLE = "SM_LAUNCH_SLURM"

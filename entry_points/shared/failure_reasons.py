@@ -1,4 +1,4 @@
-"""Turning what happened to a worker into a failure reason: the cause first, then what to change."""
+"""Turning what happened to a launcher or a worker into a failure reason: the cause first, then what to change."""
 
 from __future__ import annotations
 
@@ -49,6 +49,10 @@ _SIGNAL_CAUSES = {
     "SIGILL": "most likely a library built for a newer processor",
     "SIGXFSZ": "for writing too large a file. Raise the limit that `ulimit -f` shows",
 }
+
+
+class LaunchError(Exception):
+    """The job cannot go on. The text names the cause and the fix, and becomes the job's failure reason."""
 
 
 class Failure(NamedTuple):

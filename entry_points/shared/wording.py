@@ -1,8 +1,24 @@
-"""Small pieces of English that many messages need."""
+"""Text for people: counted nouns, and escapes for the control characters that a terminal would obey."""
 
 from __future__ import annotations
+
+import re
+
+# All controls but tabs and line ends, the marks that reverse the order of a line, and what UTF-8 or XML cannot hold.
+CONTROL = r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+_CONTROL = re.compile(CONTROL)
 
 
 def plural(number: int, noun: str) -> str:
     """The number with its noun, as in "1 row" and "2,000 rows"."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def printable(text: str) -> str:
+    """The text with each control character spelled out, such as ``\\x1b``. JSON keeps its meaning."""
+    return _CONTROL.sub(lambda found: _spelled(found[0]), text)
+
+
+def _spelled(character: str) -> str:
+    # A JSON string may hold the characters from DEL on as they are, and JSON has no \x.
+    return ascii(character)[1:-1] if character < " " else f"\\u{ord(character):04x}"

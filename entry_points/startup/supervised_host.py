@@ -17,7 +17,7 @@ from ..host.script_call import ScriptCall, read_script_call
 from ..manifest import OURS
 from ..shared import failure_reasons, folders
 from ..shared.cluster import Cluster, read_cluster
-from ..shared.launch_error import LaunchError
+from ..shared.failure_reasons import LaunchError
 
 
 def run_host(launcher: str, argv: list[str], index: int | None, xla: bool) -> int:

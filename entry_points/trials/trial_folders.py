@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from ..shared import folders
-from ..shared.launch_error import LaunchError
+from ..shared.failure_reasons import LaunchError
 from .trial_results import METRICS, RESULTS
 
 # These are our own files, of this set of trials or another, and the marks of SageMaker's agent.

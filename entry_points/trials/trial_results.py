@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any, Dict
 
-from ..shared.launch_error import LaunchError
+from ..shared.failure_reasons import LaunchError
 from ..shared.secret_values import own_mask
 
 VERSION = 1

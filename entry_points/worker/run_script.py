@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Callable, NamedTuple, Sequence
 
 from ..shared.arguments import RANK_FLAGS
-from ..shared.printable import printable
+from ..shared.wording import printable
 from . import cpu_hooks, deepspeed_hooks
 
 # The built-in trainer's exceptions for a user's mistake. Importing them would delay every other script.

@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from sm_launch.analysis.ast_nodes import FUNCTIONS, bound_name, bound_names, is_generator, last_name
-from sm_launch.analysis.program import Program
+from sm_launch.analysis.program import FUNCTIONS, Program, bound_name, bound_names, is_generator, last_name
 
 # Decorators that call their function, and let its exceptions through.
 _PLAIN_DECORATORS = {"command", "option", "argument", "main", "record", "no_grad", "inference_mode", "cache", "wrap"}

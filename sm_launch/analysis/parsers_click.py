@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import dataclasses
 
-from sm_launch.analysis.ast_nodes import parameters
 from sm_launch.analysis.parsers import Kind, Option
+from sm_launch.analysis.program import parameters
 from sm_launch.analysis.trace_state import (
     MISSING,
     UNKNOWN,

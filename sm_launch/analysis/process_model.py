@@ -9,9 +9,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from sm_launch.analysis.ast_nodes import argument, last_name, text_of
 from sm_launch.analysis.control_flow import surely_run
-from sm_launch.analysis.program import Program, read_bytes
+from sm_launch.analysis.program import Program, argument, last_name, read_bytes, text_of
 from sm_launch.analysis.reachability import RANK_VARIABLES, Reachability, Site
 from sm_launch.entry_points.shared.arguments import RANK_FLAGS, Value
 from sm_launch.entry_points.worker.run_script import has_mp_fn

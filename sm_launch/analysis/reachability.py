@@ -12,9 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from sm_launch.analysis.ast_nodes import FUNCTIONS, argument, last_name, parameters, text_of
 from sm_launch.analysis.parsers import dest_of
-from sm_launch.analysis.program import Program
+from sm_launch.analysis.program import FUNCTIONS, Program, argument, last_name, parameters, text_of
 from sm_launch.entry_points.shared.arguments import FALSE_WORDS, Value, typed
 
 RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"})

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sm_launch.analysis.ast_nodes import argument, last_name, text_of
 from sm_launch.analysis.parsers_argparse import SWITCH_ACTIONS
-from sm_launch.analysis.program import Program, parse, read_bytes
+from sm_launch.analysis.program import Program, argument, last_name, parse, read_bytes, text_of
 from sm_launch.analysis.trace import trace
 from sm_launch.analysis.training_arguments import CLASS_NAME
 from sm_launch.entry_points.shared.arguments import Declared

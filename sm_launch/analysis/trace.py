@@ -14,9 +14,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sm_launch.analysis.ast_nodes import is_generator, parameters
 from sm_launch.analysis.parsers import Parse
-from sm_launch.analysis.program import Program
+from sm_launch.analysis.program import Program, is_generator, parameters
 from sm_launch.analysis.trace_expressions import Expressions, truth
 from sm_launch.analysis.trace_state import (
     MISSING,

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 
 from sm_launch.analysis import parsers_argparse, parsers_click
-from sm_launch.analysis.ast_nodes import parameters
+from sm_launch.analysis.program import parameters
 from sm_launch.analysis.trace_state import (
     MISSING,
     MOST_ITEMS,

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import NamedTuple, TypeVar
 
-import boto3
-from boto3.exceptions import Boto3Error
 from botocore import exceptions
 from botocore.client import BaseClient
 from botocore.config import Config
@@ -23,8 +21,6 @@ from sm_launch.errors import JobError, refusal
 FIRST_PAUSE_SECONDS = 1.0
 _MOST_PAUSE_SECONDS = 60.0
 _T = TypeVar("_T")
-# botocore raises a bare RuntimeError for credentials that are past their date.
-AWS_ERRORS = (BotoCoreError, ClientError, Boto3Error, RuntimeError)
 
 
 class Fault(NamedTuple):
@@ -106,7 +102,17 @@ _FAULTS = (
 )
 
 
+def aws_errors() -> tuple[type[Exception], ...]:
+    """What a call can raise. boto3 is imported late in this module, since an offline check has no use for it."""
+    from boto3.exceptions import Boto3Error
+
+    # botocore raises a bare RuntimeError for credentials that are past their date.
+    return BotoCoreError, ClientError, Boto3Error, RuntimeError
+
+
 def client(service: str, region: str | None, retries: int = 5) -> BaseClient:
+    import boto3
+
     config = Config(retries={"mode": "standard", "max_attempts": retries}, connect_timeout=5)
     try:
         return boto3.client(service, region_name=region, config=config)
@@ -118,7 +124,7 @@ def client(service: str, region: str | None, retries: int = 5) -> BaseClient:
 def refusing(outcome: str, kind: type[JobError] = JobError) -> Iterator[None]:
     try:
         yield
-    except AWS_ERRORS as error:
+    except aws_errors() as error:
         if isinstance(error, RuntimeError) and fault_of(error) is not _EXPIRED:
             raise
         raise kind(*as_refusal(outcome, error).findings) from None

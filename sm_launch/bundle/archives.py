@@ -1,4 +1,4 @@
-"""Moving a run's files: unpacking archives, merging hosts' folders, and handing over the model."""
+"""Moving a run's files: merging hosts' folders, and handing over the model."""
 
 from __future__ import annotations
 
@@ -8,10 +8,6 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-
-from sm_launch.entry_points.shared.unpacking import unpack
-
-__all__ = ["hand_over", "merge", "unpack"]
 
 
 def merge(folders: Iterable[Path], target: Path, newest_wins: bool = False) -> list[str]:

@@ -9,7 +9,7 @@ import typer
 
 from sm_launch.cli.flags import AsJson, RunName, app, flag, switch
 from sm_launch.cli.output import interruptible, output, print_result
-from sm_launch.entry_points.shared.printable import printable
+from sm_launch.entry_points.shared.wording import printable
 from sm_launch.errors import refusal
 
 
@@ -20,7 +20,7 @@ def serve(
 ) -> None:
     """Serve a run's model on 127.0.0.1, as an endpoint would."""
     from sm_launch import control
-    from sm_launch.serving import local_serving
+    from sm_launch.serving import model_process
 
     with interruptible(), output(as_json=False) as console:
         record = control.current(run)
@@ -32,7 +32,7 @@ def serve(
         with (
             contextlib.suppress(KeyboardInterrupt),
             server.bind(port) as listener,
-            local_serving.loaded(record, console) as model,
+            model_process.loaded(record, console) as model,
         ):
             server.serve(listener, model, run, console)
 
@@ -47,7 +47,7 @@ def predict(
 ) -> int:
     """Ask a run's model once, and print its answer."""
     from sm_launch import control
-    from sm_launch.serving import local_serving, predict_input
+    from sm_launch.serving import model_process, predict_input
     from sm_launch.serving.handler_worker import JSON
 
     with interruptible(), output(as_json=True) as console:
@@ -58,7 +58,7 @@ def predict(
 
             answer = deploying.invoke(run, body, headers)
         else:
-            with local_serving.loaded(control.current(run), console) as model:
+            with model_process.loaded(control.current(run), console) as model:
                 answer = model.ask(body, headers)
     if answer.status == 200:
         print(printable(answer.body.decode(errors="replace").rstrip("\r\n")))

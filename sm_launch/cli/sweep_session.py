@@ -16,7 +16,8 @@ from sm_launch.entry_points.shared.wording import plural
 from sm_launch.errors import JobError
 from sm_launch.reports import remarks, rows
 from sm_launch.runs import records
-from sm_launch.runs.records import Record, Run
+from sm_launch.runs.records import Record
+from sm_launch.runs.status import Run
 from sm_launch.sweeps import budget, grid, sweep_record
 from sm_launch.sweeps.entries import Entry, plan_rows, refuse_if_none_runs, sweep_name
 from sm_launch.sweeps.running import Runner

@@ -67,7 +67,7 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: boo
     image = plan.image
     if not (plan.task and image):
         return plan
-    from sm_launch.entry_points.data.reader_packages import guessing_packages, packages_for
+    from sm_launch.entry_points.data.discovery import guessing_packages, packages_for
 
     python = (3, int(image.python.removeprefix("py3")))
     if plan.sagemaker.image_uri:

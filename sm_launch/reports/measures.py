@@ -15,6 +15,7 @@ from sm_launch.backends import backend_of
 from sm_launch.console import Console
 from sm_launch.runs.finished_trials import Trial
 from sm_launch.runs.records import Record
+from sm_launch.runs.status import step_kept
 
 MOST_FILE_BYTES = 16 << 20
 _FILES = "metrics.json", "curves.json", "evaluation.json"
@@ -26,7 +27,6 @@ _ENTRY = re.compile(
     re.IGNORECASE,
 )
 _NEXT_TRIAL = re.compile(rb"sm-launch: trial (\d+) of \d+, seed \d+$")
-_KEPT = re.compile(r"from step (\d+), was kept")
 
 Curve = list[tuple[float, float]]
 Metric = Literal["accuracy", "f1", "loss"]
@@ -76,9 +76,9 @@ def from_metrics(record: Record, more: dict[str, object] | None = None) -> Measu
         "loss": first("eval_loss", "lowest_eval_loss") if record.plan.task else found.lowest_loss,
     }
     found.scores = {name: value for name, value in scores.items() if value is not None}
-    kept, steps = _KEPT.search(record.run.failure_reason or ""), first("global_step")
+    kept, steps = step_kept(record.run.failure_reason or ""), first("global_step")
     if record.diverged and found.best_epoch is None and kept and steps and found.epochs:
-        found.best_epoch = found.epochs * int(kept[1]) / steps
+        found.best_epoch = found.epochs * kept / steps
     return found
 
 

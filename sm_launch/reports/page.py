@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 
-from sm_launch.entry_points.shared.printable import printable
+from sm_launch.entry_points.shared.wording import printable
 from sm_launch.reports import plots, remarks, trial_tables
 from sm_launch.reports.comparison import NAMES
 from sm_launch.reports.rows import Row

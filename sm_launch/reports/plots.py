@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from sm_launch.entry_points.shared.printable import printable
+from sm_launch.entry_points.shared.wording import printable
 from sm_launch.reports.comparison import NAMES
 from sm_launch.reports.measures import Curve, Metric
 from sm_launch.reports.rows import Row

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 from dataclasses import dataclass, field
 
@@ -17,14 +16,9 @@ from sm_launch.reports.measures import Measures, Metric, finished_trials, from_m
 from sm_launch.runs import records
 from sm_launch.runs.finished_trials import Score
 from sm_launch.runs.records import Record
+from sm_launch.runs.status import is_out_of_memory
 from sm_launch.sweeps import sweep_record
 
-# The launchers' words, those of torch, XLA, Python and C++, and SageMaker's and Slurm's own.
-_OUT_OF_MEMORY = re.compile(
-    r"out.of.(host )?memory|MemoryError|can(no|')t allocate memory|not enough memory|std::bad_alloc"
-    r"|use an instance type with more memory",
-    re.IGNORECASE,
-)
 # Variables that follow from the other settings.
 _DERIVED = "SM_LAUNCH_SPOT", "GPU_NUM_DEVICES"
 
@@ -118,7 +112,7 @@ def _row(wanted: sweep_record.Row, unreachable: set[str | None], console: Consol
 
 
 def _status(record: Record, measures: Measures) -> str:
-    if record.run.status == "Failed" and _OUT_OF_MEMORY.search(record.run.failure_reason or ""):
+    if record.run.status == "Failed" and is_out_of_memory(record.run.failure_reason or ""):
         return "OOM"
     return "Diverged" if measures.diverged and not record.plan.trials else record.run.status
 

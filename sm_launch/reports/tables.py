@@ -9,7 +9,7 @@ import re
 
 from sm_launch.costs import dollars
 from sm_launch.describe_runs import duration
-from sm_launch.entry_points.shared.printable import printable
+from sm_launch.entry_points.shared.wording import printable
 from sm_launch.reports import remarks, trial_tables
 from sm_launch.reports.comparison import NAMES
 from sm_launch.reports.measures import Metric

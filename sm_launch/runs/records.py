@@ -22,8 +22,7 @@ from sm_launch.home import home, write_atomically
 from sm_launch.plan import Plan, without_secrets
 from sm_launch.redaction import HIDDEN, from_shell
 from sm_launch.runs import locks
-from sm_launch.runs.status import Jobs
-from sm_launch.runs.status import Run as Run
+from sm_launch.runs.status import Jobs, Run
 
 VERSION = 1
 _RECORD, _BUNDLE, LOG = "run.json", "bundle.tar.gz", "log.txt"

@@ -17,6 +17,13 @@ Status = Literal["InProgress", "Completed", "Failed", "Stopped"]
 _ADVICE = re.compile(r"[.\n] ?(Try|Lower|Raise|Choose|Give|Set|Add|Leave|End|Ask|Use|Check|Install|Did you mean)\b")
 # Nothing in the job is at fault, and resuming is the remedy.
 _LOST = re.compile(r" was lost: |went down|nodes (failed|did not boot)|before Slurm had the job")
+# The launchers' words, those of torch, XLA, Python and C++, and SageMaker's and Slurm's own.
+_OUT_OF_MEMORY = re.compile(
+    r"out.of.(host )?memory|MemoryError|can(no|')t allocate memory|not enough memory|std::bad_alloc"
+    r"|use an instance type with more memory",
+    re.IGNORECASE,
+)
+_KEPT = re.compile(r"from step (\d+), was kept")
 _DIVERGED = re.compile(r"the loss became \S+ at step (\d[\d,]*)")
 
 
@@ -75,6 +82,16 @@ class Jobs(BaseModel):
 
 def has_remedy(failure_reason: str) -> bool:
     return bool(_ADVICE.search(failure_reason) or _LOST.search(failure_reason))
+
+
+def is_out_of_memory(failure_reason: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(failure_reason))
+
+
+def step_kept(failure_reason: str) -> int | None:
+    """The step of the model that a run kept after it diverged."""
+    match = _KEPT.search(failure_reason)
+    return int(match[1]) if match else None
 
 
 def diverged_at(failure_reason: str) -> int | None:

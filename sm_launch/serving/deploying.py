@@ -8,12 +8,12 @@ from botocore.exceptions import ClientError
 
 from sm_launch import control, names
 from sm_launch.aws import clients
-from sm_launch.aws.clients import AWS_ERRORS
 from sm_launch.catalog import images, prices
 from sm_launch.console import Console
 from sm_launch.costs import dollars
 from sm_launch.errors import refusal
 from sm_launch.runs import records
+from sm_launch.runs.status import Run
 from sm_launch.serving import archive_check, endpoint_record, endpoints, hosting
 from sm_launch.serving.endpoint_record import Deployment
 from sm_launch.serving.endpoint_requests import Proposal, Wishes, hosting_type, propose
@@ -67,7 +67,7 @@ def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str,
             host.create(requests)
         except KeyboardInterrupt:
             return _give_up(host, "Stopped", "the deploy was interrupted", console)
-        except AWS_ERRORS as error:
+        except clients.aws_errors() as error:
             refused = clients.as_refusal("the deploy failed", error)
             if host.remove():
                 raise refused from None
@@ -126,7 +126,7 @@ def _refuse_unrecorded(run: str) -> None:
         raise refusal(message, f"To remove it: {hosting.deletion(endpoint, record.plan.region)}")
 
 
-def _earlier(run: records.Run, wishes: Wishes, console: Console) -> Hosting | None:
+def _earlier(run: Run, wishes: Wishes, console: Console) -> Hosting | None:
     """The run's live endpoint. What is left of one that failed, or was never finished, is removed."""
     name, found = run.name, endpoint_record.load(run.name)
     if not found:
@@ -177,7 +177,7 @@ def _finish(host: Hosting, wait: bool, console: Console, is_new: bool) -> dict[s
         if is_new:
             console.say("Waiting for the endpoint, which takes some minutes.")
         endpoint = host.settled(hosting.BUSY if wait else ())
-    except (KeyboardInterrupt, *AWS_ERRORS) as error:
+    except (KeyboardInterrupt, *clients.aws_errors()) as error:
         interrupted, reason = isinstance(error, KeyboardInterrupt), "the deploy was interrupted"
         if isinstance(error, Exception):
             reason = f"the endpoint could not be watched: {clients.explain(error)[0]}"

@@ -15,6 +15,7 @@ from sm_launch.aws.s3 import split_uri
 from sm_launch.errors import JobError, refusal
 from sm_launch.home import home, write_atomically
 from sm_launch.runs import locks, records
+from sm_launch.runs.status import Run
 
 VERSION = 1
 _FILE = "endpoint.json"
@@ -73,7 +74,7 @@ class Deployment:
             self.file.unlink(missing_ok=True)
 
 
-def training_of(run: records.Run) -> str:
+def training_of(run: Run) -> str:
     """It changes when a run is resumed, and with it the model."""
     return run.status if run.status == "Completed" else f"{run.status} after {run.seconds} s"
 

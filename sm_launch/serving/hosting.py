@@ -14,7 +14,6 @@ from botocore.client import BaseClient
 from botocore.exceptions import ClientError
 
 from sm_launch.aws import clients, s3
-from sm_launch.aws.clients import AWS_ERRORS
 from sm_launch.console import Console
 from sm_launch.errors import JobError, refusal
 from sm_launch.serving.endpoint_record import Deployment, Part, everything
@@ -89,7 +88,7 @@ class Hosting:
                 found, failures = self.own(), 0
                 if not found or found.status not in passing:
                     return found
-            except AWS_ERRORS:
+            except clients.aws_errors():
                 failures += 1
                 if failures >= _MOST_FAILED_POLLS:
                     raise
@@ -127,7 +126,7 @@ class Hosting:
                 except JobError as error:
                     cause = f"{error}\n"
                     break
-                except AWS_ERRORS as error:
+                except clients.aws_errors() as error:
                     if not _is_absent(error):
                         refused = clients.as_refusal(f"{deployment.describe(part)} was not removed", error)
                         cause = cause or f"{refused}\n"

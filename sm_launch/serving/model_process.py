@@ -1,20 +1,29 @@
-"""A model archive loaded on this machine as an endpoint would load it, in a process of its own."""
+"""A run's archive, unpacked and loaded on this machine as an endpoint would load it, in a process of its own."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
+import sys
+import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sm_launch import control
+from sm_launch.backends.local import overlay
+from sm_launch.backends.local.hosts import Signals
 from sm_launch.console import Console
-from sm_launch.entry_points.host.output_relay import Relay
+from sm_launch.entry_points.host.launcher_log import Relay
+from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.errors import JobError, refusal
-from sm_launch.serving import handler_worker
+from sm_launch.runs.records import Record
+from sm_launch.serving import archive_check, handler_worker
 
 # InvokeEndpoint's limit on a request's body, and on an answer's.
 MOST_BYTES = 6 << 20
@@ -152,3 +161,39 @@ class Model:
             with contextlib.suppress(OSError):
                 pipe.close()
         return f"was killed by signal {-status}" if status < 0 else f"ended its process with status {status}"
+
+
+@contextlib.contextmanager
+def loaded(record: Record, console: Console) -> Iterator[Model]:
+    archive = control.archive(record, console)
+    found = archive_check.check(archive, record.plan)
+    # The job's interpreter may be gone, or be only on a cluster's nodes.
+    python = os.path.abspath(shutil.which(record.plan.python or "") or sys.executable)
+    # Not in the system's temporary folder, which is often in memory.
+    with tempfile.TemporaryDirectory(prefix="serving-", dir=record.folder) as scratch:
+        folder = Path(scratch, "model")
+        with archive_check.reading(archive):
+            unpack(archive, folder)
+        if (folder / "code" / "requirements.txt").is_file():
+            python = _install(python, folder / "code", Path(scratch, "environment"), console)
+        with Model(folder, python, found.program, found.framework, found.extra_path) as model:
+            yield model
+
+
+def _install(python: str, code: Path, folder: Path, console: Console) -> str:
+    def log(lines: bytes) -> None:
+        if not signals.received:
+            console.log(lines.decode(errors="replace"))
+
+    signals = Signals()
+    # pip has to be ended first, or it would go on writing in a folder that has been removed.
+    with signals.caught():
+        try:
+            python = overlay.install(python, code, folder, log, signals.received)
+        except overlay.InstallError as error:
+            if not signals.received:
+                message = f"the model's requirements cannot be installed: {error}"
+                raise refusal(message, "Mend them, and train again.") from None
+    if signals.received:
+        raise KeyboardInterrupt
+    return python

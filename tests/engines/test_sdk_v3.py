@@ -201,7 +201,7 @@ def test_without_an_sdk_the_refusal_says_what_to_install(tmp_path):
     result = run(with_sdk(tmp_path / "bare", []), "-m", "sm_launch", "train", script, "--instance", "g5.xlarge")
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
-    assert "pip install 'sagemaker>=2.257,<4'" in line
+    assert "pip install 'sagemaker>=2.257,<3.28'" in line
 
 
 def test_make_estimator_says_that_it_needs_v2(v3):
@@ -217,7 +217,7 @@ def test_make_estimator_says_that_it_needs_v2(v3):
     """
     result = run(v3, "-c", source)
     assert result.returncode == 0, result.stderr
-    assert all(words in result.stdout for words in ("needs v2", "train()", "pip install 'sagemaker>=2.257,<3'"))
+    assert all(words in result.stdout for words in ("needs v2", "train()", "pip install 'sagemaker>=2.257,<2.258'"))
 
 
 def test_a_job_is_shown_submitted_and_resumed(v3, aws, tmp_path):

@@ -16,7 +16,7 @@ from tests.support import ROLE, write
 FORKER = """
 import functools, gc, json, os, signal, sys
 import boto3, botocore.handlers, botocore.session
-import sm_launch.backends.sagemaker.submission, sm_launch.cli.actions
+import sm_launch.backends.sagemaker.submission, sm_launch.cli.consent, sm_launch.prepare, sm_launch.sweeps.resuming
 from sm_launch.estimators.sdk import import_sdk
 import_sdk()
 botocore.session.create_loader = functools.cache(botocore.session.create_loader)

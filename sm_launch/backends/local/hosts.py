@@ -20,8 +20,7 @@ from sm_launch.backends.local import overlay
 from sm_launch.backends.local.container import Container
 from sm_launch.entry_points.host import process_tree
 from sm_launch.entry_points.host.attempt import STOPPED
-from sm_launch.entry_points.host.launcher_log import REASON_MARK
-from sm_launch.entry_points.host.output_relay import Relay
+from sm_launch.entry_points.host.launcher_log import REASON_MARK, Relay
 from sm_launch.entry_points.shared.failure_reasons import signal_name
 from sm_launch.runs.records import Record
 

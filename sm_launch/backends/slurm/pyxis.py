@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sm_launch.backends.disk.disk_runs import needed_modules
 from sm_launch.bundle.selection import data_files
-from sm_launch.entry_points.data.reader_packages import packages_for
+from sm_launch.entry_points.data.discovery import packages_for
 from sm_launch.entry_points.manifest import DATA_ROOT
 from sm_launch.errors import refusal
 from sm_launch.home import home

@@ -16,10 +16,9 @@ from sm_launch.bundle.selection import data_files
 from sm_launch.checks.data import example_preview, s3_sample
 from sm_launch.console import Console
 from sm_launch.entry_points.data import DataError, charsets
-from sm_launch.entry_points.data.discovery import holds_split
+from sm_launch.entry_points.data.discovery import holds_split, splits_named
 from sm_launch.entry_points.data.examples import Columns, Reader
 from sm_launch.entry_points.data.labels import label_names
-from sm_launch.entry_points.data.splits import splits_named
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.errors import Finding, JobError, refusal
 from sm_launch.plan import ChannelData, Plan

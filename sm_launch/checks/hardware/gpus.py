@@ -7,11 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from sm_launch.analysis.ast_nodes import last_name
 from sm_launch.analysis.control_flow import perhaps_run, surely_run
-from sm_launch.analysis.program import Program
+from sm_launch.analysis.program import Program, last_name
 from sm_launch.analysis.training_arguments import CLASS_NAME
-from sm_launch.checks.hardware import gpu_memory
 from sm_launch.entry_points.shared.arguments import TRUE_WORDS
 from sm_launch.errors import Finding
 from sm_launch.planning.draft import Draft
@@ -37,7 +35,6 @@ def findings(job: Draft) -> Iterator[Finding]:
             message = f"{asker} asks for {kind}, which the {hardware.gpu.name} of {hardware.name} does not have."
             fix = f"{'Use fp16' if kind == 'bf16' else 'Drop it'}, or choose a newer GPU such as ml.g5.xlarge."
             yield Finding(severity, message, fix, "bf16")
-    yield from gpu_memory.findings(job)
 
 
 def _asked_by_job(job: Draft) -> Iterator[_Wish]:

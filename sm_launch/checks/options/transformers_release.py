@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from sm_launch.analysis.ast_nodes import text_of
 from sm_launch.analysis.control_flow import surely_run
-from sm_launch.analysis.program import Program
+from sm_launch.analysis.program import Program, text_of
 from sm_launch.analysis.training_arguments import UNKNOWN_RELEASE, Release
 from sm_launch.entry_points.hf.releases import release as numbers
 from sm_launch.errors import Finding

@@ -8,10 +8,9 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from sm_launch.analysis.ast_nodes import argument, last_name, text_of
 from sm_launch.analysis.control_flow import perhaps_run, surely_run
 from sm_launch.analysis.parsers import dest_of
-from sm_launch.analysis.program import Program
+from sm_launch.analysis.program import Program, argument, last_name, text_of
 from sm_launch.errors import Finding
 from sm_launch.planning.draft import Draft
 

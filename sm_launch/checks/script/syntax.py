@@ -16,9 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sm_launch.analysis.ast_nodes import bound_names
 from sm_launch.analysis.control_flow import surely_imported, unconditional
-from sm_launch.analysis.program import MOST_MODULES, read_bytes
+from sm_launch.analysis.program import MOST_MODULES, bound_names, read_bytes
 from sm_launch.errors import Finding
 from sm_launch.plan import Plan
 from sm_launch.planning.draft import Draft

@@ -8,9 +8,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from sm_launch.analysis.ast_nodes import text_of
 from sm_launch.analysis.process_model import read_processes, unread_code
-from sm_launch.analysis.program import Program
+from sm_launch.analysis.program import Program, text_of
 from sm_launch.checks.script import channels
 from sm_launch.entry_points.shared.arguments import TRUE_WORDS
 from sm_launch.errors import Finding

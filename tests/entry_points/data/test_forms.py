@@ -8,8 +8,8 @@ import zipfile
 import pytest
 
 from sm_launch.entry_points.data import DataError, decoding, json_records
+from sm_launch.entry_points.data.discovery import packages_for
 from sm_launch.entry_points.data.examples import Reader
-from sm_launch.entry_points.data.reader_packages import packages_for
 
 PAIRS = [('A café, “nice”; he said "so"', "1"), ("two\nlines", "0"), ("NA", "1"), ("null", "0"), ("007", "1")]
 BODY = '"A café, “nice”; he said ""so"""|1\n"two\nlines"|0\nNA|1\nnull|0\n007|1\n'

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sm_launch.entry_points.shared.launch_error import LaunchError
+from sm_launch.entry_points.shared.failure_reasons import LaunchError
 from sm_launch.entry_points.trials import page_caches, trial_results
 from tests.support import write
 

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from sm_launch import costs
 from sm_launch.catalog import prices
-from sm_launch.catalog.price_table import LISTINGS
-from sm_launch.catalog.prices import Price
+from sm_launch.catalog.prices import LISTINGS, Price
 from sm_launch.checks.review import review
 from sm_launch.cli import app
 from sm_launch.console import Console

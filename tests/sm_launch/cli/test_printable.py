@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sm_launch.console import Console, readable_log
-from sm_launch.entry_points.shared.printable import printable
+from sm_launch.entry_points.shared.wording import printable
 from sm_launch.runs import records
 from tests.cloud import command, submitted
 from tests.support import write

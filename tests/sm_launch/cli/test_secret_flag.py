@@ -17,7 +17,7 @@ from sm_launch.console import Console
 from sm_launch.control import restart
 from sm_launch.entry_points.host.secrets_manager import set_secrets
 from sm_launch.entry_points.manifest import Manifest
-from sm_launch.entry_points.shared.launch_error import LaunchError
+from sm_launch.entry_points.shared.failure_reasons import LaunchError
 from sm_launch.entry_points.shared.secret_values import own_mask
 from sm_launch.prepare import prepare
 from sm_launch.runs import records

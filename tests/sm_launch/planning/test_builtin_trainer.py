@@ -7,7 +7,7 @@ import pytest
 from sm_launch import JobError, JobSpec, make_estimator
 from sm_launch.backends import Request
 from sm_launch.backends.local.container import Container
-from sm_launch.entry_points.data import TASKS
+from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.prepare import prepare
 from sm_launch.runs import metrics
 from sm_launch.spec import make_spec

@@ -17,7 +17,8 @@ from sm_launch.backends.sagemaker import sagemaker_backend as backend
 from sm_launch.backends.sagemaker.cloudwatch import GROUP
 from sm_launch.plan import Plan, Rehearsal
 from sm_launch.runs import records
-from sm_launch.runs.records import Record, Run
+from sm_launch.runs.records import Record
+from sm_launch.runs.status import Run
 from sm_launch.sweeps.sweep_record import Row, Sweep
 from tests.cloud import command, descriptions, failure, faults, submitted
 from tests.support import write

@@ -10,6 +10,7 @@ import boto3
 
 from sm_launch.plan import Plan
 from sm_launch.runs import records
+from sm_launch.runs.status import Run
 from tests import cloud
 from tests.support import ENTRY_POINTS
 
@@ -38,7 +39,7 @@ def archive_with(handlers=MODEL_FN, **more):
 def finished(files, name="r", request=None, model_dir="", **settings):
     backend = "sagemaker" if request else "slurm" if "allocation" in settings else "local"
     plan = Plan(name=name, backend=backend, launcher="ddp", script="train.py", **settings)
-    record = records.Record(records.Run(name, backend, "Completed", None, model_dir, "", ""), plan, request)
+    record = records.Record(Run(name, backend, "Completed", None, model_dir, "", ""), plan, request)
     record.update()
     if files is not None:
         pack(record.archive, files)

@@ -13,7 +13,7 @@ from sm_launch import JobError, console, make_estimator, train
 from sm_launch.bundle import packing
 from sm_launch.checks.data import s3_sample
 from sm_launch.checks.data.data_check import DataCheck
-from sm_launch.cli import planning
+from sm_launch.cli.job_commands import show_plan
 from sm_launch.planning.resolve import resolve
 from sm_launch.planning.survey import Survey
 from sm_launch.runs import records
@@ -56,7 +56,7 @@ def test_the_plan_shows_what_was_found_and_a_long_read_shows_itself(tmp_path, ca
         tmp_path / "rows.csv", ROWS.replace("text,", "said,id,", 1).replace("film,", "film,1,") + ",2,no\nok,3,Yes\n"
     )
     job = {"task": "classification", "data": {"train": rows}, "hyperparameters": {"text-column": "said"}}
-    planning.dry_run(make_spec(job), as_json=True)
+    show_plan(make_spec(job), as_json=True)
     printed = capsys.readouterr()
     assert "Reading the train data" in printed.err
     assert "201 examples, 3 labels, 1 row dropped" in printed.err
@@ -79,7 +79,7 @@ def test_s3_is_read_on_submission_and_not_in_a_dry_run(aws, capsys):
     plan = submit(uri)
     assert (plan.data["train"].examples, plan.requirements) == (200, ())
     in_s3(b_jsonl=BROKEN)
-    planning.dry_run(make_spec({**CLOUD, "data": {"train": uri}}), as_json=False)
+    show_plan(make_spec({**CLOUD, "data": {"train": uri}}), as_json=False)
     assert "read only when the job is submitted" in capsys.readouterr().out
     aws.clear()
     with pytest.raises(JobError, match=r"b\.jsonl, line 3") as refused:

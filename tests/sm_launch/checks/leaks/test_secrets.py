@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from sm_launch.entry_points.host import output_relay
+from sm_launch.entry_points.host import launcher_log
 from sm_launch.entry_points.shared import failure_reasons
 from sm_launch.entry_points.shared.secret_values import Mask, own_mask
 from sm_launch.redaction import hide_secrets, scrub
@@ -107,7 +107,7 @@ def test_a_secret_is_masked_wherever_a_read_cuts_it(with_token, monkeypatch, bef
         monkeypatch.setattr(
             os, "read", lambda d, n, own=descriptor, c=chunks: c.pop(0) if d == own else real_read(d, n)
         )
-        reader = output_relay.Relay(descriptor, "", written.append)
+        reader = launcher_log.Relay(descriptor, "", written.append)
         reader.wait(None)
         assert b"".join(written).lstrip(b"x\n") == b"<hidden> end\n"
         assert reader.last_lines(1)[0].lstrip("x") == "<hidden> end"

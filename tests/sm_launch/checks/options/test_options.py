@@ -13,7 +13,7 @@ from sm_launch.checks import options
 from sm_launch.checks.review import review
 from sm_launch.console import Console
 from sm_launch.planning.draft import draft
-from sm_launch.spec import make_spec
+from sm_launch.spec import Origin, make_spec
 from tests import real_training_arguments
 from tests.support import write
 
@@ -84,7 +84,7 @@ def test_all_mistakes_come_at_once_and_each_check_can_be_turned_off(said):
 
 def test_the_job_files_line_is_named(tmp_path):
     keys = {"script": write(tmp_path / "train.py", PLAIN), "hyperparameters": {"epochs": "1", "learning_rte": "1"}}
-    job = draft(make_spec(keys, {"hyperparameters.learning_rte": "job.yaml, line 9"}))
+    job = draft(make_spec(keys, {"hyperparameters.learning_rte": Origin("job file", "job.yaml, line 9")}))
     assert [str(each) for each in options.findings(job)] == [
         "error: train.py has no option --learning_rte (job.yaml, line 9). Did you mean --learning_rate? [options]"
     ]
