@@ -4,8 +4,6 @@ It is given no ``source_code``, which would replace the image's entry point with
 then reads the ``sagemaker_*`` hyperparameters, and starts the launcher just as it does for an estimator.
 """
 
-from __future__ import annotations
-
 import json
 import logging
 from typing import Any

@@ -3,8 +3,6 @@
 The SDK talks on standard output, and may read its defaults from S3 as it loads.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """SDK sessions: one that keeps every call on the configured endpoint, and one that only records a request."""
 
-from __future__ import annotations
-
 import copy
 from types import SimpleNamespace
 from typing import Any

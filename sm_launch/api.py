@@ -1,7 +1,5 @@
 """``sm_launch.train``: the command of that name, for Python."""
 
-from __future__ import annotations
-
 from sm_launch.config.layers import combine
 from sm_launch.console import Console
 from sm_launch.control import finish

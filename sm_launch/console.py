@@ -1,7 +1,5 @@
 """What sm-launch prints. Users' text is printed as text, never read as markup or as a terminal's codes."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys

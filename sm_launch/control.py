@@ -1,7 +1,5 @@
 """A run that has been started: following, resuming and stopping it, and its model. The same on each backend."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import filecmp

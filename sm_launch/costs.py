@@ -1,7 +1,5 @@
 """The most that a job can cost, and the time limit that holds it to a budget. That is the cost of instances alone."""
 
-from __future__ import annotations
-
 import math
 
 from sm_launch.catalog.prices import Price

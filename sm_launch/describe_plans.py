@@ -1,7 +1,5 @@
 """Plans, as people read them."""
 
-from __future__ import annotations
-
 import shlex
 
 from sm_launch import costs

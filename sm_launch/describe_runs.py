@@ -1,7 +1,5 @@
 """Runs, as people read them."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Findings about a job, and the exception that refuses one."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Where sm-launch keeps its own files."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Names of runs, training jobs, roles and regions."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

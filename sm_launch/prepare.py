@@ -1,7 +1,5 @@
 """The way of a job, from a spec to a submitted run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Keeping secrets out of what is shown or stored. The rule is in ``entry_points/shared/secret_values.py``."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping

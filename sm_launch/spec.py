@@ -1,7 +1,5 @@
 """``JobSpec``: what the user said, checked for form and nothing else."""
 
-from __future__ import annotations
-
 import enum
 import os
 import re

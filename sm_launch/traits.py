@@ -4,8 +4,6 @@ A backend is a folder of ``backends/``. Its ``__init__.py`` has its ``TRAITS`` a
 ``<name>_backend.py`` has the verbs of ``backends.Backend``. Nothing else lists the backends.
 """
 
-from __future__ import annotations
-
 import importlib
 from dataclasses import dataclass
 from pathlib import Path

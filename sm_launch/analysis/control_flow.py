@@ -1,7 +1,5 @@
 """Which parts of a program surely run. Only those can be grounds for an error."""
 
-from __future__ import annotations
-
 import ast
 import sys
 from collections import Counter

@@ -1,7 +1,5 @@
 """What argparse's classes and methods do, and HfArgumentParser's, for the trace of a script."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import re

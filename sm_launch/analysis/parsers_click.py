@@ -1,7 +1,5 @@
 """What click's decorators and typer's commands declare, for the trace of a script."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 

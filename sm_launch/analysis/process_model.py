@@ -1,7 +1,5 @@
 """How a script uses a host's GPUs: as one worker of a group, all in one process, or with workers that it starts."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import re

@@ -1,7 +1,5 @@
 """A script and the modules of its source folder that it imports, as syntax trees. Nothing is imported or run."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """What a script's source shows without being run: its switches, its imports, and whether it compiles or serves."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field

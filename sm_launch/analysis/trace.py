@@ -4,8 +4,6 @@ Nothing is imported or run. A value that the source does not decide is ``UNKNOWN
 followed as doubtful, and a parser that gets out of sight counts as open to more options.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools

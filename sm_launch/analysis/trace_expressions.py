@@ -1,7 +1,5 @@
 """The value of an expression, as far as the source decides it. Calls are followed into the script's own code."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import operator

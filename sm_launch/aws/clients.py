@@ -1,7 +1,5 @@
 """Clients for AWS, and the one table of its errors in plain words."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import random

@@ -1,7 +1,5 @@
 """Questions to AWS that a job can do without: asked side by side, once each, and given up at a deadline."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterable

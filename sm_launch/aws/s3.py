@@ -1,7 +1,5 @@
 """Where a job's files are in S3, and putting local ones there."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 import secrets

@@ -1,7 +1,5 @@
 """Where a job runs. Each backend ships the same bundle and starts the same launchers."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Moving a run's files: merging hosts' folders, and handing over the model."""
 
-from __future__ import annotations
-
 import filecmp
 import os
 import shutil

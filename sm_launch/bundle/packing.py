@@ -1,7 +1,5 @@
 """The bundle that every backend ships: the user's source, our entry points and the manifest."""
 
-from __future__ import annotations
-
 import io
 import os
 import re

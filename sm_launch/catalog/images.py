@@ -1,7 +1,5 @@
 """AWS's training and inference images, and the choice among them. Tests hold these tables against the SDK's own."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

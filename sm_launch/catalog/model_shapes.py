@@ -1,7 +1,5 @@
 """A model's shape, from what is on this machine or from its name. The network is never asked."""
 
-from __future__ import annotations
-
 import functools
 import json
 import os

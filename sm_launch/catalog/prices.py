@@ -3,8 +3,6 @@
 None is derived from EC2's price or from another region's.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math

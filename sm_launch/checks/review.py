@@ -1,7 +1,5 @@
 """Running every check on a job, and gathering all that they find."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from sm_launch.bundle import packing

@@ -3,8 +3,6 @@
 A command returns its exit status, or None for 0.
 """
 
-from __future__ import annotations
-
 import atexit
 import dataclasses
 import gc

@@ -1,7 +1,5 @@
 """What needs the user's consent: spending money without a budget, and sending a token again."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

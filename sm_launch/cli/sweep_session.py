@@ -1,7 +1,5 @@
 """One ``sm-launch sweep`` command, from its rows to the summary that it prints."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses

@@ -1,7 +1,5 @@
 """Reading a YAML job file so that each value keeps its text and line: ``007``, ``1.10`` and ``off`` stay as typed."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

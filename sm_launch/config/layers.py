@@ -1,7 +1,5 @@
 """Laying flags over a job file over its presets, to give one ``JobSpec``."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path

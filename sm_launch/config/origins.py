@@ -1,7 +1,5 @@
 """Which layer each of a job's values came from."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Finding presets, and putting a job's files in the order in which they are laid over each other."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a job for the built-in trainer gets: its task, model, options and the packages that its container installs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from sm_launch.entry_points.hf.options import extra_packages

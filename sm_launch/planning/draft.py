@@ -1,7 +1,5 @@
 """A job as far as it can be decided before it is checked. This is what every check is given."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 

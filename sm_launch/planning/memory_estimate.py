@@ -1,7 +1,5 @@
 """The GPU memory that a step of the built-in trainer takes. Pure: nothing here reads a disk or imports torch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from sm_launch.catalog.model_shapes import ModelShape

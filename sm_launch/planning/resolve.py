@@ -1,7 +1,5 @@
 """``resolve``: each decision about a job, made once, without network or disk."""
 
-from __future__ import annotations
-
 from pathlib import PurePosixPath
 
 from sm_launch import names

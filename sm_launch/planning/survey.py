@@ -1,7 +1,5 @@
 """Everything that ``resolve`` needs from disk and the environment, read once beforehand."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

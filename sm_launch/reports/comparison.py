@@ -1,7 +1,5 @@
 """Whether the scores of some runs mean the same, and which of them to rank by."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

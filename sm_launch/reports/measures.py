@@ -1,7 +1,5 @@
 """What a run measured: from its metrics, its output folder and, for a user's script, the Trainer's lines in its log."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math

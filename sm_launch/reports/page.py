@@ -1,7 +1,5 @@
 """The report as one HTML page, with no script and nothing to load."""
 
-from __future__ import annotations
-
 import html
 
 from sm_launch.entry_points.shared.wording import printable

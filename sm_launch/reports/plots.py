@@ -1,7 +1,5 @@
 """The report's two figures, as SVG to put in a page."""
 
-from __future__ import annotations
-
 import io
 import math
 import warnings

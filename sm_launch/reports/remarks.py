@@ -1,7 +1,5 @@
 """The sentences under the table."""
 
-from __future__ import annotations
-
 import itertools
 
 from sm_launch.reports.comparison import NAMES

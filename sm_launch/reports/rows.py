@@ -1,7 +1,5 @@
 """A row for each run of the sweeps and runs that were named."""
 
-from __future__ import annotations
-
 import shlex
 from dataclasses import dataclass, field
 

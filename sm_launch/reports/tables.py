@@ -1,7 +1,5 @@
 """The report as data, as CSV and as Markdown. In each, what a user typed stays text."""
 
-from __future__ import annotations
-
 import csv
 import html
 import io

@@ -1,7 +1,5 @@
 """A run's trials as data, as a table and in sentences."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from sm_launch.runs.finished_trials import MEASURES, Score, Trial

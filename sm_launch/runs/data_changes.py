@@ -3,8 +3,6 @@
 The job checks a checkpoint too, but only once its hosts are running, and only if it saves through `Checkpoints`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

@@ -1,7 +1,5 @@
 """A run's finished trials, as its launcher recorded them, and their mean by MLPerf's rule."""
 
-from __future__ import annotations
-
 import contextlib
 import statistics
 from dataclasses import dataclass, field

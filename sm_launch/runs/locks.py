@@ -1,7 +1,5 @@
 """Who is working on a run. The system lets go of a lock when its holders end, however they end."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time

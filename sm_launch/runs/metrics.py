@@ -1,7 +1,5 @@
 """The built-in trainer's metrics: how SageMaker finds them in the log, and their types."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from sm_launch.runs.status import diverged_at

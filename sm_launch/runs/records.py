@@ -1,7 +1,5 @@
 """Run records: one folder a run under ``$SM_LAUNCH_HOME/runs``, with a versioned ``run.json``."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """How a run stands: the part of its record that changes. Records store these, so a new field needs a default."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """Whether an endpoint could load a model archive, told from its listing and its handlers' syntax tree."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import tarfile

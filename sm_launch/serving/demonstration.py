@@ -1,7 +1,5 @@
 """The prediction that ends the default job."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

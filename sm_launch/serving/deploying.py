@@ -1,7 +1,5 @@
 """``deploy`` and ``undeploy``: a run's endpoint on SageMaker, from the check of its archive to its removal."""
 
-from __future__ import annotations
-
 import shlex
 
 from botocore.exceptions import ClientError
@@ -173,11 +171,12 @@ def _finish(host: Hosting, wait: bool, console: Console, is_new: bool) -> dict[s
     if is_new and not wait:
         console.say(f"It is being created. To wait for it: sm-launch deploy {run}\nTo remove it: {made.undeploy}")
         return _result(made, "Creating")
+    unwatched: tuple[type[BaseException], ...] = (KeyboardInterrupt, *clients.aws_errors())
     try:
         if is_new:
             console.say("Waiting for the endpoint, which takes some minutes.")
         endpoint = host.settled(hosting.BUSY if wait else ())
-    except (KeyboardInterrupt, *clients.aws_errors()) as error:
+    except unwatched as error:
         interrupted, reason = isinstance(error, KeyboardInterrupt), "the deploy was interrupted"
         if isinstance(error, Exception):
             reason = f"the endpoint could not be watched: {clients.explain(error)[0]}"

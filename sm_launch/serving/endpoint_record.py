@@ -1,7 +1,5 @@
 """``endpoint.json`` in a run's folder: what ``deploy`` has made, or is about to make, in an account."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """The requests that make a run's endpoint. Nothing here contacts AWS."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from dataclasses import dataclass

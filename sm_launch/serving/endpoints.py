@@ -1,7 +1,5 @@
 """The endpoints that this machine has on record: which one a name means, and which are being billed."""
 
-from __future__ import annotations
-
 import shlex
 from dataclasses import dataclass, replace
 

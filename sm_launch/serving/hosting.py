@@ -1,7 +1,5 @@
 """Making, watching and removing one deployment's parts in AWS."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import time

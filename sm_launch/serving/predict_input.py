@@ -1,7 +1,5 @@
 """The request that ``predict`` makes of its INPUT."""
 
-from __future__ import annotations
-
 import difflib
 import json
 import os

@@ -1,7 +1,5 @@
 """SageMaker's contract for a model server, on 127.0.0.1: ``GET /ping`` and ``POST /invocations``."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import errno

@@ -1,7 +1,5 @@
 """A sweep's budget. Each job gets its share as a time limit, so SageMaker keeps to the total with no one watching."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Sequence
 

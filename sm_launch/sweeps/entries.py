@@ -1,7 +1,5 @@
 """From a sweep's rows to checked jobs, each matched with the run that an earlier command started for it."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import io

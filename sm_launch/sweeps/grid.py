@@ -1,7 +1,5 @@
 """A sweep's rows, from ``--grid`` and the job file's key ``sweep``."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import math

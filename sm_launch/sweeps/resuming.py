@@ -1,7 +1,5 @@
 """``resume`` of one run. What that run left unspent may have gone to the rest of its sweep since."""
 
-from __future__ import annotations
-
 from sm_launch import control, costs
 from sm_launch.console import Console
 from sm_launch.entry_points.shared import fingerprints

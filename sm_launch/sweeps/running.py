@@ -1,7 +1,5 @@
 """Starting a sweep's runs in turn, and watching them end. All that is known of a run is in its own record."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 from pathlib import Path

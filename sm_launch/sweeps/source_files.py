@@ -1,17 +1,15 @@
 """The files of a source folder that a run depends on. The job file, logs and reports are often in the same folder."""
 
-from __future__ import annotations
-
 import json
 import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from sm_launch.bundle.archives import unpack
 from sm_launch.bundle.packing import Bundle
 from sm_launch.entry_points.shared import fingerprints
 from sm_launch.entry_points.shared.fingerprints import Fingerprints
+from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.plan import Plan
 from sm_launch.runs.records import Record
 

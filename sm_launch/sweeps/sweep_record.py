@@ -1,7 +1,5 @@
 """Sweep records: one folder a sweep under ``$SM_LAUNCH_HOME/sweeps``, with a versioned ``sweep.json``."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 Each host writes into a folder of its own under the run's ``hosts``, and these are merged when the job ends.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """The rehearsal: the real bundle and launchers on this machine, scaled down, with no Docker, no root and no AWS."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from sm_launch.errors import refusal

@@ -1,7 +1,5 @@
 """A rehearsed host: the ``/opt/ml`` tree, the variables and the command that SageMaker's container would have."""
 
-from __future__ import annotations
-
 import functools
 import shutil
 import subprocess

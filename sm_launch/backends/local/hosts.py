@@ -1,7 +1,5 @@
 """Running a rehearsal's launchers, one a host, and standing in for SageMaker when one of them ends."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

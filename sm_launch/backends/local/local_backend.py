@@ -1,7 +1,5 @@
 """A rehearsal's verbs. The process that follows a rehearsal also runs it."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

@@ -1,7 +1,5 @@
 """Installing a bundle's ``requirements.txt`` and ``setup.py`` for a rehearsal, leaving the user's environment alone."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """Reading a training job's log from CloudWatch, all hosts together, with one page a stream in memory."""
 
-from __future__ import annotations
-
 import heapq
 import math
 import time

@@ -1,7 +1,5 @@
 """A job as SageMaker would get it. A rehearsal of a job with an instance shows this too."""
 
-from __future__ import annotations
-
 import json
 
 from sm_launch.backends import Request

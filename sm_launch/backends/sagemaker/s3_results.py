@@ -1,7 +1,5 @@
 """Reading the small files that a job has left in S3."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import tarfile

@@ -1,7 +1,5 @@
 """SageMaker's verbs. Once a job is submitted, boto3 alone watches it, stops it and fetches its model."""
 
-from __future__ import annotations
-
 import tarfile
 import tempfile
 import time

@@ -4,8 +4,6 @@ The record is written before the job is asked for, and a job that may exist is o
 which SageMaker gives out once.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Asking SageMaker about a run's jobs, and recording how they stand and what they have cost."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import re

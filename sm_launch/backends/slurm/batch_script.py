@@ -1,7 +1,5 @@
 """The batch script. It renders without Slurm, and holds no secret."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """What a batch script notes in the run's folder, and what the run's end was by those notes and Slurm's word."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """A Slurm job in a container: the image's name for pyxis, the mounts, and what has to be installed."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """``--backend slurm``: the job keys under ``slurm``, as sbatch's options."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator

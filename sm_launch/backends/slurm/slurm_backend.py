@@ -1,7 +1,5 @@
 """Slurm's verbs."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

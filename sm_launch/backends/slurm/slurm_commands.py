@@ -1,7 +1,5 @@
 """Slurm's own commands."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """Whether a job's places in S3 are there, in its region, and how much they hold."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from botocore.client import BaseClient

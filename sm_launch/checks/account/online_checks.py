@@ -1,7 +1,5 @@
 """The checks that need AWS. One that is denied or gets no answer is skipped, with a note."""
 
-from __future__ import annotations
-
 import functools
 import json
 import re

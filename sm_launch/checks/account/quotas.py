@@ -1,7 +1,5 @@
 """Whether the account's quota allows that many instances. Other jobs' use of it is not counted."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from typing import TypedDict

@@ -1,7 +1,5 @@
 """A job's examples as the built-in trainer will see them. Its own code makes them, in the job's interpreter."""
 
-from __future__ import annotations
-
 import json
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """Whether a job of the built-in trainer fits its GPU without ZeRO. It goes by a floor, so silence promises nothing."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterator

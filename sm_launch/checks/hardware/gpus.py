@@ -1,7 +1,5 @@
 """What the instance's GPUs cannot do or hold."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Whether the data fits an instance's storage."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Tokens and keys in a job's settings, which a console or a list of processes would show, and the job's secrets."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 

@@ -1,7 +1,5 @@
 """Naming the credentials that are left out of the bundle and the data, and refusing where they cannot be."""
 
-from __future__ import annotations
-
 import ast
 import json
 import os

@@ -1,7 +1,5 @@
 """A job's options, held against those that its script or the built-in trainer takes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from sm_launch.checks.options import quotes, script_options, trainer_options

@@ -1,7 +1,5 @@
 """Whether one option takes the words that a job gives it. argparse itself says how many it takes."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from collections.abc import Callable

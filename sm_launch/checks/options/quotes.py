@@ -1,7 +1,5 @@
 """Values that are wrapped in quotes for the shell of AWS's toolkit. Here no shell takes those off."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """A job's options, held against those that its script declares."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import difflib

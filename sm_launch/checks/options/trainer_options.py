@@ -1,7 +1,5 @@
 """The built-in trainer's options, held against its own parser and the job's release of Transformers."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 

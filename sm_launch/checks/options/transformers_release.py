@@ -1,7 +1,5 @@
 """Which release of Transformers a job gets."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import re

@@ -1,7 +1,5 @@
 """What the bundle holds: its size, the script's modules and its requirements."""
 
-from __future__ import annotations
-
 import contextlib
 import heapq
 from collections.abc import Iterator

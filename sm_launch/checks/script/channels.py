@@ -1,7 +1,5 @@
 """The channels that a script reads, held against those that the job has."""
 
-from __future__ import annotations
-
 import ast
 import difflib
 import re

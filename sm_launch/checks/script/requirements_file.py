@@ -3,8 +3,6 @@
 ``packaging`` reads requirements and markers. pip has no API for the rest of the file: options, paths and includes.
 """
 
-from __future__ import annotations
-
 import optparse
 import posixpath
 import re

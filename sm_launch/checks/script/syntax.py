@@ -1,7 +1,5 @@
 """Whether the job's Python can read the script. This Python judges what it can, and ruff's parser the rest."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import io

@@ -1,7 +1,5 @@
 """What a script does and fails to do: channels, distribution, checkpoints and saving."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import re

@@ -1,7 +1,5 @@
 """``--compile``: how the wish for ``torch.compile`` reaches the built-in trainer or a user's script."""
 
-from __future__ import annotations
-
 from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.shared.arguments import FALSE_WORDS
 from sm_launch.errors import refusal

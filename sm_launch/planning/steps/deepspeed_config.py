@@ -1,7 +1,5 @@
 """``--zero``: how DeepSpeed and its configuration reach the built-in trainer or a user's script."""
 
-from __future__ import annotations
-
 import json
 
 from sm_launch.entry_points.hf.releases import release

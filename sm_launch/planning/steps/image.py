@@ -1,7 +1,5 @@
 """Which training image a job gets."""
 
-from __future__ import annotations
-
 from sm_launch.analysis.script_facts import ScriptFacts
 from sm_launch.catalog.images import COMPILER_FAMILIES, TRAINING_IMAGES, Framework, Image, has_kernels, has_smddp
 from sm_launch.entry_points.hf.releases import OLDEST, release

@@ -1,7 +1,5 @@
 """``--input``: a file that is staged on every host as a channel of its own, and whose path is an option's value."""
 
-from __future__ import annotations
-
 import posixpath
 
 from sm_launch.entry_points.hf.options.extra_packages import has_target

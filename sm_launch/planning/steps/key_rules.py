@@ -1,7 +1,5 @@
 """What a job's keys may not say together, and what its instance cannot do."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from sm_launch import names

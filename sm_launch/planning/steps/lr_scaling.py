@@ -1,7 +1,5 @@
 """``scale_lr``: the learning rate for the job's real global batch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from decimal import Decimal

@@ -1,7 +1,5 @@
 """NCCL's tuning, under the names that the image's NCCL reads."""
 
-from __future__ import annotations
-
 import re
 
 from sm_launch.errors import refusal, suggestion

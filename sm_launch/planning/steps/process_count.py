@@ -1,7 +1,5 @@
 """Whether a script is started once a GPU, or once a host."""
 
-from __future__ import annotations
-
 from sm_launch.analysis.process_model import Processes
 from sm_launch.plan import OneProcess, Plan
 from sm_launch.planning.survey import Survey

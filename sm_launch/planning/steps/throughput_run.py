@@ -1,7 +1,5 @@
 """``--throughput-run``: a few timed steps in place of the job's training."""
 
-from __future__ import annotations
-
 from sm_launch.entry_points.hf.options.contradictions import NOT_FOR_THROUGHPUT, THROUGHPUT_STEPS
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan

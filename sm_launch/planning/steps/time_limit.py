@@ -1,7 +1,5 @@
 """How long a job may run within its budget, and how long a spot job may wait."""
 
-from __future__ import annotations
-
 from sm_launch import costs
 from sm_launch.errors import Finding, collecting, refusal
 from sm_launch.plan import Plan

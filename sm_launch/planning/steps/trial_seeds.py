@@ -1,7 +1,5 @@
 """``--trials``: how many, each one's seed, and how that reaches the script."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import re

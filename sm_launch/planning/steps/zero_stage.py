@@ -1,7 +1,5 @@
 """Which ZeRO stage a job gets, and whether the memory estimate agrees with one that was named."""
 
-from __future__ import annotations
-
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan
 from sm_launch.planning.survey import Survey
