@@ -36,7 +36,7 @@ from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
 from sm_launch.errors import refusal
 from sm_launch.estimators.fit_checks import EstimatorCheck, refuse_leaks, refuse_leaks_of_model
 from sm_launch.estimators.private_names import step_being_defined
-from sm_launch.estimators.sdk import versions
+from sm_launch.estimators.sdk import image_uri, versions
 from sm_launch.plan import MODEL_CHANNEL, TRAINER, Plan
 from sm_launch.planning.survey import is_place
 from sm_launch.spec import local_path, make_spec
@@ -158,7 +158,7 @@ class _Launched(Framework):
         refuse_leaks_of_model(keywords.get("env") or {}, [source_dir or entry_point, *(dependencies or ())], skipped)
         image, _ = self._endpoint_choice()
         if image.transformers:
-            model_class = sagemaker.huggingface.HuggingFaceModel
+            model_class = HuggingFaceModel
             defaults: dict[str, object] = {"transformers_version": image.transformers, "pytorch_version": image.torch}
         else:
             model_class, defaults = sagemaker.pytorch.PyTorchModel, {"framework_version": image.torch}
@@ -291,6 +291,18 @@ class _Launched(Framework):
         uri = s3.channel_uri(self._root(), job_name, folder, channel)
         s3.upload(self.sagemaker_session, files, uri, self.output_kms_key, f"uploading {channel}", Console())
         return uri
+
+
+class HuggingFaceModel(sagemaker.huggingface.HuggingFaceModel):
+    def serving_image_uri(
+        self, region_name: str, instance_type: object = None, *args: object, **keywords: object
+    ) -> str:
+        """As the SDK's, which lacks the newest image. An endpoint without an instance type is serverless."""
+        image = images.Image(self.framework_version, self.pytorch_version, self.py_version)
+        instance = getattr(instance_type, "default_value", instance_type) or "ml.m5.xlarge"
+        if images.name_outside_sdk(image, str(instance)):
+            return image_uri(image, region_name, str(instance), "inference")
+        return super().serving_image_uri(region_name, instance_type, *args, **keywords)
 
 
 class HuggingFace(_Launched, sagemaker.huggingface.HuggingFace):

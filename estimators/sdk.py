@@ -13,10 +13,9 @@ import sys
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Literal
 
 from sm_launch.aws.configuration import DEFAULTS_FILES
-from sm_launch.catalog.images import Image
+from sm_launch.catalog.images import Image, Scope, name_outside_sdk, serving_image
 from sm_launch.errors import refusal
 from sm_launch.estimators.private_names import credentials_put_off, require_estimator_hooks
 
@@ -71,7 +70,11 @@ def require_v2() -> None:
     import_sdk()
 
 
-def image_uri(image: Image, region: str, instance: str, scope: Literal["training", "inference"]) -> str:
+def image_uri(image: Image, region: str, instance: str, scope: Scope) -> str:
+    if name := name_outside_sdk(image, instance):
+        # A region has one registry for all of these images.
+        known = image_uri(serving_image("pytorch", "2.6.0"), region, "ml.m5.xlarge", "inference")
+        return f"{known.partition('/')[0]}/{name}"
     retrieve = sdk_module("image_uris").retrieve
     more: dict[str, object] = {}
     if image.transformers:

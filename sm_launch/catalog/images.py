@@ -7,6 +7,7 @@ from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.shared.instances import INSTANCES, Instance
 
 Framework = Literal["huggingface", "pytorch"]
+Scope = Literal["training", "inference"]
 COMPILER_FAMILIES = ("p3", "p3dn", "g4dn", "p4d", "g5")
 
 
@@ -45,10 +46,25 @@ TRAINING_IMAGES = _images("""
 """)
 INFERENCE_IMAGES = _images("""
     4.11.0/1.9.0/py38  4.17.0/1.10.2/py38  4.26.0/1.13.1/py39  4.28.1/2.0.0/py310  4.37.0/2.1.0/py310
-    4.48.0/2.3.0/py311  4.49.0/2.6.0/py312  4.51.3/2.6.0/py312
+    4.48.0/2.3.0/py311  4.49.0/2.6.0/py312  4.51.3/2.6.0/py312  5.5.3/2.6.0/py312
     -/1.9.1/py38  -/1.10.2/py38  -/1.11.0/py38  -/1.12.0/py38  -/1.12.1/py38  -/1.13.1/py39  -/2.0.0/py310
     -/2.0.1/py310  -/2.1.0/py310  -/2.2.0/py310  -/2.3.0/py311  -/2.4.0/py311  -/2.5.1/py311  -/2.6.0/py312
 """)
+# The images that v2 of the SDK does not know, by their Transformers or else torch: a name for GPUs, and one for CPUs.
+_NAMES = {
+    "5.5.3": (
+        "huggingface-pytorch-inference:2.6.0-transformers5.5.3-gpu-py312-cu124-ubuntu22.04",
+        "huggingface-pytorch-inference:2.6.0-transformers5.5.3-cpu-py312-ubuntu22.04",
+    ),
+}
+
+
+def name_outside_sdk(image: Image, instance: str) -> str | None:
+    """The repository and tag of an image that the SDK's tables lack."""
+    names = _NAMES.get(image.transformers or image.torch)
+    if not names:
+        return None
+    return names[0] if instance_named(instance).gpus else names[-1]
 
 
 def instance_named(name: str) -> Instance:
@@ -79,8 +95,14 @@ def has_smddp(image: Image, instance: Instance) -> bool:
 
 
 def serving_image(framework: Framework, trained_with: str | None) -> Image:
-    """The oldest inference image that is as new as the training version (Transformers' or torch's), or the newest."""
+    """The oldest inference image that is as new as the training version (Transformers' or torch's), or the newest.
+
+    An image's toolkit is written for one major version of Transformers, so the choice stays within the model's.
+    """
     images = [image for image in INFERENCE_IMAGES if image.framework == framework]
+    if framework == "huggingface" and trained_with:
+        major = release(trained_with)[0]
+        images = [i for i in images if i.transformers and release(i.transformers)[0] == major] or images
     new_enough = [i for i in images if trained_with and release(i.transformers or i.torch) >= release(trained_with)]
     return new_enough[0] if new_enough else images[-1]
 
@@ -89,5 +111,9 @@ def endpoint_choice(
     framework: Framework, trained_with: str | None, had_gpus: bool, is_trainer: bool
 ) -> tuple[Image, str]:
     """The image and the default instance type for a job's endpoint. ``trained_with`` is None for a custom image."""
-    image = serving_image("huggingface", None) if is_trainer else serving_image(framework, trained_with)
+    if is_trainer:
+        # The trainer's handlers and chat templates need 4.51.3. Transformers 5 reads the models of every release.
+        known = trained_with if framework == "huggingface" else None
+        framework, trained_with = "huggingface", known and max(known, "4.51.3", key=release)
+    image = serving_image(framework, trained_with)
     return image, "ml.g4dn.xlarge" if had_gpus else "ml.m5.xlarge"

@@ -73,7 +73,7 @@ JOBS = [
     (dict(instance="ml.p3.8xlarge", smtc=True, script=None), HF,
      "trcomp-training:1.11.0-transformers4.21.1", "huggingface-pytorch-inference:2.6.0-transformers4.51.3"),
     (dict(instance="ml.m5.xlarge", script=None), PT,
-     "pytorch-training:2.8.0-cpu", "huggingface-pytorch-inference:2.6.0-transformers4.51.3-cpu"),
+     "pytorch-training:2.8.0-cpu", "huggingface-pytorch-inference:2.6.0-transformers5.5.3-cpu"),
 ]
 # fmt: on
 GPUS = {"ml.p3.2xlarge": "1", "ml.p3.8xlarge": "4", "ml.p3.16xlarge": "8", "ml.g5.48xlarge": "8", "ml.g4dn.xlarge": "1"}

@@ -7,6 +7,7 @@ from sagemaker.pytorch import TrainingCompilerConfig
 from sm_launch import JobError, names
 from sm_launch.analysis.script_facts import ScriptFacts
 from sm_launch.catalog import images
+from sm_launch.catalog.image_packages import pinned_packages
 from sm_launch.entry_points.shared.instances import INSTANCES
 from sm_launch.planning.resolve import resolve
 from sm_launch.planning.survey import Survey
@@ -87,10 +88,14 @@ def test_every_instance_is_one_of_the_apis_and_gets_an_image_with_kernels():
 
 
 @pytest.mark.parametrize(
-    ("scope", "images"), [("training", images.TRAINING_IMAGES), ("inference", images.INFERENCE_IMAGES)]
+    ("scope", "table"), [("training", images.TRAINING_IMAGES), ("inference", images.INFERENCE_IMAGES)]
 )
-def test_every_image_is_one_of_the_sdks(scope, images):
-    for image in images:
+def test_every_image_is_one_of_the_sdks_or_has_its_name_here(scope, table):
+    for image in table:
+        assert pinned_packages(image, scope).get("transformers") == image.transformers
+        if name := images.name_outside_sdk(image, "ml.g5.xlarge"):
+            assert f":{image.torch}-" in name
+            continue
         uri = image_uris.retrieve(
             image.framework,
             "us-east-1",
