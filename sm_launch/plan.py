@@ -51,6 +51,9 @@ class Rehearsal(_Frozen):
     # The ids of the GPUs that the workers get, in rank order. With none they run on the CPU.
     gpus: tuple[str, ...] = ()
     interrupt_after: float | None = None
+    # The image whose releases it should run on. An interpreter that the user has named is taken as it is.
+    image: Image | None = None
+    is_python_given: bool = False
 
 
 class Allocation(_Frozen):
@@ -141,6 +144,8 @@ class Plan(_Frozen):
     sagemaker: SdkSettings = SdkSettings()
     price: Price | None = None
     budget: float | None = None
+    # What is allowed for packing and uploading the model, which is billed after the time limit.
+    upload_seconds: int = 0
     skip_checks: tuple[str, ...] = ()
     rehearsal: Rehearsal | None = None
     allocation: Allocation | None = Field(

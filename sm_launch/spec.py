@@ -156,6 +156,7 @@ class SdkKeys(_Strict):
 
     max_run: Annotated[int, Field(ge=1, le=MOST_RUN_SECONDS)] = DAY
     max_wait: Annotated[int, Field(ge=1)] | None = None
+    max_pending: Annotated[int, Field(ge=1800, le=MOST_RUN_SECONDS)] | None = None
     volume_size: Annotated[int, Field(ge=1)] | None = None
     input_mode: Literal["File", "FastFile", "Pipe"] | None = None
     output_path: S3Uri | None = None
