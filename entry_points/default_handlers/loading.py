@@ -11,6 +11,7 @@ from .chat_prompt import CHAT_PARAMETERS
 from .classification import classify, fill, tag_texts
 from .generation import SAMPLING_PARAMETERS, TEXT_PARAMETERS, generate
 from .payloads import BadRequest, keywords_of, refuse_unknown
+from .placement import pipeline_keywords
 from .trained_settings import Training
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def model_fn(model_dir: str, context: object = None) -> Callable[..., object]:
     if os.path.exists(os.path.join(model_dir, "config.json")):
         import transformers
 
-        pipeline = transformers.pipeline(_pipeline_name(model_dir), model=model_dir, device=gpu)
+        pipeline = transformers.pipeline(_pipeline_name(model_dir), model=model_dir, **pipeline_keywords(gpu))
         _limit_length(pipeline)
         pipeline.trained = Training.load(model_dir)
         saved = getattr(pipeline.model, "generation_config", None)

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from sm_launch.catalog.endpoint_sizes import Weights
 from sm_launch.catalog.model_shapes import HEADS, INNER, WIDTH, ModelShape, config_of, shape_by_name, shape_of, size_of
 from sm_launch.entry_points.shared.arguments import FALSE_WORDS, TRUE_WORDS
 from sm_launch.entry_points.shared.instances import A100, INSTANCES, Instance
 from sm_launch.entry_points.shared.tasks import TASKS
-from sm_launch.plan import Offload, Plan
+from sm_launch.plan import MODEL_CHANNEL, Offload, Plan
 from sm_launch.planning.memory_estimate import Estimate, Step, estimate
 
 GIB = 1 << 30
@@ -175,6 +176,14 @@ def model_shape(options: GivenOptions, folder: str | None) -> ModelShape | None:
     if options.is_on("from_scratch"):
         return shape_of(_resized(config, options))
     return shape_of(config) or (None if folder else shape_by_name(options.text("model")))
+
+
+def planned_weights(plan: Plan) -> Weights:
+    """What the built-in trainer will save, as far as the plan tells."""
+    if not plan.task:
+        return Weights()
+    shape = model_shape(GivenOptions(plan.options), plan.channels.get(MODEL_CHANNEL))
+    return Weights(shape.parameters(TASKS[plan.task].head == "vocabulary") if shape else 0)
 
 
 def _resized(config: dict[str, object], options: GivenOptions) -> dict[str, object]:

@@ -46,6 +46,16 @@ def test_classification_names_its_label_and_takes_any_length(tmp_path):
     assert [row["label"] for row in ask("the cat", top_k=2)] == ["yes", "no"]
 
 
+def test_a_model_is_loaded_in_the_precision_and_on_the_devices_that_deploy_chose(tmp_path, monkeypatch):
+    monkeypatch.setenv("SM_LAUNCH_DTYPE", "bfloat16")
+    monkeypatch.setenv("SM_LAUNCH_DEVICE_MAP", "auto")
+    asked, pipeline = {}, transformers.pipeline
+    monkeypatch.setattr("transformers.pipeline", lambda task, **given: asked.update(given) or pipeline(task, **given))
+    ask = serve(tmp_path, always_last(transformers.DistilBertForSequenceClassification, ["no", "yes"]))
+    assert (ask("the cat")[0]["label"], asked["device_map"], "device" in asked) == ("yes", "auto", False)
+    assert inference.model_fn(str(tmp_path)).model.dtype == torch.bfloat16
+
+
 def test_entities_are_whole_words_to_the_end_of_a_long_text(tmp_path):
     ask = serve(tmp_path, always_last(transformers.DistilBertForTokenClassification, ["O", "B-pet"]))
     assert [(row["entity_group"], row["word"]) for row in ask("cats ran")] == [("pet", "cats"), ("pet", "ran")]
