@@ -49,3 +49,8 @@ def test_the_guide_names_files_that_exist():
     known = [str(path) for path in (*SOURCE, *ROOT.glob("*.md"), *ROOT.glob("docs/*"), *ROOT.glob("tests/**/*.py"))]
     assert files
     assert not [name for name in files if not any(path.endswith(name) for path in known)]
+
+
+def test_every_folder_is_installed():
+    listed = set(re.findall(r"^    (sm_launch[\w.]*)$", (ROOT / "setup.cfg").read_text(), re.MULTILINE))
+    assert listed == {".".join(("sm_launch", *path.parent.parts)).replace(".sm_launch", "") for path in SOURCE}
