@@ -6,7 +6,8 @@ import pytest
 
 from sm_launch import JobError
 from sm_launch.bundle import packing, selection
-from sm_launch.bundle.archives import hand_over, merge, unpack
+from sm_launch.bundle.archives import hand_over, merge
+from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.prepare import prepare
 from sm_launch.spec import make_spec
 from tests.support import write

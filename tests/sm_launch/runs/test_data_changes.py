@@ -120,7 +120,8 @@ def test_logs_that_were_there_before_the_command_are_data(tmp_path):
 
 def test_on_slurm_what_the_job_left_beside_its_data_is_no_change(tmp_path):
     rows = write(tmp_path / "data" / "rows.csv", "a,card")
-    record = finished(None, channels={"train": str(rows.parent)}, slurm=Allocation(options={}, python="python"))
+    nodes = Allocation(options={}, python="python")
+    record = finished(None, channels={"train": str(rows.parent)}, allocation=nodes)
     record.run = dataclasses.replace(record.run, created=records.timestamp(1))
     data_changes.remember(record)
     write(rows.with_name("cache"), "tokens")
