@@ -36,9 +36,9 @@ from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
 from sm_launch.errors import refusal
 from sm_launch.estimators.fit_checks import EstimatorCheck, refuse_leaks, refuse_leaks_of_model
 from sm_launch.estimators.private_names import step_being_defined
-from sm_launch.estimators.sdk import image_uri, versions
+from sm_launch.estimators.sdk import hub_cache, image_uri, versions
 from sm_launch.plan import MODEL_CHANNEL, TRAINER, Plan
-from sm_launch.planning.survey import is_place
+from sm_launch.planning.survey import Network, is_place
 from sm_launch.spec import local_path, make_spec
 
 
@@ -70,6 +70,11 @@ class _Launched(Framework):
     _check: EstimatorCheck | None = None
     # The checkpoint location that was chosen for the latest job, if the user gave none.
     _chosen_checkpoints: object = None
+    # The volume's size, if it was chosen for the job and not by the user.
+    _chosen_volume: int | None = None
+    # The SDK's estimators have no keyword for MaxPendingTimeInSeconds.
+    max_pending: object = None
+    volume_size: object
     # The folder for the uploads of the submission that is being made.
     _upload_folder: str | None = None
     checkpoint_s3_uri: object
@@ -104,7 +109,9 @@ class _Launched(Framework):
             if plan and self._check:
                 # A pipeline's inputs need not exist before it runs.
                 session = None if self._in_pipeline else self.sagemaker_session.boto_session
-                plan = self._check.at_fit(self._as_now(plan), channels, self._deferred, session)
+                plan = self._check.at_fit(self._as_now(plan), channels, self._deferred, self._network, session)
+                if self.volume_size == self._chosen_volume and plan.sagemaker.volume_size:
+                    self.volume_size = self._chosen_volume = plan.sagemaker.volume_size
             inputs = {name: self._in_s3(place, name, job_name, folder) for name, place in channels.items()} or None
         with self._for_one_job(plan, folder):
             if self._in_pipeline:
@@ -197,16 +204,21 @@ class _Launched(Framework):
         return images.endpoint_choice(self._framework_name, version, had_gpus, is_trainer)
 
     @property
+    def _network(self) -> Network:
+        subnets = self.subnets if isinstance(self.subnets, list | tuple) else ()
+        return Network(self.enable_network_isolation() is True, tuple(s for s in subnets if isinstance(s, str)))
+
+    @property
     def _deferred(self) -> frozenset[str]:
         return frozenset(key for key, value in self._hyperparameters.items() if is_pipeline_variable(value))
 
     def _as_now(self, plan: Plan) -> Plan:
         """The plan with the attributes and the script as they are now, since users change them."""
         keys = "max_run", "keep_alive_period_in_seconds", "volume_size", "input_mode", "output_path"
-        now = {key: getattr(self, key) for key in keys}
-        changes: dict[str, object] = {
-            "sagemaker": plan.sagemaker.model_copy(update={k: v for k, v in now.items() if isinstance(v, str | int)})
-        }
+        now: dict[str, object] = {key: value for key in keys if isinstance(value := getattr(self, key), str | int)}
+        if self.volume_size == self._chosen_volume:
+            now["volume_size"] = None
+        changes: dict[str, object] = {"sagemaker": plan.sagemaker.model_copy(update=now)}
         if isinstance(self.instance_type, str) and isinstance(self.instance_count, int):
             changes.update(instance=self.instance_type, nodes=self.instance_count)
             if self.instance_type != plan.instance:
@@ -244,6 +256,8 @@ class _Launched(Framework):
         if self._plan and self._check:
             self._check.of_source(self._plan)
         self._stage()
+        if self._plan:
+            self.environment = {**hub_cache(self._plan, self.environment or {}), **(self.environment or {})} or None
         if self._plan and self._plan.task and MODEL_CHANNEL in self._plan.channels and not self.model_uri:
             folder = self._upload_folder or s3.new_upload_folder()
             self.model_uri = self._in_s3(self._plan.channels[MODEL_CHANNEL], MODEL_CHANNEL, job_name, folder)

@@ -95,6 +95,8 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framew
         plan = plan.model_copy(update={"environment": environment})
     estimator = build(plan, session or make_session(plan.region), named=spec.name is not None, **passed)
     estimator._check = check
+    if not spec.volume_size and "volume_size" not in passed:
+        estimator._chosen_volume = estimator.volume_size
     return estimator
 
 
@@ -134,7 +136,9 @@ def build(plan: Plan, session: Session, named: bool, **passed: Any) -> Framework
     if passed.get("checkpoint_local_path"):
         environment.setdefault("SM_LAUNCH_CHECKPOINT_DIR", passed["checkpoint_local_path"])
     keywords["environment"] = environment or None
+    max_pending = keywords.pop("max_pending", None)
     estimator = (HuggingFace if image.transformers else PyTorch)(**keywords)
+    estimator.max_pending = max_pending
     estimator._plan, estimator._staging = plan, staging
     estimator._stage()
     return estimator

@@ -12,6 +12,8 @@ from sm_launch import costs
 from sm_launch.analysis.process_model import read_processes
 from sm_launch.analysis.program import Program, read_program
 from sm_launch.bundle import packing, selection
+from sm_launch.checks import pretrained_model
+from sm_launch.checks.hardware import storage
 from sm_launch.checks.leaks import exposed_secrets, shipped_credentials
 from sm_launch.checks.review import offline_findings
 from sm_launch.console import Console
@@ -20,7 +22,7 @@ from sm_launch.errors import Finding, JobError, collecting, refusal
 from sm_launch.plan import Plan
 from sm_launch.planning.draft import Draft, downloaded
 from sm_launch.planning.steps import process_count
-from sm_launch.planning.survey import channel_place
+from sm_launch.planning.survey import Network, channel_place
 from sm_launch.redaction import secrets_in
 from sm_launch.spec import JobSpec, local_path
 
@@ -48,7 +50,7 @@ class EstimatorCheck:
         plan = job.plan.with_findings([*job.plan.findings, *offline_findings(job)]).unless_refused()
         plan = downloaded(plan, job, Console())
         self._finish(plan, {} if plan.uses_sample else plan.channels, None)
-        return plan
+        return storage.with_volume(dataclasses.replace(job, plan=plan), in_s3=0)
 
     def with_processes(self, plan: Plan, deferred: frozenset[str]) -> Plan:
         """The plan with its number of processes decided anew, for the script and the options as they are now."""
@@ -65,7 +67,12 @@ class EstimatorCheck:
         self._say(*map(str, plan.with_findings(shipped_credentials.findings(job)).unless_refused().findings))
 
     def at_fit(
-        self, plan: Plan, inputs: Mapping[str, object], deferred: frozenset[str], session: boto3.Session | None
+        self,
+        plan: Plan,
+        inputs: Mapping[str, object],
+        deferred: frozenset[str],
+        network: Network,
+        session: boto3.Session | None,
     ) -> Plan:
         """The plan for these inputs. AWS is asked only with a ``session``."""
         _refuse_past_budget(plan)
@@ -77,10 +84,13 @@ class EstimatorCheck:
                 places[name] = _place(given, name)
         known = {name: place for name, place in places.items() if isinstance(place, str) and place != _ELSEWHERE}
         channels = {**(plan.channels if plan.task else {}), **dict.fromkeys(places, _ELSEWHERE), **known}
-        whole = plan.model_copy(update={"channels": channels})
+        whole = plan.model_copy(update={"channels": channels, "findings": ()})
         job = Draft(whole, _program(plan), packing.collect(plan), self._spec._where, deferred=deferred)
-        found += offline_findings(job)
-        s3 = None
+        job = dataclasses.replace(job, network=network)
+        if session:
+            job = pretrained_model.ask_hub(dataclasses.replace(job, purpose="start"))
+        found += [*job.plan.findings, *offline_findings(job)]
+        s3, in_s3 = None, 0
         if session:
             from sm_launch.checks.account import online_checks
 
@@ -91,8 +101,9 @@ class EstimatorCheck:
             asked = plan.model_copy(update={"channels": known, "skip_checks": skipped})
             answers = online_checks.ask(dataclasses.replace(job, plan=asked), session)
             found += map(_softened, answers.findings)
-            s3 = answers.s3
+            s3, in_s3 = answers.s3, answers.bytes_in_s3
             self._say(*answers.notes, f"cost: {describe_cost(plan)}")
+        plan = plan.model_copy(update={"sagemaker": storage.with_volume(job, in_s3).sagemaker})
         return self._finish(plan.with_findings(found), places, s3)
 
     def _finish(self, plan: Plan, places: Mapping[str, object], s3: BaseClient | None) -> Plan:

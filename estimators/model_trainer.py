@@ -17,7 +17,7 @@ from sagemaker.train.model_trainer import Mode, ModelTrainer
 from sm_launch.aws import s3
 from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
 from sm_launch.estimators import private_names
-from sm_launch.estimators.sdk import SMDDP
+from sm_launch.estimators.sdk import SMDDP, hub_cache
 from sm_launch.estimators.session import Session
 from sm_launch.plan import MODEL_CHANNEL, Plan
 
@@ -39,6 +39,7 @@ def trainer_request(
         channels.append(_channel(_CODE_CHANNEL, source_dir))
         source_dir = f"/opt/ml/input/data/{_CODE_CHANNEL}/sourcedir.tar.gz"
     environment = plan.environment or defaults.get("Environment") or {}
+    environment = {**hub_cache(plan, environment), **environment}
     if plan.task:
         environment = {TENSORBOARD_VARIABLE: s3.TENSORBOARD_FOLDER, **environment}
     trainer = ModelTrainer(
@@ -64,7 +65,9 @@ def trainer_request(
             enable_inter_container_traffic_encryption=defaults.get("EnableInterContainerTrafficEncryption"),
         ),
         stopping_condition=shapes.StoppingCondition(
-            max_runtime_in_seconds=job["max_run"], max_wait_time_in_seconds=job.get("max_wait")
+            max_runtime_in_seconds=job["max_run"],
+            max_wait_time_in_seconds=job.get("max_wait"),
+            max_pending_time_in_seconds=job.get("max_pending"),
         ),
         input_data_config=channels,
         output_data_config=shapes.OutputDataConfig(s3_output_path=output_path, kms_key_id=job.get("output_kms_key")),

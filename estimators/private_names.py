@@ -49,6 +49,20 @@ def require_estimator_hooks() -> None:
         require("sagemaker.pytorch", f"PyTorch.{name}")
 
 
+@functools.cache
+def extend_stopping_condition() -> None:
+    """Have v2 send an estimator's ``max_pending``. ``fit``, tuners and pipelines all read an estimator here."""
+    load = require("sagemaker.job", "_Job._load_config")
+
+    def load_with_max_pending(inputs: object, estimator: object, *args: object, **keywords: object) -> object:
+        config = load(inputs, estimator, *args, **keywords)
+        if seconds := getattr(estimator, "max_pending", None):
+            config["stop_condition"]["MaxPendingTimeInSeconds"] = seconds
+        return config
+
+    require("sagemaker.job", "_Job")._load_config = staticmethod(load_with_max_pending)
+
+
 def step_being_defined() -> Step | None:
     """A step of a v2 pipeline has its estimator make the request, and tells it nothing of itself."""
     from sagemaker.workflow.steps import Step

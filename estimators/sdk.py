@@ -11,13 +11,14 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import ModuleType
 
 from sm_launch.aws.configuration import DEFAULTS_FILES
 from sm_launch.catalog.images import Image, Scope, name_outside_sdk, serving_image
 from sm_launch.errors import refusal
-from sm_launch.estimators.private_names import credentials_put_off, require_estimator_hooks
+from sm_launch.estimators.private_names import credentials_put_off, extend_stopping_condition, require_estimator_hooks
+from sm_launch.plan import Plan
 
 # Where each major version keeps the modules that both have, and what makes its training jobs.
 _MODULES = {
@@ -59,6 +60,7 @@ def import_sdk() -> None:
     sdk_module("jobs")
     if major_version() == 2:
         require_estimator_hooks()
+        extend_stopping_condition()
 
 
 def require_v2() -> None:
@@ -104,6 +106,14 @@ def versions(image: Image) -> dict[str, str]:
     if image.transformers:
         return {"transformers_version": image.transformers, "pytorch_version": image.torch, "py_version": image.python}
     return {"framework_version": image.torch, "py_version": image.python}
+
+
+def hub_cache(plan: Plan, variables: Collection[str]) -> dict[str, str]:
+    """The variable that moves the hub's cache from the small system disk to /tmp, which is on the job's volume.
+
+    No folder under /opt/ml will do, since those are uploaded. An image of the user's own may have a filled cache.
+    """
+    return {} if plan.sagemaker.image_uri or "XDG_CACHE_HOME" in variables else {"HF_HOME": "/tmp/huggingface"}
 
 
 @contextlib.contextmanager

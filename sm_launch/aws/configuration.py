@@ -24,8 +24,12 @@ DEFAULTS_FILES = {
 
 
 def configured_role() -> str | None:
-    if os.environ.get("SAGEMAKER_ROLE"):
-        return os.environ["SAGEMAKER_ROLE"]
+    role = os.environ.get("SAGEMAKER_ROLE") or job_default("RoleArn")
+    return str(role) if role else None
+
+
+def job_default(*keys: str) -> object:
+    """What the defaults files on this machine set at these keys of their section TrainingJob, or None."""
     for variable, usual_folder in DEFAULTS_FILES.items():
         path = Path(os.environ.get(variable) or usual_folder)
         path = path / "config.yaml" if path.is_dir() else path
@@ -34,10 +38,10 @@ def configured_role() -> str | None:
                 setting = YAML(typ="safe").load(path)
             except (OSError, YAMLError) as error:
                 raise refusal(f"SageMaker's defaults file {path} cannot be read: {error}.", "Mend it.") from None
-            for key in ("SageMaker", "TrainingJob", "RoleArn"):
+            for key in ("SageMaker", "TrainingJob", *keys):
                 setting = setting.get(key) if isinstance(setting, dict) else None
-            if setting:
-                return str(setting)
+            if setting is not None:
+                return setting
     return None
 
 

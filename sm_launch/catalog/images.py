@@ -9,6 +9,7 @@ from sm_launch.entry_points.shared.instances import INSTANCES, Instance
 Framework = Literal["huggingface", "pytorch"]
 Scope = Literal["training", "inference"]
 COMPILER_FAMILIES = ("p3", "p3dn", "g4dn", "p4d", "g5")
+RETIRED_FAMILIES = ("p2", "p3", "p3dn")
 
 
 @dataclass(frozen=True)

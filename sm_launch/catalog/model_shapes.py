@@ -83,7 +83,7 @@ class ModelShape:
 
 def config_of(model: str, folder: str | None) -> dict[str, object]:
     """Empty if it is not known. ``folder`` is where the job takes the model from, if not from the hub."""
-    return _read(Path(folder, "config.json")) if folder else _cached_config(model) or _known_config(model)
+    return read_config(Path(folder, "config.json")) if folder else _cached_config(model) or _known_config(model)
 
 
 def size_of(config: Mapping[str, object], *names: str) -> int:
@@ -140,12 +140,12 @@ def _cached_config(model: str) -> dict[str, object]:
     hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
     folder = Path(os.path.expanduser(hub), f"models--{model.replace('/', '--')}")
     try:
-        return _read(folder / "snapshots" / (folder / "refs" / "main").read_text().strip() / "config.json")
+        return read_config(folder / "snapshots" / (folder / "refs" / "main").read_text().strip() / "config.json")
     except (OSError, ValueError):
         return {}
 
 
-def _read(path: Path) -> dict[str, object]:
+def read_config(path: Path) -> dict[str, object]:
     try:
         config = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size <= _MOST_CONFIG_BYTES else {}
     except (OSError, ValueError, RecursionError):

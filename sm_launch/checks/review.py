@@ -3,7 +3,7 @@
 import dataclasses
 
 from sm_launch.bundle import packing
-from sm_launch.checks import options
+from sm_launch.checks import options, pretrained_model
 from sm_launch.checks.account import api_limits
 from sm_launch.checks.hardware import gpu_memory, gpus, storage
 from sm_launch.checks.leaks import exposed_secrets, shipped_credentials
@@ -24,6 +24,7 @@ OFFLINE_CHECKS = (
     exposed_secrets,
     shipped_credentials,
     bundle_contents,
+    pretrained_model,
     gpus,
     gpu_memory,
     storage,
@@ -33,7 +34,10 @@ OFFLINE_CHECKS = (
 
 def review(job: Draft, console: Console) -> Draft:
     """The job with every finding in its plan. The checks that take time come last."""
-    plan, is_starting, s3 = job.plan, job.purpose == "start", None
+    is_online = job.plan.traits.has_sagemaker_containers and may_ask_aws(job.purpose, job.plan.traits)
+    if is_online:
+        job = pretrained_model.ask_hub(job)
+    plan, is_starting, s3, in_s3 = job.plan, job.purpose == "start", None, 0
     found = [*plan.findings, *offline_findings(job)]
     with collecting(found):
         builtin_trainer.refuse_without_data(plan)
@@ -43,18 +47,19 @@ def review(job: Draft, console: Console) -> Draft:
     with collecting(found):
         if is_starting and not plan.traits.fetches_secrets:
             from_shell(plan.secrets)
-    if plan.traits.has_sagemaker_containers and may_ask_aws(job.purpose, plan.traits):
+    if is_online:
         from sm_launch.checks.account import online_checks
 
         answers = online_checks.ask(job)
         found += answers.findings
-        plan, s3 = plan.adding(notes=answers.notes), answers.s3
+        plan, s3, in_s3 = plan.adding(notes=answers.notes), answers.s3, answers.bytes_in_s3
     plan = plan.with_findings(found)
     if job.urls and is_starting and not plan.errors:
         with collecting(found):
             plan = downloaded(plan, job, console)
             found += storage.findings(dataclasses.replace(job, plan=plan))
         plan = plan.with_findings(found)
+    plan = storage.with_volume(dataclasses.replace(job, plan=plan), in_s3)
     if plan.task and "data" not in plan.skip_checks:
         from sm_launch.checks.data.data_check import DataCheck
 

@@ -9,8 +9,9 @@ from sm_launch.console import Console
 from sm_launch.errors import collecting
 from sm_launch.plan import Plan
 from sm_launch.planning import builtin_trainer
+from sm_launch.planning.named_model import NamedModel, named_model
 from sm_launch.planning.resolve import resolve
-from sm_launch.planning.survey import Purpose, survey
+from sm_launch.planning.survey import Network, Purpose, survey
 from sm_launch.spec import JobSpec
 
 
@@ -31,6 +32,13 @@ class Draft:
     # Options whose values only a pipeline's execution will give.
     deferred: frozenset[str] = frozenset()
     purpose: Purpose = "dry-run"
+    network: Network = field(default_factory=Network)
+    # The model's config.json, if the hub was asked for it.
+    hub_config: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def model(self) -> NamedModel | None:
+        return named_model(self.plan, self.program)
 
 
 def draft(spec: JobSpec, purpose: Purpose = "dry-run") -> Draft:
@@ -41,7 +49,10 @@ def draft(spec: JobSpec, purpose: Purpose = "dry-run") -> Draft:
     found, contents = list(plan.findings), {}
     with collecting(found):
         contents = packing.collect(plan)
-    return Draft(plan.with_findings(found), surveyed.program, contents, spec._where, surveyed.urls, purpose=purpose)
+    plan = plan.with_findings(found)
+    return Draft(
+        plan, surveyed.program, contents, spec._where, surveyed.urls, purpose=purpose, network=surveyed.network
+    )
 
 
 def downloaded(plan: Plan, job: Draft, console: Console) -> Plan:

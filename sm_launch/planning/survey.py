@@ -37,6 +37,14 @@ _FIND_XLA = "import importlib.util as u; print(u.find_spec('torch_xla').submodul
 
 
 @dataclass(frozen=True)
+class Network:
+    """A job's network on SageMaker, which its defaults file may set too."""
+
+    is_isolated: bool = False
+    subnets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Survey:
     stamp: str
     python: str = sys.executable
@@ -55,6 +63,7 @@ class Survey:
     output_dir: str | None = None
     role: str | None = None
     region: str | None = None
+    network: Network = Network()
     gpus: tuple[str, ...] = ()
     xla_is_single: bool = False
     program: Program | None = None
@@ -81,7 +90,7 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
             _check_place(place, what)
     # Each of these keeps its value here if looking for it is refused.
     root = script = program = output_dir = region = price = None
-    python, role = sys.executable, spec.role
+    python, role, network = sys.executable, spec.role, Network()
     with collecting(found):
         if spec.script:
             root, script = _find_script(spec)
@@ -94,6 +103,7 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
     if spec.instance and is_for_sagemaker:
         with collecting(found):
             role, region = role or configuration.configured_role(), configuration.configured_region()
+            network = _network(spec)
         online = may_ask_aws(purpose, traits_of(choose_backend(spec, role)))
         price = prices.find(instance_named(spec.instance).name, spec.region or region, "training", online)
     options = GivenOptions(builtin_trainer.options(spec, is_default_job=False))
@@ -115,6 +125,7 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
         output_dir=output_dir,
         role=role,
         region=spec.region or region,
+        network=network,
         gpus=tuple(visible_gpus()) if spec.procs else (),
         model_shape=None if spec.script else model_shape(options, channels.get(MODEL_CHANNEL)),
         price=price,
@@ -134,6 +145,12 @@ def may_ask_aws(purpose: Purpose, traits: Traits) -> bool:
 def channel_place(place: str, channel: str) -> str:
     """An S3 location as it is, or the absolute path of local data that exists."""
     return _check_place(place, f"the data of the channel {channel}")
+
+
+def _network(spec: JobSpec) -> Network:
+    subnets = spec.subnets or configuration.job_default("VpcConfig", "Subnets")
+    is_isolated = configuration.job_default("EnableNetworkIsolation") is True
+    return Network(is_isolated, tuple(subnets) if isinstance(subnets, list | tuple) else ())
 
 
 def _places(spec: JobSpec) -> dict[str, tuple[str, str]]:

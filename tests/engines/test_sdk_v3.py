@@ -57,6 +57,7 @@ JOBS = {
         "metric_definitions": [{"Name": "loss", "Regex": r"loss=(\S+)"}],
     },
     "studio project": {**SCRIPT, "script": "../src/train.py", "cwd": "project", "tags": {"team": "a"}},
+    "waiting": {**SCRIPT, "max_pending": 7200},
     "warm pool": {**SCRIPT, "keep_alive_period_in_seconds": 600},
     "no warm pool": {**SCRIPT, "keep_alive_period_in_seconds": 0},
     "smddp": {**SCRIPT, "instance": "ml.p4d.24xlarge", "nodes": 2, "smddp": True},

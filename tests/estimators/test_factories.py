@@ -94,6 +94,8 @@ def test_fit_then_bare_deploy(aws, script, job, kind, training_image, serving_im
     assert hyperparameters.get("sagemaker_training_compiler_enabled") == job.get("smtc")
     assert hyperparameters.get("sagemaker_distributed_dataparallel_enabled") == job.get("smddp")
     assert "sagemaker_pytorch_xla_multi_worker_enabled" not in hyperparameters
+    waits = {"ml.m5": None, "ml.p3": 3600}.get(job["instance"][:5], 86_400)
+    assert request["StoppingCondition"].get("MaxPendingTimeInSeconds") == waits
     assert request.get("Environment", {}).get("GPU_NUM_DEVICES") == (GPUS[job["instance"]] if "smtc" in job else None)
 
     predictor = estimator.deploy()
@@ -114,7 +116,7 @@ def test_the_oracle_sees_what_moto_lets_through():
 
 def test_settings_and_sdk_keywords_reach_the_request(aws, script):
     estimator = make_estimator(
-        JobSpec(script=str(script), instance="g5.xlarge", volume_size=50),
+        JobSpec(script=str(script), instance="m5.xlarge", volume_size=50),
         role=ROLE,
         volume_size=200,
         instance_count=2,
@@ -131,7 +133,7 @@ def test_settings_and_sdk_keywords_reach_the_request(aws, script):
     estimator.fit("s3://bucket/data", wait=False)
     request = aws["CreateTrainingJob"]
     assert request["ResourceConfig"] == {
-        "InstanceType": "ml.g5.xlarge",
+        "InstanceType": "ml.m5.xlarge",
         "InstanceCount": 2,
         "VolumeSizeInGB": 200,
         "VolumeKmsKeyId": "alias/volume",

@@ -16,7 +16,8 @@ from sm_launch.aws import probes
 from sm_launch.aws.clients import code
 from sm_launch.aws.s3 import split_uri
 from sm_launch.catalog.prices import DEFAULT_REGION
-from sm_launch.checks.account import buckets, quotas
+from sm_launch.checks import pretrained_model
+from sm_launch.checks.account import buckets, quotas, routes
 from sm_launch.checks.hardware import storage
 from sm_launch.checks.leaks import exposed_secrets
 from sm_launch.entry_points.host.secrets_manager import region_in
@@ -27,7 +28,7 @@ from sm_launch.planning.draft import Draft
 
 # SageMaker takes no more channels than this, and each one costs a thread here.
 _MOST_CHANNELS = 20
-_REGIONAL = ("quota", "name", "secrets", "bucket-region")
+_REGIONAL = ("quota", "name", "secrets", "bucket-region", "hub")
 _ELSEWHERE = "the role is another account's"
 
 
@@ -37,6 +38,7 @@ class Answers:
     notes: tuple[str, ...] = ()
     # A client with short timeouts, if S3 answered.
     s3: BaseClient | None = None
+    bytes_in_s3: int = 0
 
 
 class _Question(NamedTuple):
@@ -83,7 +85,7 @@ def ask(job: Draft, boto_session: boto3.Session | None = None) -> Answers:
         found += answer
     found += _of_volume(job, size)
     kept = tuple(finding for finding in found if finding.check not in job.plan.skip_checks)
-    return Answers(kept, _notes(job, skipped), s3)
+    return Answers(kept, _notes(job, skipped), s3, size)
 
 
 def _questions(job: Draft, region: str | None) -> Iterator[_Question]:
@@ -100,6 +102,8 @@ def _questions(job: Draft, region: str | None) -> Iterator[_Question]:
         for name, secret_id in plan.secrets.items():
             arguments = name, secret_id, job.where(f"secrets.{name}")
             yield _Question(("secrets",), ("secretsmanager",), _of_secret, arguments)
+    if pretrained_model.needs_route(job):
+        yield _Question(("hub",), ("ec2",), routes.findings, (job,))
     places, needs_size = _places(job), storage.holds_copy(plan)
     checks = ("data", "volume") if needs_size else ("data",)
     for place in places:

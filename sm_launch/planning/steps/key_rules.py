@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from sm_launch import names
-from sm_launch.catalog.images import COMPILER_FAMILIES
+from sm_launch.catalog.images import COMPILER_FAMILIES, RETIRED_FAMILIES
 from sm_launch.entry_points.shared.instances import INSTANCES, Instance
 from sm_launch.errors import CheckName, Finding, suggestion
 from sm_launch.plan import Plan
@@ -71,6 +71,9 @@ def _of_instance(spec: JobSpec, instance: Instance) -> Iterator[Finding]:
     if spec.procs and instance.gpus and spec.procs > instance.gpus and not spec.is_kept_local:
         message = f"{instance.name} has {instance.gpus} GPUs, too few for {spec.procs} workers."
         yield _error(message, "Lower --procs.", "instance")
+    if spec.volume_kms_key and instance.nvme_gb:
+        message = f"SageMaker refuses volume_kms_key{spec._where('volume_kms_key')} on {instance.name}."
+        yield _error(message, "Drop it: the instance has NVMe disks, which its hardware encrypts.", "volume")
     if spec.smtc and instance.family not in COMPILER_FAMILIES:
         fix = f"Use one of the families {', '.join(COMPILER_FAMILIES)}, or drop --smtc."
         yield _error(f"the Training Compiler does not run on {instance.name}.", fix, "compiler")
@@ -83,10 +86,11 @@ def _of_instance(spec: JobSpec, instance: Instance) -> Iterator[Finding]:
 
 def _deprecations(spec: JobSpec, instance: Instance | None) -> Iterator[Finding]:
     ended = {}
-    if instance and instance.family in ("p2", "p3", "p3dn"):
-        ended[f"AWS has deprecated {instance.family} instances"] = (
-            "ml.g5 or ml.g6e (ml.p4d.24xlarge for the largest jobs)"
-        )
+    if instance and instance.family in RETIRED_FAMILIES:
+        successors = "ml.g5 or ml.g6e (ml.p4d.24xlarge for the largest jobs)"
+        if spec.smtc:
+            successors = "ml.g4dn.12xlarge or ml.g5.12xlarge, which the compiler supports"
+        ended[f"AWS has deprecated {instance.family} instances, so SageMaker may never find one"] = successors
     if spec.smtc:
         ended["the Training Compiler gets no more releases"] = "torch.compile on a current image"
     if ended:

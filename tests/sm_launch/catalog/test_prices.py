@@ -105,7 +105,7 @@ def test_a_budget_becomes_the_requests_time_limit(tmp_path, capsys):
     assert not app(["train", str(write(tmp_path / "train.py", "print()")), *flags], standalone_mode=False)
     shown = capsys.readouterr()
     # $10 buys 12,784 s of two instances at $1.408 an hour, and 120 s of them come after the limit.
-    assert json.loads(shown.out)["request"]["StoppingCondition"] == {"MaxRuntimeInSeconds": 12_664}
+    assert json.loads(shown.out)["request"]["StoppingCondition"]["MaxRuntimeInSeconds"] == 12_664
     assert "$2.82 an hour (2 x $1.408); at most $10.00, within the budget of $10.00 (price table" in shown.err
 
 

@@ -27,6 +27,10 @@ def test_every_preset_passes_at_each_scale_or_says_what_would_fit(name, tmp_path
     row = {"prompt": "a", "completion": "b"} if name.startswith("sft") else {"text": "a b"}
     flags = {"data": {"train": write(tmp_path / "rows.jsonl", f"{json.dumps(row)}\n" * 50)}, "role": ROLE}
     flags |= {"backend": "sagemaker", "task": "sft" if name == "sft-lora" else None}
+    if name == "sft-llama2-7b":
+        with pytest.raises(JobError, match="is gated"):
+            plan_of(combine(None, flags, (), [f"{name},single-node"]))
+        flags["secrets"] = {"HF_TOKEN": "hub"}
     for scale in SCALES:
         spec = combine(None, flags, (), [f"{name},{scale}"])
         assert combine(spec, {}) == spec

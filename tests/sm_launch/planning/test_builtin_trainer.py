@@ -87,7 +87,10 @@ def test_event_files_go_to_s3_or_stay_with_the_run(tmp_path, home):
     prepared = prepare(make_spec({"instance": "ml.g5.xlarge"}))
     synced = prepared.request.documents["request"]["TensorBoardOutputConfig"]
     assert synced["S3OutputPath"] == prepared.request.documents["request"]["OutputDataConfig"]["S3OutputPath"]
-    assert prepared.request.documents["request"]["Environment"] == {"SM_LAUNCH_TENSORBOARD_DIR": synced["LocalPath"]}
+    assert prepared.request.documents["request"]["Environment"] == {
+        "SM_LAUNCH_TENSORBOARD_DIR": synced["LocalPath"],
+        "HF_HOME": "/tmp/huggingface",
+    }
     rehearsal = prepared.plan.rehearsal
     variables = Container(prepared.plan, rehearsal, tmp_path, 0).environment(rehearsal.python, (1, 2))
     assert variables["SM_LAUNCH_TENSORBOARD_DIR"] == str(tmp_path / "output" / "tensorboard")

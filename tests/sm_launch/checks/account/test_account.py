@@ -184,7 +184,9 @@ def test_local_data_and_all_pages_of_s3s_must_fit_the_volume(ask, stub, tmp_path
     for _ in range(2):
         s3.add_response("list_objects_v2", listing(5 * GB, 6 * GB, more="2"))
         s3.add_response("list_objects_v2", listing(10 * GB))
-    assert said(ask("volume", data=data)) == ["error: the data, 31.0 GB, does not fit the volume of 30 GB. [volume]"]
+    assert said(ask("volume", data=data, volume_size=30)) == [
+        "error: the data, 31.0 GB, does not fit the volume of 30 GB. [volume]"
+    ]
     assert said(ask("volume", data=data, volume_size=40)) == []
     s3.add_response("list_objects_v2", listing(50 * GB, more="2"))
     assert said(ask("volume", "data", data=data, input_mode="FastFile")) == []
