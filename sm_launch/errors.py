@@ -55,6 +55,6 @@ def collecting(findings: list[Finding]) -> Iterator[None]:
         findings += error.findings
 
 
-def suggestion(word: str, choices: Iterable[str], otherwise: str) -> str:
-    nearest = difflib.get_close_matches(word, list(choices), n=1)
+def suggestion(word: str, choices: Iterable[str], otherwise: str, cutoff: float = 0.6) -> str:
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return f"Did you mean {nearest[0]}?" if nearest else otherwise

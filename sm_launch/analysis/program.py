@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,6 +32,12 @@ class Program:
     @functools.cached_property
     def folders(self) -> frozenset[Path]:
         return frozenset(folder for path in self.trees for folder in path.parents)
+
+    @functools.cached_property
+    def libraries(self) -> frozenset[str]:
+        """The top-level modules that it imports from outside the source folder and the standard library."""
+        local = {part.removesuffix(".py") for path in self.trees for part in path.relative_to(self.root).parts}
+        return frozenset(name for node in self._nodes for name in needed_by(node)) - local - sys.stdlib_module_names
 
     def nodes(self) -> Iterator[ast.AST]:
         return iter(self._nodes)
@@ -90,6 +97,15 @@ def parse(source: bytes | None) -> ast.Module | None:
         warnings.simplefilter("ignore")
         return None if source is None else ast.parse(source)
     return None
+
+
+def needed_by(node: ast.AST) -> set[str]:
+    """The top-level modules without which an absolute import fails."""
+    if not isinstance(node, ast.Import | ast.ImportFrom) or (isinstance(node, ast.ImportFrom) and node.level):
+        return set()
+    modules = _modules(node)
+    writes_events = any(module.startswith("torch.utils.tensorboard") for module in modules)
+    return {module.partition(".")[0] for module in modules} | ({"tensorboard"} if writes_events else set())
 
 
 def _modules(node: ast.Import | ast.ImportFrom) -> list[str]:

@@ -18,7 +18,8 @@ _COMPILE_OPTIONS = ("compile", "torch_compile", "torch-compile")
 @dataclass(frozen=True)
 class ScriptFacts:
     declared: dict[str, Declared] = field(default_factory=dict)
-    uses_transformers: bool = False
+    # What it imports from outside its source folder and the standard library.
+    libraries: frozenset[str] = frozenset()
     # The script's own option for torch.compile, and the value that turns it on: None if it has choices of its own.
     compile_option: tuple[str, str | None] | None = None
     # Whether it takes TrainingArguments' names on its command line.
@@ -46,7 +47,7 @@ def read_script(program: Program) -> ScriptFacts:
     has_trainer = bool(imported & {"transformers", "trl"}) and any(map(CLASS_NAME.fullmatch, used))
     return ScriptFacts(
         declared=unusual,
-        uses_transformers="transformers" in imported,
+        libraries=program.libraries,
         compile_option=compile_option,
         parses_training_arguments=has_trainer and bool(used & {"HfArgumentParser", "TrlParser"}),
         uses_accelerate=has_trainer or ("accelerate" in imported and "Accelerator" in used),

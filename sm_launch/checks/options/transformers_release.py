@@ -29,7 +29,7 @@ def release_of(job: Draft) -> Release:
         with contextlib.suppress(metadata.PackageNotFoundError):
             version = metadata.version("transformers") if plan.python else None
         is_sure = plan.python == sys.executable
-    has_last_word = not ((plan.allocation and plan.allocation.image) or _installs_more(job))
+    has_last_word = not ((plan.allocation and plan.allocation.image) or installs_more(job))
     for line in _requirements(job):
         if pin := re.fullmatch(r"transformers(\[.*])?==(\d{1,4}\.\d{1,4}\.\d{1,4})", line):
             return Release.nearest(pin[2], has_last_word)
@@ -53,7 +53,7 @@ def of_check_min_version(program: Program, release: Release) -> Iterator[Finding
             yield Finding("error", f"{message}, and this job gets {release.version}.", fix, "imports")
 
 
-def _installs_more(job: Draft) -> bool:
+def installs_more(job: Draft) -> bool:
     """Whether a ``setup.py``, or the script by running pip, may bring another release."""
     commands = job.program.calls(*_RUN_COMMANDS) if job.program else []
     texts = (text_of(each) or "" for node in commands for each in ast.walk(node))

@@ -62,7 +62,7 @@ class _Options(optparse.OptionParser):
 
 
 def read(contents: Bundle) -> Iterator[Line]:
-    """The lines that name a package or have a fault, of the file and of those that it includes."""
+    """The lines that install something or have a fault, of the file and of those that it includes."""
     return _read(contents, (_FILE,), set(), only_constrains=False) if _FILE in contents else iter(())
 
 
@@ -74,6 +74,7 @@ def _read(contents: Bundle, chain: tuple[str, ...], seen: set[str], only_constra
     for number, text in _joined(decode(source or b"")[0]):
         place = f"{name}, line {number}"
         if re.search(r"\$\{[A-Z0-9_]+\}", text):  # pip fills these in from the job's environment
+            yield Line(place, text)
             continue
         try:
             wanted, options = _split(text, parser)
@@ -83,10 +84,13 @@ def _read(contents: Bundle, chain: tuple[str, ...], seen: set[str], only_constra
             elif options.editable:
                 if not (_URL.match(target := options.editable[0]) or "@" in target):
                     _check_path(_EXTRAS.sub("", target), contents)
+                yield Line(place, text)
             elif targets := options.requirement or options.constraint:
                 included = _included(targets[0], chain, contents)
                 if included and included not in seen and len(chain) < _MOST_DEPTH:
                     yield from _read(contents, (*chain, included), seen, not options.requirement)
+                elif not included:
+                    yield Line(place, text)
         except Fault as fault:
             yield Line(place, text, fault=fault)
 

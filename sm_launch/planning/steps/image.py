@@ -9,6 +9,11 @@ from sm_launch.plan import Plan
 from sm_launch.planning.survey import Survey
 from sm_launch.spec import JobSpec
 
+# Only the Hugging Face images have these, or what they are built on.
+_HUGGING_FACE = frozenset(
+    "transformers trl peft datasets evaluate diffusers tokenizers bitsandbytes sentence_transformers".split()
+)
+
 
 def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     instance = plan.hardware
@@ -22,9 +27,6 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     if instance.gpu and not is_refused and not has_kernels(image, instance):
         message = f"the image ({image}) is not built with kernels for the {instance.gpu.name}."
         plan = plan.with_error(message, "Leave the version out to get an image that has them.", "kernels")
-    if survey.facts.uses_transformers and not image.transformers and not survey.has_requirements:
-        fix = "List it in a requirements.txt in the source folder."
-        plan = plan.with_warning("the script imports transformers, which this PyTorch image lacks.", fix, "imports")
     return plan
 
 
@@ -62,7 +64,7 @@ def _choose(spec: JobSpec, instance: Instance, facts: ScriptFacts) -> Image:
 def _framework(spec: JobSpec, instance: Instance, facts: ScriptFacts) -> Framework:
     if spec.framework or spec.transformers_version:
         return spec.framework or "huggingface"
-    if not instance.gpus or (spec.script and not facts.uses_transformers):
+    if not instance.gpus or (spec.script and not facts.libraries & _HUGGING_FACE):
         return "pytorch"
     candidates = [i for i in TRAINING_IMAGES if i.transformers and bool(i.xla_spawner) == spec.smtc]
     return "huggingface" if any(_matches(i.torch, spec.pytorch_version) for i in candidates) else "pytorch"

@@ -74,10 +74,9 @@ def test_a_profile_that_does_not_exist_is_refused(monkeypatch):
 
 
 def test_the_framework_follows_the_scripts_imports():
-    found = {"facts": ScriptFacts(uses_transformers=True)}
+    found = {"facts": ScriptFacts(libraries=frozenset(["trl"]))}
     assert plan(script="a.py", instance="ml.g5.xlarge").image.framework == "pytorch"
     assert plan(found=found, script="a.py", instance="ml.g5.xlarge").image.framework == "huggingface"
-    assert "image lacks" in plan(found=found, script="a.py", instance="ml.m5.large").findings[0].message
 
 
 def test_every_instance_is_one_of_the_apis_and_gets_an_image_with_kernels():

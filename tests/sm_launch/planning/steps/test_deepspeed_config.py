@@ -15,8 +15,8 @@ from sm_launch.planning.survey import Survey
 from sm_launch.spec import make_spec
 from tests.support import ROLE, write
 
-PARSES = ScriptFacts(uses_transformers=True, uses_accelerate=True, parses_training_arguments=True)
-BUILDS = ScriptFacts(uses_transformers=True, uses_accelerate=True)
+PARSES = ScriptFacts(libraries=frozenset(["transformers"]), uses_accelerate=True, parses_training_arguments=True)
+BUILDS = ScriptFacts(libraries=frozenset(["transformers"]), uses_accelerate=True)
 CLOUD = {"instance": "ml.g5.12xlarge", "role": ROLE}
 
 
