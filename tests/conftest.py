@@ -15,7 +15,7 @@ import pytest
 from botocore.loaders import JSONFileLoader
 from hypothesis import settings
 
-from tests.support import ROLE, processes_of
+from tests.support import ROLE, ROOT, processes_of
 
 GUARD = Path(__file__).parent / "guard"
 
@@ -44,6 +44,8 @@ def pytest_configure(config):
         SAGEMAKER_SUPPRESS_V2_WARNING="1",
         HF_HUB_DISABLE_TELEMETRY="1",
         SM_LAUNCH_TEST_AWS_LOG=str(Path(scratch.name, "aws.log")),
+        # Each test has a home of its own, and all share the environments that rehearsals build.
+        SM_LAUNCH_ENVIRONMENTS=str(ROOT / ".engines" / "rehearsals"),
         PYTHONPATH=str(GUARD),
     )
     runpy.run_path(str(GUARD / "sitecustomize.py"))

@@ -17,9 +17,12 @@ from typing import Any, NamedTuple
 
 from sm_launch import control
 from sm_launch.backends.local import overlay
+from sm_launch.backends.local.environments import Environment, releases_of
 from sm_launch.backends.local.hosts import Signals
+from sm_launch.catalog.images import serving_image
 from sm_launch.console import Console
 from sm_launch.entry_points.host.launcher_log import Relay
+from sm_launch.entry_points.shared import saved_releases
 from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.errors import JobError, refusal
 from sm_launch.runs.records import Record
@@ -167,17 +170,39 @@ class Model:
 def loaded(record: Record, console: Console) -> Iterator[Model]:
     archive = control.archive(record, console)
     found = archive_check.check(archive, record.plan)
-    # The job's interpreter may be gone, or be only on a cluster's nodes.
-    python = os.path.abspath(shutil.which(record.plan.python or "") or sys.executable)
     # Not in the system's temporary folder, which is often in memory.
     with tempfile.TemporaryDirectory(prefix="serving-", dir=record.folder) as scratch:
         folder = Path(scratch, "model")
         with archive_check.reading(archive):
             unpack(archive, folder)
-        if (folder / "code" / "requirements.txt").is_file():
+        pins, has_own_requirements = saved_releases.read_requirements(folder)
+        python = _interpreter(record.plan.python, saved_releases.of_model(folder), pins, console)
+        if has_own_requirements:
             python = _install(python, folder / "code", Path(scratch, "environment"), console)
         with Model(folder, python, found.program, found.framework, found.extra_path) as model:
             yield model
+
+
+def _interpreter(jobs_own: str | None, stated: str | None, pins: list[str], console: Console) -> str:
+    """One with the Transformers that saved the model. An archive without ``pins`` has it ``stated`` in its config."""
+    # The job's interpreter may be gone, or be only on a cluster's nodes.
+    pythons = [os.path.abspath(shutil.which(jobs_own or "") or sys.executable), sys.executable]
+    saved_by = pins[0].partition("==")[2] if pins else stated
+    here = {found.transformers: python for python in pythons[::-1] if saved_by and (found := releases_of(python))}
+    if not saved_by or saved_by in here:
+        return here.get(saved_by, pythons[0])
+    if not saved_releases.can_be_installed(saved_by):
+        stand_in = str(serving_image("huggingface", f"{saved_by.partition('.')[0]}.999").transformers)
+        console.say(f"Transformers {saved_by} saved this model and cannot be installed here, so {stand_in} serves it.")
+        saved_by = stand_in
+    environment = Environment(sys.executable, tuple(pins or [f"transformers=={saved_by}"]))
+    if not environment.is_built:
+        console.say(f"Installing Transformers {saved_by} for this model in {environment.folder}; this happens once.")
+    try:
+        return environment.build(console)
+    except overlay.InstallError as error:
+        message = f"this model needs Transformers {saved_by}, which could not be installed: {str(error).rstrip('.')}."
+        raise refusal(message, "Try again with a package index in reach.") from None
 
 
 def _install(python: str, code: Path, folder: Path, console: Console) -> str:

@@ -1,11 +1,11 @@
 """A rehearsed host: the ``/opt/ml`` tree, the variables and the command that SageMaker's container would have."""
 
-import functools
 import shutil
-import subprocess
 from pathlib import Path
 
+from sm_launch.backends.local.environments import releases_of
 from sm_launch.bundle.selection import data_files
+from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.host.toolkit_environment import Toolkit
 from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
 from sm_launch.entry_points.shared.unpacking import unpack
@@ -72,21 +72,21 @@ class Container:
             environment.setdefault("ACCELERATE_USE_CPU", "true")
         if plan.zero is not None and not self._gpus:
             environment["DS_ACCELERATOR"] = "cpu"
+        found = releases_of(python)
+        torch = (found and found.torch) or ""
+        if rehearsal.image and torch and release(rehearsal.image.torch) < (2, 6) <= release(torch):
+            # The image's torch.load still reads any pickle by default.
+            environment.setdefault("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+            environment.setdefault("PYTHONWARNINGS", "ignore:Environment variable TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
         return {
             **environment,
             "CUDA_VISIBLE_DEVICES": ",".join(self._gpus),
             "MASTER_PORT": str(ports[0]),
             "SM_LAUNCH_CONTROL_PORT": str(ports[1]),
             "SM_LAUNCH_PROCS": str(rehearsal.workers),
-            "SM_DLC_TORCH_VERSION": _torch_version(python),
+            "SM_DLC_TORCH_VERSION": torch,
             "SM_LAUNCH_REHEARSAL": "1",
         }
-
-
-@functools.cache
-def _torch_version(python: str) -> str:
-    probe = [python, "-c", "import importlib.metadata as m; print(m.version('torch'))"]
-    return subprocess.run(probe, capture_output=True, text=True).stdout.strip()
 
 
 def _fill(folder: Path, files: dict[str, Path]) -> None:

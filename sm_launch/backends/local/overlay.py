@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from sm_launch.entry_points.host import process_tree
+from sm_launch.home import environment_cache
 
 _PRINT_SITE = """
 import site
@@ -28,18 +29,38 @@ def install(python: str, code: Path, folder: Path, log: Callable[[bytes], None],
     wanted = ["-r", "requirements.txt"] if (code / "requirements.txt").exists() else []
     if (code / "setup.py").exists():
         wanted.append(".")
-    if not wanted:
+    # A script that runs pip itself must not change an environment that other runs share.
+    if not (wanted or Path(python).is_relative_to(environment_cache())):
         return python
-    shutil.rmtree(folder, ignore_errors=True)
-    overlay = str(folder / "bin" / "python")
-    has_pip = subprocess.run([python, "-c", "import pip"], capture_output=True).returncode == 0
-    _run([python, "-m", "venv", *(["--without-pip"] if has_pip else []), str(folder)], code, log, signals)
-    # addsitedir, unlike a plain path, also follows the .pth files of editable installs.
-    lines = "".join(f"import site; site.addsitedir({path!a})\n" for path in _site_folders(python))
-    Path(_site_folders(overlay)[0], "underlying.pth").write_text(lines)
-    log(f"sm-launch: pip install {' '.join(wanted)}\n".encode())
-    _run([overlay, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *wanted], code, log, signals)
+    overlay = create(python, folder)
+    if wanted:
+        log(f"sm-launch: pip install {' '.join(wanted)}\n".encode())
+        _run([overlay, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *wanted], code, log, signals)
     return overlay
+
+
+def create(python: str, folder: Path, sees_packages: bool = True) -> str:
+    """The interpreter of a new environment, which has pip and, behind its own packages, those of ``python``."""
+    shutil.rmtree(folder, ignore_errors=True)
+    has_pip = sees_packages and subprocess.run([python, "-c", "import pip"], capture_output=True).returncode == 0
+    command = [python, "-m", "venv", *(["--without-pip"] if has_pip else []), str(folder)]
+    made = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if made.returncode:
+        raise InstallError(f"`{python} -m venv` failed:\n{cause(made.stdout)}")
+    if sees_packages:
+        # addsitedir, unlike a plain path, also follows the .pth files of editable installs.
+        lines = "".join(f"import site; site.addsitedir({path!a})\n" for path in _site_folders(python))
+        Path(_site_folders(python_in(folder))[0], "underlying.pth").write_text(lines)
+    return python_in(folder)
+
+
+def python_in(folder: Path) -> str:
+    return str(folder / ("bin/python" if os.name == "posix" else "Scripts/python.exe"))
+
+
+def cause(output: str) -> str:
+    lines = output.strip().splitlines()
+    return "\n".join([line for line in lines if line.lower().startswith("error")][-3:] or lines[-3:])[-800:]
 
 
 def _site_folders(python: str) -> list[str]:
@@ -59,6 +80,5 @@ def _run(command: list[str], folder: Path, log: Callable[[bytes], None], signals
         output = file.read()
     if process.wait():
         log(output.rstrip() + b"\n")
-        lines = output.decode(errors="replace").strip().splitlines()
-        cause = "\n".join([line for line in lines if line.lower().startswith("error")][-3:] or lines[-3:])
-        raise InstallError(f"`{' '.join(command[2:])}` failed, as it would on SageMaker:\n{cause[-800:]}")
+        why = cause(output.decode(errors="replace"))
+        raise InstallError(f"`{' '.join(command[2:])}` failed, as it would on SageMaker:\n{why}")

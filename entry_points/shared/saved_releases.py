@@ -1,0 +1,68 @@
+"""Which releases saved a model. They are pinned in its ``code/requirements.txt``, which an endpoint installs.
+
+Another release of Transformers may read the same files as another model, and say nothing.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+
+_MARK = "  # saved this model"
+_PINNED = ("transformers", "tokenizers")
+_WRITTEN_BY_TRANSFORMERS = ("adapter_config.json", "tokenizer_config.json")
+# The tokenizers of earlier releases have no build for the Python of today's inference images.
+_OLDEST_PINNED = (4, 34)
+
+
+def in_config(config: bytes) -> str | None:
+    """The release of Transformers that wrote this ``config.json``."""
+    try:
+        version = json.loads(config)["transformers_version"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    return version if re.fullmatch(r"[0-9]{1,4}\.[0-9]{1,4}\.[\w.]{1,20}", str(version)) else None
+
+
+def of_model(model: Path) -> str | None:
+    config = model / "config.json"
+    return in_config(config.read_bytes()) if config.is_file() else None
+
+
+def can_be_installed(version: str) -> bool:
+    """A release from git, such as 5.1.0.dev0, is on no index."""
+    return version.replace(".", "").isdigit() and tuple(map(int, version.split("."))) >= _OLDEST_PINNED
+
+
+def read_requirements(model: Path) -> tuple[list[str], bool]:
+    """Our pins, and whether the user has requirements beside them."""
+    file = model / "code" / "requirements.txt"
+    lines = file.read_text(encoding="utf-8", errors="replace").splitlines() if file.is_file() else []
+    ours = [line[: -len(_MARK)] for line in lines if re.fullmatch(rf"\w+==[\w.]+{_MARK}", line)]
+    return ours, len(list(filter(None, lines))) > len(ours)
+
+
+def pin(model: Path) -> None:
+    """Add the releases of this interpreter, if it is they that saved the model."""
+    stated = of_model(model)
+    if not (stated or any((model / name).is_file() for name in _WRITTEN_BY_TRANSFORMERS)):
+        return
+    from importlib import metadata
+
+    try:
+        versions = {name: metadata.version(name) for name in _PINNED}
+    except metadata.PackageNotFoundError:
+        return
+    if stated not in (None, versions["transformers"]) or not can_be_installed(versions["transformers"]):
+        return
+    file = model / "code" / "requirements.txt"
+    theirs = file.read_bytes() if file.is_file() else b""
+    # pip refuses a line without a hash beside lines with one, and a file in UTF-16 cannot take these bytes.
+    if _MARK.encode() in theirs or b"--hash" in theirs or b"\0" in theirs:
+        return
+    ours = "".join(f"{name}=={version}{_MARK}\n" for name, version in versions.items())
+    file.parent.mkdir(exist_ok=True)
+    # The copy of a read-only file is read-only too.
+    file.unlink(missing_ok=True)
+    file.write_bytes(ours.encode() + theirs.replace(b"\xef\xbb\xbf", b"", 1))
