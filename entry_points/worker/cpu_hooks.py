@@ -34,20 +34,25 @@ def _without_a_device(change: Callable[[ModuleType], None], module: ModuleType) 
 
 def _train_on_the_cpu(module: ModuleType) -> None:
     """Have every TrainingArguments use the CPU in fp32. TRL's default is bf16, which few CPUs are built for."""
-    if "use_cpu" not in module.TrainingArguments.__dataclass_fields__:
+    fields = module.TrainingArguments.__dataclass_fields__
+    # The releases from before ddp_timeout cannot be told to use gloo.
+    if "ddp_timeout" not in fields:
         return
+    switch = "use_cpu" if "use_cpu" in fields else "no_cuda"
     finish = module.TrainingArguments.__post_init__
 
     @functools.wraps(finish)
     def on_the_cpu(args: Any) -> None:
         # A script that chose the CPU itself has chosen its precision too.
-        chosen = args.use_cpu and not args.deepspeed
+        chosen = getattr(args, switch) and not args.deepspeed
         turned_off = [name for name in PRECISIONS if getattr(args, name, None) and not chosen]
         for name in turned_off:
             setattr(args, name, False)
         if turned_off and os.environ.get("RANK", "0") == "0":
             print(f"Training in fp32 on the CPU: {', '.join(turned_off)} turned off.", flush=True)
-        args.use_cpu = True
+        setattr(args, switch, True)
+        if switch == "no_cuda":
+            args.xpu_backend = args.xpu_backend or "gloo"
         if args.deepspeed:
             os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         finish(args)
