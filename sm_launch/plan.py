@@ -195,6 +195,12 @@ class Plan(_Frozen):
         return self.rehearsal.python if self.rehearsal else None
 
     @property
+    def transformers(self) -> str | None:
+        """The release that the job gets on one of AWS's images, unless its script's own requirements bring another."""
+        pins = (line.removeprefix("transformers==") for line in self.requirements if line.startswith("transformers=="))
+        return next(pins, self.image.transformers if self.image and not self.sagemaker.image_uri else None)
+
+    @property
     def gpus(self) -> int:
         """GPUs a host at full size."""
         if self.allocation:
