@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
+from typing import Mapping
 
 _MARK = "  # saved this model"
 _PINNED = ("transformers", "tokenizers")
@@ -16,23 +17,23 @@ _WRITTEN_BY_TRANSFORMERS = ("adapter_config.json", "tokenizer_config.json")
 _OLDEST_PINNED = (4, 34)
 
 
-def in_config(config: bytes) -> str | None:
-    """The release of Transformers that wrote this ``config.json``."""
-    try:
-        version = json.loads(config)["transformers_version"]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return None
-    return version if re.fullmatch(r"[0-9]{1,4}\.[0-9]{1,4}\.[\w.]{1,20}", str(version)) else None
+def in_config(config: Mapping[str, object]) -> str | None:
+    """The release of Transformers that wrote a ``config.json``."""
+    version = str(config.get("transformers_version"))
+    return version if re.fullmatch(r"[0-9]{1,4}\.[0-9]{1,4}\.[a-z0-9.]{1,20}", version) else None
 
 
 def of_model(model: Path) -> str | None:
-    config = model / "config.json"
-    return in_config(config.read_bytes()) if config.is_file() else None
+    try:
+        config = json.loads((model / "config.json").read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return in_config(config) if isinstance(config, dict) else None
 
 
 def can_be_installed(version: str) -> bool:
     """A release from git, such as 5.1.0.dev0, is on no index."""
-    return version.replace(".", "").isdigit() and tuple(map(int, version.split("."))) >= _OLDEST_PINNED
+    return bool(re.fullmatch(r"\d+(\.\d+)+", version)) and tuple(map(int, version.split("."))) >= _OLDEST_PINNED
 
 
 def read_requirements(model: Path) -> tuple[list[str], bool]:
