@@ -1,7 +1,8 @@
 """A model archive's ``code/sitecustomize.py``, which the Python of an endpoint's model server imports as it starts.
 
 The SDK's HuggingFaceModel sets SAGEMAKER_PROGRAM to "" unless it is given an entry point. AWS's toolkits read that as
-"no handlers", and would pass over those in this folder without a word.
+"no handlers", and would pass over those in this folder without a word. The folder ``_releases``, which a job in a VPC
+leaves beside this file, has the Transformers that saved the model.
 """
 
 import importlib.machinery
@@ -23,4 +24,7 @@ def _run_the_images_own() -> None:
 if __name__ == "sitecustomize":
     if os.environ.get("SAGEMAKER_PROGRAM") == "":
         os.environ["SAGEMAKER_PROGRAM"] = "inference.py"
+    _packed = os.path.join(os.path.dirname(os.path.realpath(__file__)), "_releases")
+    if os.path.isdir(_packed):
+        sys.path.insert(0, _packed)
     _run_the_images_own()

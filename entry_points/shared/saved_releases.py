@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import json
 import re
+import shutil
 from pathlib import Path
 from typing import Mapping
 
+# endpoint_site.py puts this folder of code/ on the path.
+_PACKED = "_releases"
 _MARK = "  # saved this model"
 _PINNED = ("transformers", "tokenizers")
 _WRITTEN_BY_TRANSFORMERS = ("adapter_config.json", "tokenizer_config.json")
@@ -44,8 +47,11 @@ def read_requirements(model: Path) -> tuple[list[str], bool]:
     return ours, len(list(filter(None, lines))) > len(ours)
 
 
-def pin(model: Path) -> None:
-    """Add the releases of this interpreter, if it is they that saved the model."""
+def pin(model: Path, may_lack_index: bool = False) -> None:
+    """Add the releases of this interpreter, if it is they that saved the model.
+
+    An endpoint that cannot install a requirement does not start, so one that ``may_lack_index`` gets the packages.
+    """
     stated = of_model(model)
     if not (stated or any((model / name).is_file() for name in _WRITTEN_BY_TRANSFORMERS)):
         return
@@ -57,6 +63,9 @@ def pin(model: Path) -> None:
         return
     if stated not in (None, versions["transformers"]) or not can_be_installed(versions["transformers"]):
         return
+    if may_lack_index:
+        _pack(model / "code" / _PACKED)
+        return
     file = model / "code" / "requirements.txt"
     theirs = file.read_bytes() if file.is_file() else b""
     # pip refuses a line without a hash beside lines with one, and a file in UTF-16 cannot take these bytes.
@@ -67,3 +76,16 @@ def pin(model: Path) -> None:
     # The copy of a read-only file is read-only too.
     file.unlink(missing_ok=True)
     file.write_bytes(ours.encode() + theirs.replace(b"\xef\xbb\xbf", b"", 1))
+
+
+def _pack(folder: Path) -> None:
+    from importlib import metadata
+
+    files = [file for name in (*_PINNED, "huggingface_hub") for file in metadata.files(name) or ()]
+    # Compiled code that is made for one Python may not load in the endpoint's.
+    if any(file.suffix == ".so" and ".abi3" not in file.suffixes for file in files):
+        return
+    for file in files:
+        if file.suffix != ".pyc" and ".." not in file.parts and Path(str(file.locate())).is_file():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(str(file.locate()), folder / file)

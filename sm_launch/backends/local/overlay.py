@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from sm_launch.entry_points.host import process_tree
@@ -21,7 +21,14 @@ class InstallError(Exception):
     pass
 
 
-def install(python: str, code: Path, folder: Path, log: Callable[[bytes], None], signals: Sequence[int]) -> str:
+def install(
+    python: str,
+    code: Path,
+    folder: Path,
+    log: Callable[[bytes], None],
+    signals: Sequence[int],
+    variables: Mapping[str, str] = os.environ,
+) -> str:
     """The interpreter to rehearse with: ``python`` itself, or an environment in ``folder`` laid over it.
 
     The install is given up as soon as there is anything in ``signals``.
@@ -35,7 +42,8 @@ def install(python: str, code: Path, folder: Path, log: Callable[[bytes], None],
     overlay = create(python, folder)
     if wanted:
         log(f"sm-launch: pip install {' '.join(wanted)}\n".encode())
-        _run([overlay, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *wanted], code, log, signals)
+        command = [overlay, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *wanted]
+        _run(command, code, log, signals, variables)
     return overlay
 
 
@@ -67,11 +75,13 @@ def _site_folders(python: str) -> list[str]:
     return subprocess.run([python, "-c", _PRINT_SITE], capture_output=True, text=True, check=True).stdout.splitlines()
 
 
-def _run(command: list[str], folder: Path, log: Callable[[bytes], None], signals: Sequence[int]) -> None:
+def _run(
+    command: list[str], folder: Path, log: Callable[[bytes], None], signals: Sequence[int], variables: Mapping[str, str]
+) -> None:
     mark = process_tree.new_mark()
     with tempfile.TemporaryFile() as file:
         process = subprocess.Popen(
-            command, cwd=folder, env={**os.environ, mark: "1"}, stdin=subprocess.DEVNULL, stdout=file, stderr=file
+            command, cwd=folder, env={**variables, mark: "1"}, stdin=subprocess.DEVNULL, stdout=file, stderr=file
         )
         while process.poll() is None and not signals:
             time.sleep(0.05)
