@@ -80,6 +80,9 @@ def endpoint_size(
     weights: Weights, loading: Loading, image: Image, had_gpus: bool, instance: str | None = None
 ) -> EndpointSize:
     """On ``instance``, or else on the cheapest type that holds the model. Raises ``JobError`` if it cannot be held."""
+    if loading == "as told" and image.transformers and release(image.transformers) < (4, 48):
+        # The pipelines of earlier images take no precision, or fail on bfloat16.
+        loading = "float32"
     choices = map(instance_named, _GPU_CHOICES if had_gpus else (*_CPU_CHOICES, *_GPU_CHOICES))
     fits = ((each, _fit(weights, loading, each)) for each in choices)
     # A model that was trained in bfloat16 can overflow in float16, so that is only for a type that the user names.
@@ -95,7 +98,7 @@ def endpoint_size(
             f"Use --instance {best.name}." if best else "Name a larger type with --instance, or train a smaller model."
         )
         if loading == "float32":
-            fix += " This model's handlers load it in fp32 on one device; those of a new job would need half of that."
+            fix += " Its handlers or its image are too old to load it other than in fp32 on one device."
         holder = f"{hardware.name} cannot" if hardware else "none of the usual instance types can"
         raise refusal(f"{holder} hold a model of {weights.parameters / 1e9:.1f} billion parameters.", fix)
     is_large = weights.size > _SMALL_BYTES

@@ -73,19 +73,22 @@ def predict(
 @app.command()
 def deploy(
     run: RunName,
-    instance: Annotated[str | None, flag("Default: ml.g4dn.xlarge after GPUs, else ml.m5.xlarge.", "TYPE")] = None,
+    instance: Annotated[str | None, flag("Default: the cheapest usual type that holds the model.", "TYPE")] = None,
     role: Annotated[str | None, flag("The execution role. Default: the job's.", "ARN")] = None,
     region: Annotated[str | None, flag("The AWS region. Default: the job's.", "NAME")] = None,
-    name: Annotated[str | None, flag("The endpoint's name. Default: the run's.", "NAME", "--name")] = None,
+    name: Annotated[
+        str | None, flag("The endpoint's name; a live one is updated. Default: the run's.", "NAME", "--name")
+    ] = None,
+    subnet: Annotated[list[str] | None, flag("A subnet to add to the job's.", "ID")] = None,
     dry_run: Annotated[bool, switch("Show the price and the requests; make nothing.", "--dry-run")] = False,
     no_wait: Annotated[bool, switch("Start the endpoint and return.", "--no-wait")] = False,
     as_json: AsJson = False,
 ) -> int:
-    """Check a run's model archive, and put it on a SageMaker endpoint."""
+    """Put a run's model on a SageMaker endpoint, and check that it answers."""
     from sm_launch.serving import deploying
     from sm_launch.serving.endpoint_requests import Wishes
 
-    wishes = Wishes(instance, role, region, name)
+    wishes = Wishes(instance, role, region, name, tuple(subnet or ()))
     with interruptible(), output(as_json) as console:
         if dry_run:
             result = deploying.dry_run(run, wishes, console)

@@ -7,16 +7,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from sm_launch.catalog.endpoint_sizes import Loading
 from sm_launch.catalog.images import Framework
 from sm_launch.entry_points.manifest import OURS
 from sm_launch.entry_points.shared import model_files, unpacking
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
+from sm_launch.runs.records import Record
+from sm_launch.serving import saved_model
 from sm_launch.serving.handler_worker import STEPS
+from sm_launch.serving.saved_model import SavedModel
 
 _HANDLERS = "code/inference.py"
 # How the two files begin that sm-launch may put at _HANDLERS.
 _DEFAULTS, _FORWARDER = b'"""The default handlers of an endpoint', b'"""Written by sm-launch'
+# The default handlers of release 43fb70c lack this file.
+_PLACEMENT = "default_handlers/placement.py"
 _MOST_SOURCE_BYTES = 1 << 20
 _MODELS = ("config.json", "model.pt")
 _REPACK = "Pack the model's files and code/ at its top: tar -czf model.tar.gz -C FOLDER ."
@@ -31,6 +37,8 @@ class Contents:
     framework: Framework
     # A folder in code/ that has to be on the path too: older archives have the checkpoint helper only there.
     extra_path: str | None
+    model: SavedModel
+    loading: Loading
 
 
 @contextlib.contextmanager
@@ -53,11 +61,14 @@ def check(archive: Path, plan: Plan) -> Contents:
         for path, member in unpacking.entries(tar):
             if not member.isdir():
                 files.add(str(path))
-            wanted = str(path) in (_HANDLERS, f"code/{plan.handlers}") and member.size <= _MOST_SOURCE_BYTES
-            if wanted and member.isfile() and (source := tar.extractfile(member)):
+            wanted = str(path) in (_HANDLERS, f"code/{plan.handlers}", "config.json")
+            if wanted and member.size <= _MOST_SOURCE_BYTES and member.isfile() and (source := tar.extractfile(member)):
                 sources[str(path)] = source.read()
             elif not member.isdir():
                 saved.append(model_files.in_archive(tar, str(path), member))
+    config = saved_model.config_in(sources.get("config.json", b""))
+    if "config.json" in sources:
+        saved.append(model_files.File("config.json", len(sources["config.json"]), wants_weights="model_type" in config))
     if not files:
         raise refusal(f"{archive} is empty.", "Save the model in the folder $SM_MODEL_DIR, and train again.")
     if fault := model_files.fault(saved, is_finished=True):
@@ -72,12 +83,32 @@ def check(archive: Path, plan: Plan) -> Contents:
         _check_default_model(archive, files, are_ours)
     framework = plan.image.framework if plan.image else "huggingface" if "config.json" in files else "pytorch"
     is_old = f"code/{OURS}/sm_launch/__init__.py" in files and "code/sm_launch/__init__.py" not in files
+    loading: Loading = "unknown"
+    if are_ours and "config.json" in files:
+        loading = "as told" if f"code/{_PLACEMENT}" in files else "float32"
     return Contents(
         program=plan.entry_point if f"code/{plan.entry_point}" in files else "inference.py",
         # Our handlers need Transformers for such a model, which PyTorch's images lack.
         framework="huggingface" if are_ours and "config.json" in files else framework,
         extra_path=OURS if is_old else None,
+        model=saved_model.of_files(saved, config, plan),
+        loading=loading,
     )
+
+
+def presume(record: Record, start: bytes = b"", size: int = 0) -> Contents:
+    """For an archive of ``size`` bytes in S3: what follows from the job, and from the archive's first bytes."""
+    plan = record.plan
+    model, has_its_files = saved_model.of_start(start, size, plan)
+    framework = plan.image.framework if plan.image else "pytorch"
+    if plan.handlers or not (plan.task or has_its_files or framework == "huggingface"):
+        return Contents(plan.entry_point, framework, None, model, "unknown")
+    # The launcher copies the handlers from the job's bundle.
+    loading: Loading = "float32"
+    with contextlib.suppress(OSError, tarfile.TarError), unpacking.opened(record.bundle) as tar:
+        if any(name.endswith(_PLACEMENT) for name in tar.getnames()):
+            loading = "as told"
+    return Contents(plan.entry_point, "huggingface", None, model, loading)
 
 
 def _too_deep(archive: Path, files: set[str], wanted: str, fix: str) -> JobError | None:

@@ -1,37 +1,41 @@
 """``deploy`` and ``undeploy``: a run's endpoint on SageMaker, from the check of its archive to its removal."""
 
+import contextlib
 import shlex
 
-from botocore.exceptions import ClientError
-
 from sm_launch import control, names
-from sm_launch.aws import clients
+from sm_launch.aws import clients, configuration, s3
 from sm_launch.catalog import images, prices
 from sm_launch.console import Console
 from sm_launch.costs import dollars
 from sm_launch.errors import refusal
 from sm_launch.runs import records
+from sm_launch.runs.records import Record
 from sm_launch.runs.status import Run
-from sm_launch.serving import archive_check, endpoint_record, endpoints, hosting
+from sm_launch.serving import archive_check, endpoint_record, endpoints, first_request, hosting, rollout
 from sm_launch.serving.endpoint_record import Deployment
 from sm_launch.serving.endpoint_requests import Proposal, Wishes, hosting_type, propose
 from sm_launch.serving.hosting import Hosting
-from sm_launch.serving.model_process import Answer, failure
+from sm_launch.serving.model_process import Answer
 
 _NOT_DEPLOYED = "nothing was deployed"
+_ENDED = ("Failed", "Deleting")
+# An archive in S3 is downloaded to be checked only up to the first size. Of a larger one, the second is read.
+MOST_CHECKED_BYTES, START_BYTES = 64 << 20, 16 << 20
 
 
 def dry_run(name: str, wishes: Wishes, console: Console) -> dict[str, object]:
     record = records.load(name)
     is_in_s3 = record.plan.traits.keeps_files_in_s3
     if is_in_s3 and not record.archive.exists():
-        console.say("The archive is in S3, so it is not checked.")
-        framework = record.plan.image.framework if record.plan.image else "pytorch"
-        found = archive_check.Contents(record.plan.entry_point, framework, None)
+        console.say("The archive is in S3, so it is not checked, and the model's size is the plan's.")
+        found = archive_check.presume(record)
     else:
         archive = record.archive if is_in_s3 else control.archive(control.current(name), console)
         found = archive_check.check(archive, record.plan)
-    proposal = propose(record, found, wishes)
+    live = [each for each in endpoint_record.of_run(name) or _holders(record, wishes) if "endpoint" in each.parts]
+    is_update = live and (live[-1].run != name or _is_outdated(live[-1], record.run, wishes))
+    proposal = propose(record, found, wishes, live[-1] if is_update else None)
     parts = proposal.role.split(":")
     account = parts[4] if len(parts) > 5 else "ACCOUNT"
     planned = _announce(proposal, account, console, online=False)
@@ -43,73 +47,108 @@ def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str,
     record = control.current(name)
     if record.run.status == "InProgress":
         control.archive(record, console)  # It refuses, and says how to wait.
-    with endpoint_record.locked(name):
-        if earlier := _earlier(record.run, wishes, console):
-            return _finish(earlier, wait, console, is_new=False)
-        archive = control.archive(record, console)
-        proposal = propose(record, archive_check.check(archive, record.plan), wishes)
-        if record.run.status != "Completed":
-            console.say(f"warning: the run ended as {record.run.status}, so its model may be unfinished.")
-        with clients.refusing(_NOT_DEPLOYED):
-            host = Hosting(_announce(proposal, hosting.account(proposal.region), console, online=True), console)
-            role = proposal.role
-            if not role.startswith("arn:"):
-                role = clients.client("iam", proposal.region).get_role(RoleName=role)["Role"]["Arn"]
-            requests = proposal.requests(host.deployment, role)
-            if host.named():
-                message = f"there is already an endpoint named {proposal.endpoint}, which this run did not make."
-                raise refusal(message, "Choose another --name.")
-        try:
-            if proposal.uploads:
-                host.upload(archive, proposal.job.output_key, is_default_bucket=not proposal.output_path)
-            host.create(requests)
-        except KeyboardInterrupt:
-            return _give_up(host, "Stopped", "the deploy was interrupted", console)
-        except clients.aws_errors() as error:
-            refused = clients.as_refusal("the deploy failed", error)
-            if host.remove():
-                raise refused from None
-            console.say(str(refused))
-            return _result(host.deployment, "Failed", refused.findings[0].message)
-        except BaseException:
-            host.remove()
-            raise
-        return _finish(host, wait, console, is_new=True)
+    with contextlib.ExitStack() as locks:
+        locks.enter_context(endpoint_record.locked(name))
+        others = _holders(record, wishes)
+        # An update changes the record of the run that has the endpoint, too.
+        earlier = filter(None, map(endpoint_record.predecessor, endpoint_record.of_run(name)))
+        for run in {each.run for each in (*others, *earlier)} - {name}:
+            locks.enter_context(endpoint_record.locked(run))
+        own = _living(endpoint_record.of_run(name), name, console)
+        if own:
+            made = own.deployment
+            _refuse_second_endpoint(made, wishes)
+            is_outdated = _is_outdated(made, record.run, wishes)
+            # An update that is under way has to end before another can begin.
+            if made.replaces or not is_outdated:
+                console.say(f"The run {name} already has the endpoint {made.host_name}, so no other is made.")
+                outcome = rollout.finish(own, wait, False, console)
+                if made.replaces or outcome.failure_reason or not is_outdated:
+                    return _result(made, *outcome)
+        live = own or _living(_holders(record, wishes), name, console)
+        proposal = propose(record, _contents(record, console), wishes, live.deployment if live else None)
+        return _make(proposal, wait, console)
 
 
 def undeploy(name: str, console: Console) -> dict[str, object]:
     """``name`` is an endpoint's or a run's."""
-    meant = endpoints.named(name, "undeploy")
-    run = meant.run if meant else name
-    with endpoint_record.locked(run):
-        found = endpoint_record.load(run)
-        if not found:
-            _refuse_unrecorded(run)
-            console.say(f"The run {run} has no endpoint, so there is nothing to remove. {endpoints.on_record()}")
-            return {"name": run, "endpoint": None, "left": []}
-        with clients.refusing(f"the endpoint {found.endpoint} was not removed"):
-            host = Hosting(found, console)
-            host.refuse_another_account()
-        host.remove()
-        return {"name": run, "endpoint": found.endpoint, "left": [found.describe(part) for part in found.parts]}
+    with contextlib.ExitStack() as locks:
+        for run in {each.run for each in endpoints.named(name, "undeploy")} or {name}:
+            locks.enter_context(endpoint_record.locked(run))
+        meant = endpoints.named(name, "undeploy")
+        if not meant:
+            _refuse_unrecorded(name)
+            console.say(f"The run {name} has no endpoint, so there is nothing to remove. {endpoints.on_record()}")
+            return {"name": name, "endpoint": None, "left": []}
+        for found in meant:
+            with clients.refusing(f"the endpoint {found.endpoint} was not removed"):
+                host = Hosting(found, console)
+                host.refuse_another_account()
+            is_with_predecessor = any(each.name == found.replaces for each in meant)
+            if not (host.remove() if is_with_predecessor else rollout.withdraw(host, console)) and found.is_billed:
+                break
+        left = [found.describe(part) for found in meant for part in found.parts]
+        return {"name": meant[0].run, "endpoint": meant[0].endpoint, "left": left}
 
 
 def invoke(name: str, body: bytes, headers: dict[str, str]) -> Answer:
-    found = endpoints.named(name, "predict")
-    if not (found and "endpoint" in found.parts):
-        run = found.run if found else name
+    meant = endpoints.named(name, "predict")
+    found = next((each for each in meant if "endpoint" in each.parts), None)
+    if not found:
+        run = meant[0].run if meant else name
         raise refusal(f"the run {run} has no endpoint.", f"Make one: sm-launch deploy {shlex.quote(run)}")
     with clients.refusing(f"the endpoint {found.endpoint} did not answer"):
-        try:
-            answer = clients.client("sagemaker-runtime", found.region).invoke_endpoint(
-                EndpointName=found.endpoint, Body=body, ContentType=headers["content-type"], Accept=headers["accept"]
-            )
-        except ClientError as error:
-            if clients.code(error) != "ModelError":
-                raise
-            details = error.response
-            return failure(details.get("OriginalStatusCode") or 500, details.get("OriginalMessage") or str(error))
-        return Answer(200, answer.get("ContentType", ""), answer["Body"].read())
+        runtime = clients.client("sagemaker-runtime", found.region)
+        return first_request.send(runtime, found.endpoint, body, headers["content-type"], headers["accept"])
+
+
+def _contents(record: Record, console: Console) -> archive_check.Contents:
+    if record.plan.traits.keeps_files_in_s3 and not (record.archive.exists() or record.plan.is_throughput_run):
+        bucket, key = s3.split_uri(record.run.model_dir)
+        # The download below says why an archive cannot be read.
+        with contextlib.suppress(*clients.aws_errors()):
+            client = clients.client("s3", record.plan.region)
+            size = client.head_object(Bucket=bucket, Key=key)["ContentLength"]
+            if size > MOST_CHECKED_BYTES:
+                with clients.refusing(f"{record.run.model_dir} could not be read"):
+                    start = client.get_object(Bucket=bucket, Key=key, Range=f"bytes=0-{START_BYTES - 1}")["Body"].read()
+                return archive_check.presume(record, start, size)
+    return archive_check.check(control.archive(record, console), record.plan)
+
+
+def _make(proposal: Proposal, wait: bool, console: Console) -> dict[str, object]:
+    record = proposal.record
+    if record.run.status != "Completed":
+        console.say(f"warning: the run ended as {record.run.status}, so its model may be unfinished.")
+    with clients.refusing(_NOT_DEPLOYED):
+        host = Hosting(_announce(proposal, hosting.account(proposal.region), console, online=True), console)
+        role = proposal.role
+        if not role.startswith("arn:"):
+            role = clients.client("iam", proposal.region).get_role(RoleName=role)["Role"]["Arn"]
+        requests = proposal.requests(host.deployment, role)
+        if not proposal.predecessor and (taken := host.named()):
+            fix = "Choose another --name."
+            if host.is_superseded(taken):
+                fix = f"To update it with this run's model, give --name {proposal.endpoint}; or choose another name."
+            raise refusal(f"there is already an endpoint named {proposal.endpoint}, which this run did not make.", fix)
+    archive = control.archive(record, console) if proposal.uploads else None
+    try:
+        if archive:
+            host.upload(archive, proposal.job.output_key, is_default_bucket=not proposal.output_path)
+        host.create(requests)
+    except KeyboardInterrupt:
+        stopped = rollout.Outcome("Stopped", "the deploy was interrupted")
+        return _result(host.deployment, *rollout.give_up(host, stopped, console))
+    except clients.aws_errors() as error:
+        refused = clients.as_refusal("the deploy failed", error)
+        if host.remove():
+            raise refused from None
+        console.say(str(refused))
+        return _result(host.deployment, "Failed", refused.findings[0].message)
+    except BaseException:
+        host.remove()
+        raise
+    return _result(host.deployment, *rollout.finish(host, wait, True, console))
 
 
 def _refuse_unrecorded(run: str) -> None:
@@ -124,31 +163,50 @@ def _refuse_unrecorded(run: str) -> None:
         raise refusal(message, f"To remove it: {hosting.deletion(endpoint, record.plan.region)}")
 
 
-def _earlier(run: Run, wishes: Wishes, console: Console) -> Hosting | None:
-    """The run's live endpoint. What is left of one that failed, or was never finished, is removed."""
-    name, found = run.name, endpoint_record.load(run.name)
-    if not found:
-        return None
-    with clients.refusing(_NOT_DEPLOYED):
-        host = Hosting(found, console)
-        host.refuse_another_account()
-        endpoint = host.named() if "endpoint" in found.parts else None
-    if not endpoint or host.is_another_runs(endpoint) or endpoint.status in ("Failed", "Deleting"):
-        if not host.remove():
-            raise refusal("an earlier deploy's parts are in the way.", f"Remove them: {found.undeploy}")
-        return None
-    wanted = wishes.instance and hosting_type(wishes.instance), wishes.region, wishes.name
-    has = found.instance, found.region, found.endpoint
-    is_changed = endpoint.configuration != found.name
-    is_stale = found.trained not in (None, endpoint_record.training_of(run))
-    if is_changed or is_stale or any(wish not in (None, now) for wish, now in zip(wanted, has, strict=True)):
-        how = "with a configuration from elsewhere" if is_changed else f"on {found.instance} in {found.region}"
-        if is_stale:
-            how += ", with the model from before the run was resumed"
-        message = f"the run {name} already has the endpoint {found.endpoint}, {how}."
-        raise refusal(message, f"Remove it first: {found.undeploy}")
-    console.say(f"The run {name} already has the endpoint {found.endpoint}, so no other is made.")
-    return host
+def _holders(record: Record, wishes: Wishes) -> list[Deployment]:
+    """Other runs' deployments of the endpoint that --name names. Nothing is updated for a mere likeness of names."""
+    region = wishes.region or record.plan.region or configuration.configured_region()
+    others = (each for each in endpoint_record.everything() if each.run != record.run.name)
+    return [each for each in others if each.place[1:] == (region, (wishes.name or "").lower())]
+
+
+def _living(recorded: list[Deployment], run: str, console: Console) -> Hosting | None:
+    """The first that has an endpoint. What is left of one that failed, or was never finished, is removed."""
+    living: list[Hosting] = []
+    for found in recorded:
+        for each in endpoint_record.everything():
+            if each.run != run and each.replaces and found.name in (each.name, each.replaces):
+                message = f"{found.endpoint} is being updated with the model of the run {each.run}."
+                raise refusal(message, f"Finish that first: sm-launch deploy {shlex.quote(each.run)}")
+        with clients.refusing(_NOT_DEPLOYED):
+            host = Hosting(found, console)
+            host.refuse_another_account()
+            endpoint = host.named(found.host_name) if found.is_billed else None
+        # Until an update is over, neither the successor nor what it would fall back on can be spared.
+        is_in_update = "endpoint" in found.parts and (found.replaces or any(h.deployment.replaces for h in living))
+        if not endpoint or endpoint.status in _ENDED or (host.is_superseded(endpoint) and not is_in_update):
+            if not host.remove():
+                raise refusal("an earlier deploy's parts are in the way.", f"Remove them: {found.undeploy}")
+        elif endpoint.configuration != found.name and not is_in_update:
+            message = (
+                f"the run {found.run} already has the endpoint {found.endpoint}, with a configuration from elsewhere."
+            )
+            raise refusal(message, f"Remove it first: {found.undeploy}")
+        else:
+            living.append(host)
+    return living[0] if living else None
+
+
+def _refuse_second_endpoint(made: Deployment, wishes: Wishes) -> None:
+    if wishes.region not in (None, made.region) or (wishes.name or made.endpoint).lower() != made.endpoint.lower():
+        message = f"the run {made.run} already has the endpoint {made.endpoint}, in {made.region}."
+        raise refusal(message, f"Remove it first: {made.undeploy}")
+
+
+def _is_outdated(made: Deployment, run: Run, wishes: Wishes) -> bool:
+    """Whether the run has been resumed since, or another instance is wanted."""
+    is_stale = made.trained not in (None, endpoint_record.training_of(run))
+    return is_stale or bool(wishes.instance and hosting_type(wishes.instance) != made.instance)
 
 
 def _announce(proposal: Proposal, account: str, console: Console, online: bool) -> Deployment:
@@ -159,45 +217,19 @@ def _announce(proposal: Proposal, account: str, console: Console, online: bool) 
         cost = f"{dollars(price.usd_per_hour)} an hour, {dollars(price.usd_per_hour * 24)} a day ({price.source})"
     console.say(f"Endpoint {planned.endpoint}: one {planned.instance} in {planned.region}")
     console.say(f"  image   {proposal.image}\n  model   {planned.model_data}")
+    if proposal.contents.model.weights.parameters >= 1e6:
+        size, millions = proposal.size, proposal.contents.model.weights.parameters / 1e6
+        how = (f", in {size.dtype}" if size.dtype else "") + (", across its GPUs" if size.spans_gpus else "")
+        console.say(f"  size    about {millions:,.0f} million parameters{how}")
+    if proposal.predecessor:
+        console.say(
+            f"  update  of the model of {proposal.predecessor.run}, once this one has answered on a trial endpoint"
+        )
     console.say(f"  cost    {cost}; it is billed, used or not, until `{planned.undeploy}`")
     hardware = images.instance_named(proposal.instance)
     if hardware.gpu and not images.has_kernels(proposal.image, hardware):
         console.say(f"warning: this image is not known to have kernels for the {hardware.gpu.name}.")
     return planned
-
-
-def _finish(host: Hosting, wait: bool, console: Console, is_new: bool) -> dict[str, object]:
-    made, run = host.deployment, shlex.quote(host.deployment.run)
-    if is_new and not wait:
-        console.say(f"It is being created. To wait for it: sm-launch deploy {run}\nTo remove it: {made.undeploy}")
-        return _result(made, "Creating")
-    unwatched: tuple[type[BaseException], ...] = (KeyboardInterrupt, *clients.aws_errors())
-    try:
-        if is_new:
-            console.say("Waiting for the endpoint, which takes some minutes.")
-        endpoint = host.settled(hosting.BUSY if wait else ())
-    except unwatched as error:
-        interrupted, reason = isinstance(error, KeyboardInterrupt), "the deploy was interrupted"
-        if isinstance(error, Exception):
-            reason = f"the endpoint could not be watched: {clients.explain(error)[0]}"
-        if is_new:
-            return _give_up(host, "Stopped" if interrupted else "Failed", reason, console)
-        console.say(f"error: {reason}. The endpoint stays, and is billed. To remove it: {made.undeploy}")
-        return _result(made, "Unknown", reason)
-    status = endpoint.status if endpoint else "Deleting"
-    if status in ("Failed", "Deleting"):
-        cause = (endpoint and endpoint.failure_reason) or "someone else removed or changed it"
-        logs = f"Its log is in CloudWatch, in /aws/sagemaker/Endpoints/{made.endpoint}"
-        return _give_up(host, "Failed", f"the endpoint failed: {cause.strip().rstrip('.')}. {logs}", console)
-    console.say(f"{made.endpoint} is {status}.\nTo ask it: sm-launch predict {run} INPUT --endpoint")
-    console.say(f"To remove it: {made.undeploy}")
-    return _result(made, status)
-
-
-def _give_up(host: Hosting, status: str, reason: str, console: Console) -> dict[str, object]:
-    console.say(f"error: {reason}. Removing what was made.")
-    host.remove()
-    return _result(host.deployment, status, reason)
 
 
 def _result(made: Deployment, status: str | None, reason: str | None = None) -> dict[str, object]:

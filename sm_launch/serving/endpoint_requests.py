@@ -1,5 +1,6 @@
 """The requests that make a run's endpoint. Nothing here contacts AWS."""
 
+import contextlib
 import posixpath
 import re
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import NamedTuple
 from sm_launch import names
 from sm_launch.aws import configuration, s3
 from sm_launch.catalog import images
-from sm_launch.errors import refusal, suggestion
+from sm_launch.catalog.endpoint_sizes import EndpointSize, endpoint_size
+from sm_launch.errors import JobError, refusal, suggestion
 from sm_launch.estimators.sdk import image_uri
 from sm_launch.runs.records import Record
 from sm_launch.serving.archive_check import Contents
@@ -27,13 +29,14 @@ class Wishes:
     role: str | None = None
     region: str | None = None
     name: str | None = None
+    subnets: tuple[str, ...] = ()
 
 
 class JobSettings(NamedTuple):
     """What an endpoint takes over from the job that trained its model."""
 
     role: str | None
-    vpc: object
+    vpc: dict[str, list[str]] | None
     tags: object
     output_key: str | None
     volume_key: str | None
@@ -47,11 +50,17 @@ class Proposal:
     record: Record
     contents: Contents
     endpoint: str
-    instance: str
+    size: EndpointSize
     image: images.Image
     role: str
     region: str
     job: JobSettings
+    # The deployment whose endpoint is to be updated.
+    predecessor: Deployment | None
+
+    @property
+    def instance(self) -> str:
+        return self.size.instance
 
     @property
     def uploads(self) -> bool:
@@ -71,7 +80,19 @@ class Proposal:
         model_data = posixpath.join(root, name, "model.tar.gz") if self.uploads else run.model_dir
         image = image_uri(self.image, self.region, self.instance, "inference")
         place = account, self.region, self.endpoint, name
-        return Deployment(run.name, *place, self.instance, image, model_data, usd_per_hour, trained=training_of(run))
+        return Deployment(
+            run.name,
+            *place,
+            self.instance,
+            image,
+            model_data,
+            usd_per_hour,
+            trained=training_of(run),
+            is_unproven=True,
+            takes=None if self.contents.loading == "unknown" else self.contents.model.takes,
+            startup_seconds=self.size.startup_seconds,
+            replaces=self.predecessor.name if self.predecessor else None,
+        )
 
     def requests(self, deployment: Deployment, role: str) -> dict[str, dict[str, object]]:
         environment = {
@@ -79,11 +100,22 @@ class Proposal:
             "SAGEMAKER_SUBMIT_DIRECTORY": _CODE,
             "SAGEMAKER_CONTAINER_LOG_LEVEL": "20",
             "SAGEMAKER_REGION": self.region,
+            **self.size.environment,
         }
         if self.contents.extra_path:
             environment["PYTHONPATH"] = f"{_CODE}/{self.contents.extra_path}"
         container = {"Image": deployment.image, "ModelDataUrl": deployment.model_data, "Environment": environment}
-        variant = {"VariantName": "AllTraffic", "ModelName": deployment.name, "InstanceType": self.instance}
+        variant = {
+            "VariantName": "AllTraffic",
+            "ModelName": deployment.name,
+            "InstanceType": self.instance,
+            "InitialInstanceCount": 1,
+            "ModelDataDownloadTimeoutInSeconds": self.size.download_seconds,
+            "ContainerStartupHealthCheckTimeoutInSeconds": self.size.startup_seconds,
+            "VolumeSizeInGB": self.size.volume_gb,
+            "InferenceAmiVersion": self.size.ami,
+        }
+        first_endpoint = deployment.name if self.predecessor else self.endpoint
         requests: dict[str, dict[str, object]] = {
             "CreateModel": {
                 "ModelName": deployment.name,
@@ -94,10 +126,10 @@ class Proposal:
             },
             "CreateEndpointConfig": {
                 "EndpointConfigName": deployment.name,
-                "ProductionVariants": [{**variant, "InitialInstanceCount": 1}],
+                "ProductionVariants": [{key: value for key, value in variant.items() if value}],
                 "KmsKeyId": self.job.volume_key,
             },
-            "CreateEndpoint": {"EndpointName": self.endpoint, "EndpointConfigName": deployment.name},
+            "CreateEndpoint": {"EndpointName": first_endpoint, "EndpointConfigName": deployment.name},
         }
         return {
             operation: {key: value for key, value in {**request, "Tags": self.job.tags}.items() if value}
@@ -105,14 +137,16 @@ class Proposal:
         }
 
 
-def propose(record: Record, contents: Contents, wishes: Wishes) -> Proposal:
+def propose(record: Record, contents: Contents, wishes: Wishes, predecessor: Deployment | None = None) -> Proposal:
     plan, job = record.plan, _job_settings(record)
     is_known = plan.image and plan.image.framework == contents.framework and not plan.sagemaker.image_uri
     version = plan.image.transformers or plan.image.torch if plan.image and is_known else None
-    image, instance = images.endpoint_choice(contents.framework, version, bool(plan.gpus), bool(plan.task))
+    image, _ = images.endpoint_choice(contents.framework, version, bool(plan.gpus), bool(plan.task))
     role = wishes.role or job.role or configuration.configured_role()
     region = wishes.region or plan.region or configuration.configured_region()
     endpoint = names.tidy(record.run.name) if wishes.name is None else wishes.name
+    if predecessor:
+        region, endpoint = predecessor.region, predecessor.endpoint
     if not role:
         raise refusal("an endpoint needs an execution role.", "Give --role, or set SAGEMAKER_ROLE.")
     if not names.ROLE.fullmatch(role):
@@ -124,11 +158,32 @@ def propose(record: Record, contents: Contents, wishes: Wishes) -> Proposal:
     if not names.is_job_name(endpoint):
         message = f"an endpoint's name has up to 63 letters, digits and inner hyphens, and {endpoint!r} does not."
         raise refusal(message, f"Use --name {names.tidy(endpoint)}.")
-    instance = hosting_type(wishes.instance or instance)
     if plan.region not in (None, region) and (job.output_key or job.volume_key or job.vpc):
         message = f"the job's VPC or KMS key is in {plan.region}, and an endpoint in {region} could not keep it."
         raise refusal(message, "Drop --region.")
-    return Proposal(record, contents, endpoint, instance, image, role, region, job)
+    job = job._replace(vpc=_vpc(job.vpc, wishes.subnets))
+    sizing = contents.model.weights, contents.loading, image, bool(plan.gpus)
+    size = endpoint_size(*sizing, hosting_type(wishes.instance) if wishes.instance else None)
+    if predecessor and not wishes.instance:
+        # An endpoint keeps its type of instance, unless the new model needs another.
+        with contextlib.suppress(JobError):
+            kept = endpoint_size(*sizing, predecessor.instance)
+            loses_gpu = images.instance_named(size.instance).gpus and not images.instance_named(kept.instance).gpus
+            if not loses_gpu:
+                size = kept
+    return Proposal(record, contents, endpoint, size, image, role, region, job, predecessor)
+
+
+def _vpc(of_job: dict[str, list[str]] | None, added: tuple[str, ...]) -> dict[str, list[str]] | None:
+    if not of_job:
+        if added:
+            raise refusal("the job ran in no VPC, so there is none to add a subnet to.", "Drop --subnet.")
+        return None
+    subnets = list(dict.fromkeys([*of_job["Subnets"], *added]))
+    if len(subnets) < 2:
+        message = f"an endpoint needs subnets in two availability zones, and the job has only {subnets[0]}."
+        raise refusal(message, "Add one of the same VPC in another zone: --subnet ID")
+    return {**of_job, "Subnets": subnets}
 
 
 def _job_settings(record: Record) -> JobSettings:
@@ -138,7 +193,7 @@ def _job_settings(record: Record) -> JobSettings:
         keys = sent["OutputDataConfig"].get("KmsKeyId"), sent["ResourceConfig"].get("VolumeKmsKeyId")
         return JobSettings(role, sent.get("VpcConfig"), sent.get("Tags"), *keys, is_isolated)
     given = record.plan.sagemaker
-    vpc = {"Subnets": given.subnets, "SecurityGroupIds": given.security_group_ids}
+    vpc = {"Subnets": list(given.subnets or ()), "SecurityGroupIds": list(given.security_group_ids or ())}
     keys = given.output_kms_key, given.volume_kms_key
     return JobSettings(record.plan.role, vpc if all(vpc.values()) else None, given.tags, *keys)
 

@@ -38,27 +38,27 @@ class Endpoint:
         return f"{self.name} ({status}), one {self.instance} in {self.region}: {cost}. To remove it: {self.undeploy}"
 
 
-def named(name: str, verb: str) -> Deployment | None:
-    """The deployment of this endpoint or run. None for a run that has none; any other name is refused."""
+def named(name: str, verb: str) -> list[Deployment]:
+    """The deployments of this endpoint or run, a successor first. A name that is neither's is refused."""
     if names.is_run_name(name):
-        endpoint_record.load(name)  # It refuses a record that cannot be read, which the search below passes over.
+        endpoint_record.of_run(name)  # It refuses a record that cannot be read, which the search below passes over.
     recorded = endpoint_record.everything()
     meant = [each for each in recorded if each.answers_to(name)]
-    if len(meant) > 1:
+    if (count := len({each.place for each in meant})) > 1:
         choices = "; ".join(f"{_own_name(each, recorded)} for {_described(each)}" for each in meant)
-        raise refusal(f"{name} could mean {len(meant)} endpoints.", f"Give {verb} one of these names: {choices}.")
+        raise refusal(f"{name} could mean {count} endpoints.", f"Give {verb} one of these names: {choices}.")
     if meant:
-        return meant[0]
+        return sorted(meant, key=lambda each: not each.replaces)
     if name not in records.all_names():
         elsewhere = "`aws sagemaker list-endpoints` also lists those that were made elsewhere."
         message = f"there is no run named {name} in {home()}, and no endpoint of that name."
         raise refusal(message, f"{on_record()} {elsewhere}")
-    return None
+    return []
 
 
 def on_record() -> str:
     """A sentence that names every endpoint that may be billed."""
-    billed = [_described(each) for each in endpoint_record.everything() if "endpoint" in each.parts]
+    billed = [_described(each) for each in endpoint_record.everything() if each.is_billed]
     return f"On record here: {'; '.join(billed)}." if billed else "No endpoint is on record here."
 
 
@@ -71,7 +71,7 @@ def live(console: Console, run: str | None = None) -> list[Endpoint]:
     recorded, found = endpoint_record.everything(warn), []
     unreachable: set[str] = set()
     for each in recorded:
-        if "endpoint" not in each.parts or run not in (None, each.run):
+        if not each.is_billed or run not in (None, each.run):
             continue
         status: str | None = _UNKNOWN
         try:
@@ -85,7 +85,9 @@ def live(console: Console, run: str | None = None) -> list[Endpoint]:
             hourly = 0.0 if status == "Failed" else each.usd_per_hour
             daily = None if hourly is None else round(24 * hourly, 4)
             undeploy = f"sm-launch undeploy {_own_name(each, recorded)}"
-            found.append(Endpoint(each.endpoint, each.run, status, each.instance, each.region, hourly, daily, undeploy))
+            found.append(
+                Endpoint(each.host_name, each.run, status, each.instance, each.region, hourly, daily, undeploy)
+            )
     return found
 
 
@@ -97,16 +99,16 @@ def _status(made: Deployment, console: Console) -> str | None:
     with clients.refusing(f"the endpoint {made.endpoint} could not be looked up", Unreachable):
         host = Hosting(made, console)
         host.refuse_another_account()
-        endpoint = host.named()
-    return endpoint.status if endpoint and not host.is_another_runs(endpoint) else None
+        endpoint = host.named(made.host_name)
+    return endpoint.status if endpoint and not host.is_superseded(endpoint) else None
 
 
 def _own_name(made: Deployment, recorded: list[Deployment]) -> str:
     """A name that means no other deployment, quoted for a shell."""
-    others = [each for each in recorded if each.run != made.run]
+    others = [each for each in recorded if each.name != made.name]
     free = (name for name in (made.endpoint, made.run) if not any(each.answers_to(name) for each in others))
     return shlex.quote(next(free, made.name))
 
 
 def _described(made: Deployment) -> str:
-    return f"the endpoint {made.endpoint} of the run {made.run}, in {made.region}"
+    return f"the endpoint {made.host_name} of the run {made.run}, in {made.region}"

@@ -19,15 +19,19 @@ from sm_launch.serving.endpoint_record import Deployment, Part, everything
 POLL_SECONDS = 5.0
 # SageMaker deletes no endpoint while it is in one of these states.
 BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack")
-_MOST_FAILED_POLLS = 12
+MOST_FAILED_POLLS = 12
+_ENDPOINTS = ("trial", "endpoint")
 
 
 class State(NamedTuple):
     """An endpoint as SageMaker describes it."""
 
+    name: str
     status: str
     configuration: str
     failure_reason: str | None
+    # In seconds since the epoch.
+    created: float
 
 
 def account(region: str) -> str:
@@ -37,7 +41,8 @@ def account(region: str) -> str:
 def look_up(sagemaker: BaseClient, endpoint: str) -> State | None:
     try:
         found = sagemaker.describe_endpoint(EndpointName=endpoint)
-        return State(found["EndpointStatus"], found["EndpointConfigName"], found.get("FailureReason"))
+        status, created = found["EndpointStatus"], found["CreationTime"].timestamp()
+        return State(endpoint, status, found["EndpointConfigName"], found.get("FailureReason"), created)
     except ClientError as error:
         if _is_absent(error):
             return None
@@ -65,30 +70,25 @@ class Hosting:
             message = f"{deployment.run} was deployed in the account {deployment.account}, and this is {now}."
             raise refusal(message, "Use that account's AWS profile.")
 
-    def named(self) -> State | None:
-        """The endpoint that has this deployment's name, whoever made it."""
-        return look_up(self._sagemaker, self.deployment.endpoint)
+    def named(self, name: str | None = None) -> State | None:
+        """The endpoint that has this name, or else the deployment's, whoever made it."""
+        return look_up(self._sagemaker, name or self.deployment.endpoint)
 
-    def own(self) -> State | None:
-        found = self.named()
-        return found if found and found.configuration == self.deployment.name else None
+    def is_superseded(self, endpoint: State) -> bool:
+        """Whether the endpoint is another recorded deployment's: by an update, or since this one's own was removed."""
+        return endpoint.configuration in (each.name for each in everything() if each.name != self.deployment.name)
 
-    def is_another_runs(self, endpoint: State) -> bool:
-        """If so, this deployment's own endpoint is gone, and another run has taken its name since."""
-        others = (each.name for each in everything() if each.run != self.deployment.run)
-        return endpoint.configuration in others
-
-    def settled(self, passing: tuple[str, ...] = BUSY) -> State | None:
+    def settled(self, name: str, passing: tuple[str, ...] = BUSY) -> State | None:
         """Wait until the endpoint is in none of these states."""
         failures = 0
         while True:
             try:
-                found, failures = self.own(), 0
+                found, failures = self.named(name), 0
                 if not found or found.status not in passing:
                     return found
             except clients.aws_errors():
                 failures += 1
-                if failures >= _MOST_FAILED_POLLS:
+                if failures >= MOST_FAILED_POLLS:
                     raise
             time.sleep(POLL_SECONDS)
 
@@ -111,13 +111,25 @@ class Hosting:
     def create(self, requests: dict[str, dict[str, object]]) -> None:
         self._make("model", self._sagemaker.create_model, requests["CreateModel"])
         self._make("configuration", self._sagemaker.create_endpoint_config, requests["CreateEndpointConfig"])
-        self._make("endpoint", self._sagemaker.create_endpoint, requests["CreateEndpoint"])
+        part: Part = "trial" if self.deployment.replaces else "endpoint"
+        self._make(part, self._sagemaker.create_endpoint, requests["CreateEndpoint"])
 
-    def remove(self) -> bool:
+    def take_over(self) -> None:
+        """Begin the update of the predecessor's endpoint."""
+        self._make("endpoint", self.point_at, {"configuration": self.deployment.name})
+
+    def point_at(self, configuration: str) -> None:
+        # An endpoint that has been scaled out keeps its count of instances.
+        self._sagemaker.update_endpoint(
+            EndpointName=self.deployment.endpoint, EndpointConfigName=configuration, RetainAllVariantProperties=True
+        )
+
+    def remove(self, only: Part | None = None) -> bool:
         """Remove every part, the last made first. Says what is left, and returns whether nothing is."""
         deployment, cause = self.deployment, ""
+        wanted = [part for part in reversed(deployment.parts) if only in (None, part)]
         with contextlib.suppress(KeyboardInterrupt):
-            for part in reversed(deployment.parts[:]):
+            for part in wanted:
                 try:
                     if self._delete(part):
                         self._console.say(f"Removed {deployment.describe(part)}.")
@@ -129,15 +141,16 @@ class Hosting:
                         refused = clients.as_refusal(f"{deployment.describe(part)} was not removed", error)
                         cause = cause or f"{refused}\n"
                         # An endpoint that stays needs the rest.
-                        if part == "endpoint":
+                        if part in _ENDPOINTS:
                             break
                         continue
                 deployment.drop(part)
-        if deployment.parts:
-            left = ", ".join(map(deployment.describe, reversed(deployment.parts)))
-            billed = " The endpoint is billed for as long as it runs." if "endpoint" in deployment.parts else ""
-            self._console.say(f"{cause}Left in {deployment.region}: {left}.{billed} To remove: {deployment.undeploy}")
-        return not deployment.parts
+        left = [part for part in wanted if part in deployment.parts]
+        if left:
+            listed = ", ".join(map(deployment.describe, left))
+            billed = " The endpoint is billed for as long as it runs." if left[0] in _ENDPOINTS else ""
+            self._console.say(f"{cause}Left in {deployment.region}: {listed}.{billed} To remove: {deployment.undeploy}")
+        return not left
 
     def _make(self, part: Part, call: Callable[..., object], request: Mapping[str, object]) -> None:
         # The record comes first, so that nothing is ever without one.
@@ -149,9 +162,13 @@ class Hosting:
             if not answer.get("RetryAttempts") and answer.get("HTTPStatusCode", 400) < 500:
                 self.deployment.drop(part)
             # On a retry, what has the name may be what the first attempt made.
-            elif "already exist" in str(error) and (part != "endpoint" or self.own()):
+            elif "already exist" in str(error) and (part != "endpoint" or self._has_endpoint()):
                 return
             raise
+
+    def _has_endpoint(self) -> bool:
+        found = self.named()
+        return bool(found and found.configuration == self.deployment.name)
 
     def _make_bucket(self) -> None:
         deployment = self.deployment
@@ -167,8 +184,8 @@ class Hosting:
 
     def _delete(self, part: Part) -> bool:
         deployment = self.deployment
-        if part == "endpoint":
-            return self._delete_endpoint()
+        if part in _ENDPOINTS:
+            return self._delete_endpoint(deployment.name if part == "trial" else deployment.endpoint)
         if part == "configuration":
             self._sagemaker.delete_endpoint_config(EndpointConfigName=deployment.name)
         elif part == "model":
@@ -188,12 +205,20 @@ class Hosting:
                 return False
         return True
 
-    def _delete_endpoint(self) -> bool:
-        name, found = self.deployment.endpoint, self.named()
+    def _delete_endpoint(self, name: str) -> bool:
+        found = self.named(name)
         if not found:
             return False
-        if self.is_another_runs(found):
-            self._console.say(f"This run's endpoint is gone already. The present {name} is another run's, and stays.")
+        # Until an update is over, the endpoint is described with the configuration that it had before.
+        if found.status in BUSY and (self.deployment.replaces or found.configuration == self.deployment.name):
+            self._console.say(
+                f"The endpoint {name} is {found.status}, and SageMaker cannot delete it until that is "
+                "over. Waiting for that; Ctrl-C leaves it."
+            )
+            self.settled(name)
+            return self._delete_endpoint(name)
+        if self.is_superseded(found):
+            self._console.say(f"The endpoint {name} serves another model than this one, and stays.")
             return False
         if found.configuration != self.deployment.name:
             raise refusal(
@@ -201,16 +226,10 @@ class Hosting:
                 f"If it is yours, first run `{deletion(name, self.deployment.region)}`. "
                 f"If it is someone else's, delete {self.deployment.file} to forget it.",
             )
-        if found.status in BUSY:
-            self._console.say(
-                f"The endpoint {name} is {found.status}, and SageMaker cannot delete it until that is "
-                "over. Waiting to delete it; Ctrl-C leaves it."
-            )
-            self.settled()
-            return self._delete_endpoint()
         if found.status != "Deleting":
             self._sagemaker.delete_endpoint(EndpointName=name)
-        if stayed := self.settled((*BUSY, "Deleting")):
+        stayed = self.settled(name, (*BUSY, "Deleting"))
+        if stayed and stayed.configuration == self.deployment.name:
             reason = (stayed.failure_reason or "no reason is given").rstrip(". ")
             message = f"SageMaker did not delete the endpoint {name}, which is {stayed.status}: {reason}."
             raise refusal(message, "Mend that, and try again.")

@@ -46,6 +46,7 @@ class _TooLarge(Response):
 
 def application(model: Model, console: Console) -> FastAPI:
     app = FastAPI(openapi_url=None)
+    turn = asyncio.Lock()
 
     @app.api_route("/ping", methods=["GET", "POST"])
     async def ping() -> Response:
@@ -61,7 +62,11 @@ def application(model: Model, console: Console) -> FastAPI:
             console.say(f"413 {too_large('The request')}")
             return _TooLarge()
         start = time.monotonic()
-        answer = await run_in_threadpool(model.ask, body, dict(request.headers))
+        async with turn:
+            if await request.is_disconnected():
+                console.say("A request was dropped, since its client has gone.")
+                return Response(status_code=400)
+            answer = await run_in_threadpool(model.ask, body, dict(request.headers))
         seconds = time.monotonic() - start
         late = f" (an endpoint has {_MOST_SECONDS} s)" if seconds > _MOST_SECONDS else ""
         cause = "" if answer.status == 200 else f" {answer.body.decode()}"
@@ -85,7 +90,9 @@ async def _read(request: Request) -> bytes | None:
 
 def bind(port: int) -> socket.socket:
     """Done before the model is loaded, so that a busy port costs no waiting."""
-    listener = socket.socket()
+    # Only for a socket that names TCP does asyncio turn off Nagle's algorithm, which holds an answer's body back until
+    # the client has acknowledged its headers.
+    listener = socket.socket(proto=socket.IPPROTO_TCP)
     try:
         if os.name == "posix":
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

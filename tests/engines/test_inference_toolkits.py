@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from sm_launch.entry_points.shared.unpacking import unpack
+from sm_launch.serving.first_request import COMPLAINT, UNDECODABLE
 from sm_launch.serving.model_process import Model
 from tests.engines.environments import python_for
 from tests.entry_points.hf.running import write_text
@@ -34,7 +35,7 @@ if os.path.exists(model_dir + "/config.json"):
 def ask(service, context, body, kind, accept):
     context.request_processor = [RequestProcessor({"Content-Type": kind, "Accept": accept})]
     try:
-        (answer,) = service.handle([{"body": bytearray(body.encode())}], context)
+        (answer,) = service.handle([{"body": bytearray(body.encode("latin-1"))}], context)
     except PredictionException as error:
         return error.error_code, error.message
     return context.get_response_status(0)[0], answer if isinstance(answer, str) else answer.decode()
@@ -139,4 +140,6 @@ def test_handlers_in_a_script_that_uses_the_checkpoint_helper(tmp_path):
     request, expected = ("[1]", JSON, JSON), [200, '["w", [1], "Checkpoints"]']
     assert here("pytorch", model, request) == [tuple(expected)]
     for toolkit in ("huggingface", "pytorch"):
-        assert under(toolkit, model, request) == [[expected]] * len(PROGRAMS)
+        for answer, (_, complaint) in under(toolkit, model, request, (UNDECODABLE.decode("latin-1"), JSON, JSON)):
+            # This is how deploy knows that a model has loaded.
+            assert (answer, COMPLAINT in complaint) == (expected, True)

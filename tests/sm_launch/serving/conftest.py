@@ -28,7 +28,11 @@ def gaps(aws, monkeypatch):
     def after(model, parsed, **_):
         hooks.get(f"after {model.name}", lambda parsed: None)(parsed)
 
-    handlers = [*botocore.handlers.BUILTIN_HANDLERS, ("before-call", before), ("after-call", after)]
+    def note(params, model, **_):
+        aws[model.name] = dict(params)
+
+    ours = [("before-call", before), ("after-call", after), ("provide-client-params.sagemaker-runtime", note)]
+    handlers = [*botocore.handlers.BUILTIN_HANDLERS, *ours]
     monkeypatch.setattr(botocore.handlers, "BUILTIN_HANDLERS", handlers)
     monkeypatch.setattr(hosting, "POLL_SECONDS", 0)
     hooks["GetProducts"] = error("AccessDeniedException")

@@ -58,7 +58,8 @@ def test_an_archive_that_cannot_serve_is_refused(files, cause):
     ],
 )
 def test_one_that_can_passes_without_being_run(files, framework):
-    assert check(files, handlers="train.py") == archive_check.Contents("ddp_launcher.py", framework, None)
+    found = check(files, handlers="train.py")
+    assert (found.program, found.framework, found.extra_path) == ("ddp_launcher.py", framework, None)
 
 
 def test_damage_is_named():

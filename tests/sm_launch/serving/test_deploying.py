@@ -7,13 +7,13 @@ import pytest
 from botocore.exceptions import ReadTimeoutError
 
 from sm_launch.catalog import images
-from sm_launch.plan import Allocation
+from sm_launch.plan import Allocation, SdkSettings
 from sm_launch.serving import endpoint_record
 from tests.sm_launch.serving.serving_runs import archive_with, error, finished, in_account, pack
 from tests.support import ROLE
 
 BUCKET = "sagemaker-us-east-1-123456789012"
-VPC = {"Subnets": ["subnet-1"], "SecurityGroupIds": ["sg-1"]}
+VPC = {"Subnets": ["subnet-1", "subnet-2"], "SecurityGroupIds": ["sg-1"]}
 TAGS = [{"Key": "team", "Value": "a"}]
 
 
@@ -49,7 +49,7 @@ def test_a_rehearsal_is_deployed_once_asked_and_removed(run, aws, gaps):
     assert uploaded["Body"].read() == record.archive.read_bytes()
 
     assert run("deploy", "my run", "--json").json == done.json
-    for flags in (["--instance", "g4dn.xlarge"], ["--name", "other"]):
+    for flags in (["--region", "eu-west-1"], ["--name", "other"]):
         assert "already has the endpoint" in run("deploy", "my run", *flags, "--json").json["findings"][0]["message"]
     assert in_account() == ONE_OF_EACH
 
@@ -165,13 +165,11 @@ def test_an_endpoint_that_failed_unwatched_is_replaced(run, gaps):
     assert second["model_data"] != first["model_data"]
 
 
-def test_an_endpoint_from_before_a_resume_does_not_pass_for_the_new_model(run, gaps):
-    record = finished(archive_with(), role=ROLE)
-    record.update(status="Stopped", seconds=5.0)
-    assert [run("deploy", "r").status for _ in range(2)] == [0, 0]
-    record.update(status="Stopped", seconds=9.0)
+def test_a_job_with_one_subnet_is_refused_until_it_is_given_another(run, aws, gaps):
+    finished(archive_with(), role=ROLE, sagemaker=SdkSettings(subnets=["subnet-1"], security_group_ids=["sg-1"]))
     done = run("deploy", "r")
-    assert (done.status, "from before the run was resumed" in done.text, in_account()) == (2, True, ONE_OF_EACH)
+    assert (done.status, "two availability zones" in done.text, aws) == (2, True, {})
+    assert (run("deploy", "r", "--subnet", "subnet-2").status, aws["CreateModel"]["VpcConfig"]) == (0, VPC)
 
 
 def test_an_endpoint_is_removed_though_its_runs_record_is_damaged(run, gaps):
@@ -193,13 +191,17 @@ def test_what_others_made_is_left_alone(run, gaps):
     for name in "ab":
         finished(archive_with(), name=name, role=ROLE)
     assert run("deploy", "a", "--name", "shared").status == 0
-    done = run("deploy", "b", "--name", "shared")
-    assert (done.status, "did not make" in done.text, in_account()) == (2, True, ONE_OF_EACH)
+    finished(archive_with(), name="shared", role=ROLE)
+    done = run("deploy", "shared")
+    assert (done.status, "give --name shared" in done.text, in_account()) == (2, True, ONE_OF_EACH)
 
-    boto3.client("sagemaker").delete_endpoint(EndpointName="shared")
+    sagemaker = boto3.client("sagemaker")
+    sagemaker.create_endpoint(EndpointName="theirs", EndpointConfigName=endpoint_record.load("a").name)
+    assert "did not make" in run("deploy", "b", "--name", "theirs").text
+    for name in ("shared", "theirs"):
+        sagemaker.delete_endpoint(EndpointName=name)
     assert run("deploy", "b", "--name", "shared").status == 0
-    assert run("undeploy", "a").status == 0
-    assert in_account() == ONE_OF_EACH
+    assert (run("undeploy", "a").status, in_account()) == (0, ONE_OF_EACH)
     with endpoint_record.locked("b"):
         assert "another sm-launch is at work" in run("undeploy", "b").text
 

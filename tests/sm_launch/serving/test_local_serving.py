@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import http.client
 import io
@@ -20,6 +21,7 @@ from sm_launch.errors import JobError
 from sm_launch.plan import Allocation, Rehearsal
 from sm_launch.serving import predict_input
 from sm_launch.serving.model_process import MOST_BYTES
+from sm_launch.serving.server import bind
 from tests.sm_launch.serving.serving_runs import MODEL_FN, OURS, archive_with, command, finished
 from tests.support import COMMAND, wait_until, write
 
@@ -37,8 +39,11 @@ def predict_fn(data, model):
         raise RuntimeError("the model broke")
     if data["inputs"] == "crash":
         os._exit(7)
-    if data["inputs"] == "hang":
+    if "mark" in data:
         open(data["mark"], "w").close()
+    while "until" in data and not os.path.exists(data["until"]):
+        time.sleep(0.01)
+    if data["inputs"] == "hang":
         time.sleep(600)
     return "x" * (7 << 20) if data["inputs"] == "long" else [model, data["inputs"], os.environ["SAGEMAKER_PROGRAM"]]
 def output_fn(prediction, accept):
@@ -109,12 +114,36 @@ def test_the_contract_and_every_kind_of_failure(nothing_left):
                 assert connection.getresponse().status == 413
 
 
-def test_sigterm_ends_a_server_in_the_middle_of_a_request(tmp_path, nothing_left):
+def test_a_request_ends_with_its_client_if_it_is_waiting_and_with_sigterm_if_it_is_not(tmp_path, nothing_left):
     with ThreadPoolExecutor(1) as pool:
         with serving(finished(archive_with(HANDLERS)), signal.SIGTERM) as (_, port):
+            busy, free, unwanted = (tmp_path / name for name in ("busy", "free", "unwanted"))
+            first = pool.submit(post, port, {"inputs": 1, "mark": str(busy), "until": str(free)})
+            wait_until(busy.exists)
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as impatient:
+                impatient.request("POST", "/invocations", json.dumps({"inputs": 2, "mark": str(unwanted)}))
+                # Each of these is answered only after the server has seen what came before it.
+                urllib.request.urlopen(f"http://127.0.0.1:{port}/ping").close()
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/ping").close()
+            free.touch()
+            assert (first.result()[0], post(port, {"inputs": 3})[0], unwanted.exists()) == (200, 200, False)
+
             pending = pool.submit(post, port, {"inputs": "hang", "mark": str(tmp_path / "mark")})
             wait_until((tmp_path / "mark").exists)
         assert pending.result()[0] == 503
+
+
+def test_answers_are_not_held_back_by_nagles_algorithm():
+    async def accept():
+        accepted = asyncio.Queue()
+        async with await asyncio.start_server(lambda _, writer: accepted.put_nowait(writer), sock=bind(0)) as server:
+            with (
+                socket.create_connection(server.sockets[0].getsockname()),
+                contextlib.closing(await accepted.get()) as w,
+            ):
+                return w.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+    assert asyncio.run(accept())
 
 
 def test_the_limit_is_sagemakers():
