@@ -49,6 +49,8 @@ class Manifest:
     join_timeout: float = JOIN_TIMEOUT
     stall_timeout: float = STALL_TIMEOUT
     stop_timeout: float = STOP_TIMEOUT
+    # The job's time limit, for when SageMaker cannot be asked.
+    max_run: int | None = None
     trials: TrialSet | None = None
     # Each variable's id in Secrets Manager, and the region in which an id that is no ARN is looked up.
     secrets: dict[str, str] = field(default_factory=dict)

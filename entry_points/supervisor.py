@@ -16,6 +16,7 @@ from .checkpoints import provenance
 from .host import model_folder
 from .host.attempt import STOPPED, Attempt, Interruptions, Verdict
 from .host.commands import Command
+from .host.deadline import Deadline
 from .host.launcher_log import MOST_REASON, FailureFile, say
 from .host.model_folder import Saved
 from .host.peers import SILENCE_SECONDS, Peers, bind
@@ -34,11 +35,13 @@ _STACK_SECONDS = 3.0
 
 
 class Supervisor:
-    def __init__(self, attempt: Attempt, cluster: Cluster, failure: FailureFile, interruptions: Interruptions) -> None:
+    def __init__(
+        self, attempt: Attempt, cluster: Cluster, failure: FailureFile, interruptions: Interruptions, deadline: Deadline
+    ) -> None:
         self._attempt, self._job, self._cluster = attempt, attempt.job, cluster
-        self._failure_file, self._interruptions = failure, interruptions
+        self._failure_file, self._interruptions, self._deadline = failure, interruptions, deadline
         self._peers = Peers(cluster, attempt.note)
-        self._workers = Workers(cluster.current, self._report)
+        self._workers = Workers(cluster.current, self._report, deadline.hear)
         self._verdict: Verdict | None = None
         # Each is whether it is a consequence, its time and its text, so that the earliest cause sorts first.
         self._failures: list[tuple[bool, float, str]] = []
@@ -140,7 +143,8 @@ class Supervisor:
         kind, text, now = message["kind"], str(message.get("text", ""))[:MOST_REASON], time.monotonic()
         if kind == "verdict":
             status = int(number(message, "status")) % 256
-            self._decide(Verdict(status, text, _saved(message), bool(message.get("is_result"))))
+            is_result, seconds = bool(message.get("is_result")), number(message, "seconds_to_save")
+            self._decide(Verdict(status, text, _saved(message), is_result, seconds))
         elif kind == "lost":
             sign = f"has been silent for {SILENCE_SECONDS:g} s" if message.get("silent") else "closed its connection"
             role = " (the leader)" if host == self._cluster.leader else ""
@@ -188,6 +192,8 @@ class Supervisor:
                 self._decide(Verdict(1, text, is_result=self._attempt.failure_is_result()))
         elif len(self._saved) == len(self._cluster.hosts):
             self._decide(Verdict(0, saved=max(self._saved.values()), is_result=self._attempt.failure_is_result()))
+        elif reason := self._deadline.reason_to_stop(self._workers.can_save):
+            self._decide(Verdict(STOPPED, reason, seconds_to_save=self._deadline.seconds_to_save()))
         elif self._stalled():
             self._fail_stalled()
 
@@ -213,9 +219,12 @@ class Supervisor:
     def _decide(self, verdict: Verdict) -> None:
         if not self._verdict:
             self._verdict = verdict
-            status, reason, saved, is_result = verdict
-            self._peers.send("verdict", status=status, text=reason[:MOST_REASON], saved=saved, is_result=is_result)
-            if status and not is_result:
+            status, reason, saved, is_result, seconds = verdict
+            facts = {"status": status, "saved": saved, "is_result": is_result, "seconds_to_save": seconds}
+            self._peers.send("verdict", text=reason[:MOST_REASON], **facts)
+            if seconds:
+                self._deadline.begin_stop(reason)
+            elif status and not is_result:
                 # It is written now, since SageMaker may not wait for this host once another has failed.
                 self._failure_file.write(verdict.reason)
 
@@ -224,7 +233,9 @@ class Supervisor:
             return
         self._workers.stop()
         began = time.monotonic()
-        grace = self._job.manifest.stop_timeout if verdict.status == STOPPED else _FAILURE_GRACE_SECONDS
+        grace = _FAILURE_GRACE_SECONDS
+        if verdict.status == STOPPED:
+            grace = verdict.seconds_to_save or self._job.manifest.stop_timeout
         # The leader's spawner serves torch's store, which workers on other hosts may need while they save.
         while self._workers.running or (self._cluster.leads and self._peers.joined):
             grace = min(grace, _ORPHAN_GRACE_SECONDS) if self._interruptions.orphaned else grace

@@ -101,9 +101,7 @@ def stop(record: Record, console: Console, wait: bool) -> None:
         console.say(f"{record.run.name} has already ended.")
         return
     backend.stop(record)
-    saves = record.plan.traits.saves_when_stopped
-    kept = "It gets time to save." if saves else "It can be resumed from its latest checkpoint."
-    console.say(f"Asked {record.run.name} to stop. {kept}")
+    console.say(f"Asked {record.run.name} to stop. It gets time to save.")
     deadline = time.monotonic() + (STOP_SECONDS if wait else 0)
     # It stops whether or not anyone waits.
     with contextlib.suppress(KeyboardInterrupt):

@@ -3,11 +3,15 @@
 import math
 
 from sm_launch.catalog.prices import Price
+from sm_launch.entry_points.host.job_state import GRACE_SECONDS
 from sm_launch.plan import Plan
-from sm_launch.spec import MOST_RUN_SECONDS
 
-# At the time limit SageMaker sends SIGTERM, and bills this long before it kills the job.
-GRACE_SECONDS = 120
+# An account's default quota for one job's run time.
+_QUOTA_SECONDS = 432_000
+# SageMaker packs the model with gzip, which gains little on weights and is slow.
+_PACKED_BYTES_A_SECOND = 25e6
+_UNKNOWN_MODEL_BYTES = 6e9
+_LEAST_UPLOAD_SECONDS = 60
 
 
 def cost(price: Price, nodes: int, seconds: float) -> float:
@@ -18,18 +22,24 @@ def ceiling(plan: Plan) -> float | None:
     """At the on-demand price, which spot never exceeds."""
     if not plan.price:
         return None
-    after = billed_after_limit(plan.sagemaker.keep_alive_period_in_seconds)
-    return cost(plan.price, plan.nodes, plan.sagemaker.max_run + after)
+    return cost(plan.price, plan.nodes, plan.sagemaker.max_run + billed_after_limit(plan))
 
 
-def seconds_within(usd: float, price: Price, nodes: int, keep_alive: int | None) -> int:
+def seconds_within(usd: float, price: Price, plan: Plan) -> int:
     """The longest time limit that costs no more than that. It is below 1 if none does."""
-    return min(math.floor(usd / cost(price, nodes, 1)) - billed_after_limit(keep_alive), MOST_RUN_SECONDS)
+    # A longer max_run says that the account's quota has been raised.
+    longest = max(_QUOTA_SECONDS, plan.sagemaker.max_run)
+    return min(math.floor(usd / cost(price, plan.nodes, 1)) - billed_after_limit(plan), longest)
 
 
 def dollars(amount: float) -> str:
     return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.2g}"
 
 
-def billed_after_limit(keep_alive: int | None) -> int:
-    return GRACE_SECONDS + (keep_alive or 0)
+def upload_seconds(parameters: int | None) -> int:
+    size = 4 * parameters if parameters else _UNKNOWN_MODEL_BYTES
+    return _LEAST_UPLOAD_SECONDS + math.ceil(size / _PACKED_BYTES_A_SECOND)
+
+
+def billed_after_limit(plan: Plan) -> int:
+    return GRACE_SECONDS + plan.upload_seconds + (plan.sagemaker.keep_alive_period_in_seconds or 0)

@@ -4,13 +4,16 @@ import re
 import shlex
 from collections.abc import Sequence
 from datetime import datetime
+from pathlib import Path
 
 from sm_launch.costs import dollars
 from sm_launch.describe_plans import MOST_SHOWN, table
+from sm_launch.entry_points.shared import model_files
+from sm_launch.entry_points.shared.wording import duration as duration
 from sm_launch.redaction import scrub
 from sm_launch.runs.finished_trials import Score, Trial, in_folders
 from sm_launch.runs.records import Record
-from sm_launch.runs.status import Run, has_remedy
+from sm_launch.runs.status import Run, has_remedy, left_a_model
 
 _MOST_TRIALS_SHOWN = 10
 
@@ -40,6 +43,8 @@ def describe_run(record: Record, more: Sequence[tuple[str, str]] = ()) -> str:
         # Resuming would take the same steps to the same end.
         rows.append(("model", f"{run.model_dir} (the best before the loss diverged)"))
     elif not _all_trials_diverged(record):
+        if run.status == "Stopped" and _has_model(record):
+            rows.append(("model", f"{run.model_dir} (as far as it was trained)"))
         rows.append(("continue", record.command("resume")))
     return f"{run.status}: {run.name}\n" + table([*rows, ("output", run.output_dir), *more])
 
@@ -56,6 +61,13 @@ def describe_all(records: list[Record]) -> str:
         rows.append((run.name, run.status, run.backend, instances, _created(run), billed, cost))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _has_model(record: Record) -> bool:
+    if record.plan.traits.keeps_files_in_s3:
+        return left_a_model(record.run.failure_reason or "")
+    saved = model_files.in_folder(Path(record.run.model_dir))
+    return bool(saved) and not model_files.fault(saved, is_finished=False)
 
 
 def _all_trials_diverged(record: Record) -> bool:
@@ -124,9 +136,3 @@ def _instances(record: Record) -> str:
 
 def _created(run: Run) -> str:
     return datetime.fromisoformat(run.created).astimezone().strftime("%Y-%m-%d %H:%M") if run.created else ""
-
-
-def duration(taken: float) -> str:
-    seconds = round(taken)
-    parts = (seconds // 3600, "h"), (seconds // 60 % 60, "min"), (seconds % 60, "s")
-    return " ".join(f"{count} {unit}" for count, unit in parts if count) or "0 s"

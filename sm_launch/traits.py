@@ -27,8 +27,6 @@ class Traits:
     fetches_secrets: bool = False
     # The hosts see the user's own folders, and one another's checkpoints.
     shares_disk: bool = False
-    # A request to stop reaches the job in time for it to save.
-    saves_when_stopped: bool = True
     # The job is made for SageMaker's containers: `instance` chooses AWS's image, and its folders are under /opt/ml.
     has_sagemaker_containers: bool = True
     # The hosts are named <host_stem>-1, <host_stem>-2 and so on.

@@ -17,6 +17,7 @@ from typing import Any, Callable, Iterator
 
 from ..shared import write_errors
 from ..shared.cluster import SLURM_VARIABLE
+from ..shared.messages import BYTES_A_SECOND, tell_launcher
 from . import provenance, seals
 from .collectives import Ranks
 
@@ -29,14 +30,20 @@ class Checkpoints:
     """Saves and finds ``checkpoint-<step>`` folders. Every rank makes one, and makes the same calls on it.
 
     Make it after ``init_process_group``. From then on SIGTERM does not end the process at once: it makes ``due`` true,
-    and the process exits after the next save.
+    and after the next save every rank calls ``on_stop``, which can save a model, and the process exits. The launcher
+    sends that signal when the job is stopped, and in time before its limit.
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str] | None = None, *, every_seconds: float | None = 300, keep: int | None = 2
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        every_seconds: float | None = 300,
+        keep: int | None = 2,
+        on_stop: Callable[[], object] | None = None,
     ) -> None:
         self._folder = Path(folder or os.environ.get("SM_LAUNCH_CHECKPOINT_DIR") or "checkpoints")
-        self._every = every_seconds
+        self._every, self._on_stop = every_seconds, on_stop
         # S3 may hear of a deletion before it has all of the newest checkpoint, so one more is always kept.
         self._keep = None if keep is None else max(2, keep)
         self._ranks = Ranks()
@@ -50,6 +57,12 @@ class Checkpoints:
         self._saved = self._agreed = time.monotonic()
         self._steps_apart = self._steps_left = 1
         self._pid = os.getpid()
+        # The launcher is told how far the job is, and how long a stop would take.
+        self._step = self._last_step = 0
+        self._told = self._longest_wait = 0.0
+        self._has_agreed = False
+        # A checkpoint's seconds and a host's bytes: those of the slowest save, and an estimate before the first.
+        self._measured: tuple[float, int] | None = None
         # Taken now, since the files may change while the job runs.
         self._provenance = provenance.Provenance(provenance.own_channels()) if self._keeps_folder else None
         self._defer_sigterm()
@@ -65,8 +78,14 @@ class Checkpoints:
             self._say(f"resuming from {checkpoint.name}")
         return checkpoint
 
-    def due(self) -> bool:
-        """Whether to save now, because the timer has run out or the job is being stopped. Call it once a step."""
+    def due(self, step: int | None = None, last_step: int | None = None) -> bool:
+        """Whether to save now, because the timer has run out or the job is being stopped. Call it once a step.
+
+        Given the steps, the job says early on if its time limit will come before the last.
+        """
+        self._step, self._last_step = step or self._step, last_step or 0
+        if time.monotonic() - self._told > _AGREE_SECONDS or (last_step and step == last_step):
+            self._tell()
         self._steps_left -= 1
         if self._steps_left > 0:
             return False
@@ -77,7 +96,9 @@ class Checkpoints:
         if self._ranks.size > 1:
             fitting = int(self._steps_apart * min(_AGREE_SECONDS, self._every or _AGREE_SECONDS) / max(seconds, 1e-6))
             self._steps_apart = max(1, min(fitting, 2 * self._steps_apart, _MOST_STEPS_APART))
-        self._steps_left, self._agreed = self._steps_apart, now
+        # The first wait has the script's start in it.
+        self._longest_wait = max(self._longest_wait, seconds) if self._has_agreed else 0.0
+        self._steps_left, self._agreed, self._has_agreed = self._steps_apart, now, True
         return bool(self._stopping or late)
 
     @contextlib.contextmanager
@@ -90,20 +111,50 @@ class Checkpoints:
             with tempfile.TemporaryDirectory() as scratch:
                 yield Path(scratch)
         else:
-            folder = self._path(step)
+            folder, began = self._path(step), time.monotonic()
             with write_errors.plain_errors(folder):
                 self._on_each_host(shutil.rmtree, folder, True)
                 self._on_each_host(seals.begin, folder)
                 yield folder
                 self._ranks.wait()
-                self._seal(folder)
+                size = self._seal(folder)
             self._good.add(step)
             self._prune()
-        self._saved = time.monotonic()
+            self._measured = max(self._measured or (0.0, 0), (time.monotonic() - began, size))
+        self._saved, self._step = time.monotonic(), step
+        self._tell()
         if self._stopping:
-            self._say(f"saved checkpoint-{step}, and stopping as asked")
-            self._ranks.wait()
-            raise SystemExit(128 + signal.SIGTERM)
+            self._stop()
+
+    def _stop(self) -> None:
+        self._say(f"saved checkpoint-{self._step}, and stopping as asked")
+        if self._on_stop:
+            self._on_stop()
+        self._exit()
+
+    def _exit(self) -> None:
+        # torch's spawner gives the other ranks only 30 s once one has ended like this.
+        self._ranks.wait()
+        raise SystemExit(128 + signal.SIGTERM)
+
+    def _tell(self) -> None:
+        self._told = time.monotonic()
+        if self._ranks.rank == 0:
+            seconds, size = self._measured or self._estimate()
+            # Twice the time is allowed for the checkpoint, since disks vary.
+            to_stop = self._longest_wait + 2 * seconds + size / BYTES_A_SECOND + self._seconds_after(seconds)
+            saved = max(self._good, default=0)
+            tell_launcher(step=self._step, last_step=self._last_step, saved_step=saved, seconds_to_stop=to_stop)
+
+    def _estimate(self) -> tuple[float, int]:
+        """Between steps, a GPU holds little but the state that a checkpoint is made of."""
+        cuda = sys.modules.get("torch.cuda")
+        size = cuda.memory_allocated() if cuda and cuda.is_initialized() else 0
+        return size / BYTES_A_SECOND, size
+
+    def _seconds_after(self, checkpoint_seconds: float) -> float:
+        """What a stop takes once the checkpoint is saved. A model is part of one, and so no slower to save."""
+        return checkpoint_seconds
 
     def _newest(self) -> Path | None:
         steps = sorted({step for found in self._ranks.gather(self._steps()) for step in found}, reverse=True)
@@ -129,13 +180,15 @@ class Checkpoints:
             self._say("warning: there is no whole checkpoint, so training starts from the beginning")
         return None
 
-    def _seal(self, folder: Path) -> None:
+    def _seal(self, folder: Path) -> int:
+        """Returns the most bytes that a host has written."""
         if self._provenance:
             self._provenance.write(folder)
         listings = [listing for _, listing in self._on_each_host(seals.list_files, folder)]
         if not any(listing.keys() - {provenance.FILE} for listing in listings):
             raise RuntimeError(f"No rank wrote anything into {folder}. Save the state inside the with block.")
         self._on_each_host(seals.write_seal, folder, listings)
+        return max(sum(prints[0][0] for prints in listing.values()) for listing in listings)
 
     def _prune(self) -> None:
         """Remove what is older than the newest few that are known to be good. All hosts come to the same list."""

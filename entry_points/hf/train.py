@@ -124,20 +124,26 @@ def train(argv: Sequence[str], scratch: Path) -> None:
             trainer.add_callback(callback)
         events.describe(trainer, options, length)
         timer.start_clock()
+        started = time.monotonic()
         before = trainer.validate()
+        checkpoints.expect(model, time.monotonic() - started)
         tensorboard.write(before, 0)
         after, failure = fitting.fit(trainer, checkpoints, checkpoint, best, timer, lambda: load_model()[0], scratch)
-        tensorboard.write({name: after[name] for name in before}, trainer.state.global_step)
+        tensorboard.write({name: after[name] for name in before if name in after}, trainer.state.global_step)
 
-    metrics = {"eval_loss_before": before["eval_loss"], **after, **timer.metrics(trainer.state, before, after), **facts}
-    report.say(*timer.verdict(metrics))
+    metrics = {"eval_loss_before": before["eval_loss"], **after, **facts}
+    # A run that is cut short has neither reached nor missed its target.
+    if not checkpoints.was_stopped:
+        metrics.update(timer.metrics(trainer.state, before, after))
+        report.say(*timer.verdict(metrics))
     results.write(trainer, metrics, job.output_dir)
-    if math.isfinite(metrics["eval_loss"]):
+    if math.isfinite(metrics.get("eval_loss", 0)):
         whole = trainer.whole_model(lambda: load_model()[0])
         if is_first:
             with whole_or_nothing(job.model_dir):
                 data.training.save(job.model_dir)
                 report.say(*starting_model.save(whole, source, job.model_dir))
+    checkpoints.exit_if_stopped()
     devices.leave_group(args)
     if failure:
         raise UsageError(failure)

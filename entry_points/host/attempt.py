@@ -23,6 +23,8 @@ class Verdict(NamedTuple):
     saved: Saved = Saved.NOTHING
     # A trial's loss diverged. That is a result, and the job goes on even if the workers failed.
     is_result: bool = False
+    # Set for a stop that the deadline has called for. After a signal the workers have stop_timeout.
+    seconds_to_save: float = 0.0
 
 
 class Attempt:

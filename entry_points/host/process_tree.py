@@ -33,6 +33,14 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def handles(pid: int, number: int) -> bool:
+    """Whether the process has a handler for the signal. Where the system does not tell, it is taken to have one."""
+    try:
+        return bool(int(_stat(pid)[31]) >> (number - 1) & 1)
+    except (OSError, ValueError, IndexError):
+        return True
+
+
 def kill_marked(mark: str, groups: Iterable[int] = ()) -> None:
     """Kill what has the mark or is in one of the process groups, and their descendants. Wait until they are gone."""
     known = set(groups)

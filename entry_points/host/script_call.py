@@ -28,6 +28,8 @@ class ScriptCall:
     inputs: dict[str, str] = field(default_factory=dict)
     # Whether a tuner started it.
     is_tuned: bool = False
+    # The SDK names it for a job on SageMaker, and nothing else does.
+    region: str | None = None
 
     def hyperparameter_variables(self) -> dict[str, str]:
         """``SM_HPS`` and ``SM_HP_*`` with the options that only the manifest carries."""
@@ -78,7 +80,8 @@ def read_script_call(launcher: Path, argv: Sequence[str], forced: dict[str, str]
     if os.path.samefile(script, launcher):
         raise LaunchError(f"{SCRIPT_KEY} names the launcher itself. Name the script that trains.")
     is_tuned = "_tuning_objective_metric" in hyperparameters and "TRAINING_JOB_NAME" in os.environ
-    return ScriptCall(launcher, script, words, settings, bundled=manifest is not None, inputs=inputs, is_tuned=is_tuned)
+    region = str(hyperparameters.get("sagemaker_region", "")).strip('"') or None
+    return ScriptCall(launcher, script, words, settings, manifest is not None, inputs, is_tuned, region)
 
 
 def _input_paths(planned: dict[str, Value]) -> dict[str, str]:

@@ -16,7 +16,7 @@ from typing import Callable
 
 from ..shared import failure_reasons, folders
 from ..shared.failure_reasons import Failure
-from ..shared.messages import MOST_BYTES, SOCKET_VARIABLE, STACK_SIGNAL, Channel, decode
+from ..shared.messages import MOST_BYTES, SOCKET_VARIABLE, STACK_SIGNAL, Channel, Message, decode
 from . import process_tree
 from .commands import Command
 from .launcher_log import Relay, emit, own_reason, say
@@ -41,9 +41,11 @@ class _Worker:
 
 
 class Workers:
-    def __init__(self, host: str, on_failure: Callable[[Failure, float], None]) -> None:
+    def __init__(
+        self, host: str, on_failure: Callable[[Failure, float], None], on_step: Callable[[Message], None]
+    ) -> None:
         """``on_failure`` gets each failure, and the monotonic time at which it happened."""
-        self._host, self._on_failure = host, on_failure
+        self._host, self._on_failure, self._on_step = host, on_failure, on_step
         self._mark = process_tree.new_mark()
         # The path of a Unix socket holds about 100 bytes.
         folder = tempfile.mkdtemp(prefix="sm-launch-", dir=None if len(tempfile.gettempdir()) < 60 else "/tmp")
@@ -110,6 +112,10 @@ class Workers:
             if ended and not any(worker.reported for worker in self._workers):
                 self._report_spawner_exit(ended)
 
+    def can_save(self) -> bool:
+        """Whether `stop` would leave the workers alive to save."""
+        return bool(self.running) and all(process_tree.handles(each.pid, signal.SIGTERM) for each in self.running)
+
     def stop(self) -> None:
         """Ask each worker to stop. They are asked directly, because torch would allow them only 30 s."""
         if not self._stopping:
@@ -171,6 +177,8 @@ class Workers:
         for message in worker.channel.receive():
             if message["kind"] == "progress":
                 self._progress = time.monotonic()
+            elif message["kind"] == "step":
+                self._on_step(message)
             elif message["kind"] == "raised":
                 worker.reported = True
                 failure = failure_reasons.raised(worker.name, message["what"], message["where"], message["is_mistake"])

@@ -6,8 +6,9 @@ import contextlib
 import json
 import signal
 import socket
+import sys
 import time
-from typing import Any, Dict
+from typing import Any, Callable, Dict
 
 Message = Dict[str, Any]
 MOST_BYTES = 16384
@@ -19,6 +20,10 @@ SLURM_FLAG = "--sm_launch_slurm"
 SOCKET_VARIABLE = "SM_LAUNCH_SOCKET"
 # Asks a worker for its stacks. Not SIGUSR1 or SIGUSR2 where there is a choice: Slurm users' scripts handle those.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", 32) - 1
+# The pace that is assumed for writing a checkpoint, until one has been timed, and for uploading it.
+BYTES_A_SECOND = 100e6
+# A launcher and a script import this module under different names, so what they share is kept on `sys`.
+_LISTENER = "sm_launch_listener"
 
 
 class Channel:
@@ -58,6 +63,16 @@ class Channel:
     def close(self) -> None:
         self.closed = True
         self.socket.close()
+
+
+def listen_to_script(listener: Callable[[Message], object]) -> None:
+    setattr(sys, _LISTENER, listener)
+
+
+def tell_launcher(**fields: object) -> None:
+    """Report from the script to the launcher that runs it in this process, if one does."""
+    if listener := getattr(sys, _LISTENER, None):
+        listener(fields)
 
 
 def encode(kind: str, **fields: object) -> bytes:

@@ -22,3 +22,9 @@ def printable(text: str) -> str:
 def _spelled(character: str) -> str:
     # A JSON string may hold the characters from DEL on as they are, and JSON has no \x.
     return ascii(character)[1:-1] if character < " " else f"\\u{ord(character):04x}"
+
+
+def duration(taken: float) -> str:
+    seconds = round(taken)
+    parts = (seconds // 3600, "h"), (seconds // 60 % 60, "min"), (seconds % 60, "s")
+    return " ".join(f"{count} {unit}" for count, unit in parts if count) or "0 s"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import socket
@@ -39,11 +40,7 @@ def run_host(launcher: str, argv: list[str], index: int | None, xla: bool) -> in
             from .unsupervised_worker import run_unsupervised
 
             return run_unsupervised(job, cluster, index, xla, failure)
-        status = _supervise(job, cluster, xla, failure)
-        if status:
-            # SageMaker packs the model's folder of a job that has failed, too.
-            model_folder.remove_credentials(job)
-        return status
+        return _supervise(job, cluster, xla, failure)
     except LaunchError as error:
         failure.write(str(error))
     except OSError as error:
@@ -57,15 +54,22 @@ def run_host(launcher: str, argv: list[str], index: int | None, xla: bool) -> in
 
 
 def _supervise(job: ScriptCall, cluster: Cluster, xla: bool, failure: FailureFile) -> int:
-    from ..host.attempt import Attempt, Interruptions
+    from ..host.attempt import STOPPED, Attempt, Interruptions
+    from ..host.deadline import Deadline
     from ..supervisor import Supervisor
 
     build, interruptions = _command_builder(job, cluster, xla), Interruptions(cluster.current)
-    if job.manifest.trials:
-        from ..trials.series import Trials
+    with contextlib.closing(Deadline(job, cluster, cluster.leads)) as deadline:
+        if job.manifest.trials:
+            from ..trials.series import Trials
 
-        return Trials(job, build, job.manifest.trials, cluster, failure).run(interruptions)
-    return Supervisor(Attempt(job, build), cluster, failure, interruptions).run().status
+            status = Trials(job, build, job.manifest.trials, cluster, failure).run(interruptions, deadline)
+        else:
+            status = Supervisor(Attempt(job, build), cluster, failure, interruptions, deadline).run().status
+        if status:
+            # SageMaker packs the model's folder of a job that has failed, too.
+            model_folder.remove_credentials(job)
+        return 0 if status == STOPPED and deadline.end_stop(failure) else status
 
 
 def _prepare_environment(job: ScriptCall, cluster: Cluster, xla: bool, started_by_aws: bool) -> None:

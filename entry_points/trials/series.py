@@ -12,6 +12,7 @@ import time
 
 from ..host.attempt import STOPPED, Attempt, BuildCommand, Interruptions, Verdict
 from ..host.commands import Command
+from ..host.deadline import Deadline
 from ..host.launcher_log import FailureFile, copy_log_to, say
 from ..host.script_call import ScriptCall, as_variable, read_script_call
 from ..manifest import PACKAGE, TrialSet
@@ -41,13 +42,13 @@ class Trials(Attempt):
         self._last_good: int | None = None
         self._number, self._began, self._resumes, self._cleared = 0, 0.0, False, False
 
-    def run(self, interruptions: Interruptions) -> int:
+    def run(self, interruptions: Interruptions, deadline: Deadline) -> int:
         if self._cluster.leads:
             self._load_finished()
         with contextlib.closing(self._files):
-            return self._run_all(interruptions)
+            return self._run_all(interruptions, deadline)
 
-    def _run_all(self, interruptions: Interruptions) -> int:
+    def _run_all(self, interruptions: Interruptions, deadline: Deadline) -> int:
         while self._number < len(self._set.seeds):
             if self._number:
                 self._failure.heading = f"After trial {self._number} of {len(self._set.seeds)}: "
@@ -57,7 +58,7 @@ class Trials(Attempt):
                 self._failure.write(reason)
                 return STOPPED
             self._files.make_room(self._number, keep=self._last_good == self._number)
-            verdict = Supervisor(self, self._cluster, self._failure, interruptions).run()
+            verdict = Supervisor(self, self._cluster, self._failure, interruptions, deadline).run()
             if verdict.status and not verdict.is_result:
                 return verdict.status
             self._end(verdict)

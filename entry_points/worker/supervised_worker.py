@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Callable, Hashable, Iterator, Sequence
 
 from ..shared import folders
-from ..shared.messages import SOCKET_VARIABLE, STACK_SIGNAL, encode
+from ..shared.messages import SOCKET_VARIABLE, STACK_SIGNAL, encode, listen_to_script
 from .run_script import explain, own_local_rank, run_script
 
 # A loop that only waits for something visits a few places over and over. Work keeps reaching others.
@@ -35,17 +35,17 @@ def run_supervised(code: Path, script: str, arguments: Sequence[str], index: int
     supervisor = _join_supervisor(rank, local_rank)
 
     def tell(kind: str, **fields: object) -> None:
-        if supervisor is not None:
-            os.write(supervisor, encode(kind, **fields))
+        if supervisor is not None and os.getpid() == pid:
+            with contextlib.suppress(OSError):
+                os.write(supervisor, encode(kind, **fields))
 
     pid = os.getpid()
+    listen_to_script(lambda report: tell("step", **report))
     with _watch_progress(seconds, lambda: tell("progress")):
         try:
             run_script(code, script, arguments, local_rank, xla)
         except Exception as error:
-            raised = explain(error)
-            if os.getpid() == pid:
-                tell("raised", **raised._asdict())
+            tell("raised", **explain(error)._asdict())
             return 1
     return 0
 
@@ -83,8 +83,7 @@ def _watch_progress(seconds: float, on_progress: Callable[[], None]) -> Iterator
         while not done.wait(seconds):
             now, place = (_collectives(), _last_write()), _place(watched)
             if now != counts or place not in places:
-                with contextlib.suppress(OSError):
-                    on_progress()
+                on_progress()
             if place not in places:
                 places.append(place)
             counts = now

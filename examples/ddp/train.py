@@ -43,7 +43,13 @@ def main() -> None:
     torch.manual_seed(0)
     network = make_network().to(device)
     optimizer = torch.optim.Adam(network.parameters(), lr=args.lr)
-    checkpoints, done = Checkpoints(every_seconds=args.save_seconds), 0
+
+    def save_model() -> None:
+        if rank == 0:
+            torch.save(network.state_dict(), Path(os.environ["SM_MODEL_DIR"], "weights.pt"))
+
+    # With on_stop, a job that is stopped or reaches its time limit leaves a model too.
+    checkpoints, done = Checkpoints(every_seconds=args.save_seconds, on_stop=save_model), 0
     latest = checkpoints.latest()
     if latest:
         state = torch.load(latest / "state.pt", map_location="cpu")
@@ -61,7 +67,7 @@ def main() -> None:
         optimizer.step()
         if rank == 0 and step % 100 == 0 and not args.quiet:
             print(f"step {step} loss {loss.item():.4f}")
-        if checkpoints.due():
+        if checkpoints.due(step, args.steps):
             with checkpoints.saving(step) as folder:
                 if rank == 0:
                     state = {"network": network.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
@@ -72,7 +78,7 @@ def main() -> None:
         accuracy = (network.cpu()(points).argmax(dim=1) == labels).float().mean().item()
         print(f"accuracy={accuracy:.4f}")
         Path(os.environ["SM_OUTPUT_DATA_DIR"], "metrics.json").write_text(json.dumps({"accuracy": accuracy}))
-        torch.save(network.state_dict(), Path(os.environ["SM_MODEL_DIR"], "weights.pt"))
+    save_model()
     dist.destroy_process_group()
 
 

@@ -123,6 +123,7 @@ def _manifest(plan: Plan, serving_files: dict[str, str], brought_back: list[str]
         xla_spawner=plan.image.xla_spawner if plan.image else None,
         environment={name: value for name, value in plan.environment.items() if name in TOOLKIT_VARIABLES},
         serving_files=serving_files,
+        max_run=plan.sagemaker.max_run,
         trials=TrialSet(**plan.trials.model_dump(mode="json")) if plan.trials else None,
         secrets=dict(plan.secrets),
         region=plan.region if plan.secrets else None,

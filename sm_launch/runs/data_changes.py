@@ -17,6 +17,7 @@ from sm_launch.bundle import selection
 from sm_launch.console import Console
 from sm_launch.entry_points.checkpoints import provenance, seals
 from sm_launch.entry_points.data.discovery import is_companion
+from sm_launch.entry_points.host.deadline import JOB_NOTES
 from sm_launch.entry_points.shared import fingerprints
 from sm_launch.entry_points.shared.fingerprints import Change, Fingerprints
 from sm_launch.errors import JobError, refusal
@@ -176,8 +177,8 @@ def _has_checkpoints(record: Record) -> bool:
         {posixpath.dirname(name) for name in names if posixpath.basename(name) == mark}
         for mark in (seals.BEGUN, seals.SEAL)
     )
-    unfinished = tuple(f"{folder}/" for folder in begun - sealed)
-    return any(not (name.startswith(unfinished) or name.endswith((".begun", ".log"))) for name in names)
+    no_use = tuple(f"{folder}/" for folder in {*(begun - sealed), JOB_NOTES})
+    return any(not (name.startswith(no_use) or name.endswith((".begun", ".log"))) for name in names)
 
 
 def _without_companions(plan: Plan, prints: Fingerprints) -> Fingerprints:

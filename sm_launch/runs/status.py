@@ -21,6 +21,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|use an instance type with more memory",
     re.IGNORECASE,
 )
+_MODEL_LEFT = re.compile(r"left (checkpoint-\d+ and )?a model\.")
 _KEPT = re.compile(r"from step (\d+), was kept")
 _DIVERGED = re.compile(r"the loss became \S+ at step (\d[\d,]*)")
 
@@ -84,6 +85,10 @@ def has_remedy(failure_reason: str) -> bool:
 
 def is_out_of_memory(failure_reason: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(failure_reason))
+
+
+def left_a_model(stop_reason: str) -> bool:
+    return bool(_MODEL_LEFT.search(stop_reason))
 
 
 def step_kept(failure_reason: str) -> int | None:

@@ -23,7 +23,7 @@ def committed(records: Iterable[Record]) -> float:
         total += spent(record)
         if record.request and (record.run.status == "InProgress" or not record.jobs.confirmed):
             limit = record.request["StoppingCondition"]["MaxRuntimeInSeconds"]
-            total += _cost(record, limit + costs.GRACE_SECONDS + _keep_alive(record.plan))
+            total += _cost(record, limit + costs.billed_after_limit(record.plan))
     return total
 
 
@@ -37,7 +37,7 @@ def share(left: float, plan: Plan, waiting: Sequence[Plan]) -> float | None:
     if not (plan.price and rates):
         return None
     usd = left * costs.cost(plan.price, plan.nodes, 1) / rates
-    return usd if costs.seconds_within(usd, plan.price, plan.nodes, _keep_alive(plan)) >= 1 else None
+    return usd if costs.seconds_within(usd, plan.price, plan) >= 1 else None
 
 
 def too_small(left: float, total: float, count: int) -> JobError:
@@ -64,7 +64,3 @@ def _latest(name: str) -> Record:
     with contextlib.suppress(JobError):
         return control.current(name)
     return records.load(name)
-
-
-def _keep_alive(plan: Plan) -> int:
-    return plan.sagemaker.keep_alive_period_in_seconds or 0

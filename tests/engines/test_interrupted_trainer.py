@@ -61,3 +61,7 @@ def test_the_trainer_saves_on_a_timer_and_when_stopped(trainer_job, tmp_path, ho
     assert run["status"] == "Stopped"
     assert steps[-1] > int(timed.removeprefix("checkpoint-"))
     assert f"saved checkpoint-{steps[-1]}, and stopping as asked" in (tmp_path / "log").read_text()
+    assert run["metrics"]["global_step"] == steps[-1]
+    saved = load_file(Path(run["checkpoint_dir"], f"checkpoint-{steps[-1]}", "model.safetensors"))
+    torch.testing.assert_close(weights(run), saved, rtol=0, atol=0)
+    assert Path(run["model_dir"], "code", "inference.py").is_file()

@@ -21,7 +21,8 @@ COUNTER = """
 import os, pathlib, time, torch, torch.distributed as dist
 from sm_launch import Checkpoints
 dist.init_process_group("gloo")
-checkpoints = Checkpoints(every_seconds=None)
+weights = pathlib.Path(os.environ["SM_MODEL_DIR"], "weights")
+checkpoints = Checkpoints(every_seconds=None, on_stop=lambda: dist.get_rank() or weights.write_text("w"))
 latest = checkpoints.latest()
 if latest:
     if dist.get_rank() == 0:
@@ -140,6 +141,7 @@ def test_a_job_that_is_stopped_or_cancelled_saves_and_can_be_resumed(tmp_path, c
         ("Stopped", "Stopped by sm-launch stop."),
         ("Stopped", "It was cancelled in Slurm."),
     ]
+    assert all(Path(run["model_dir"], "weights").is_file() for run in runs)
     # The run has moved on, so its old job must do nothing if it comes back.
     cluster.run("scontrol", "requeue", job)
     wait_until(lambda: "this job is over" in log_of("cancelled"))
@@ -179,6 +181,8 @@ def test_near_its_time_limit_a_job_is_requeued_only_if_that_gets_it_further(tmp_
     assert (unsaved["status"], spent["status"]) == ("Stopped", "Stopped")
     assert "without saving a new checkpoint" in unsaved["failure_reason"]
     assert "Raise max_run" in spent["failure_reason"]
+    assert re.search(r"It got to step \d+, and left checkpoint-\d+ and a model", spent["failure_reason"])
+    assert Path(spent["model_dir"], "weights").is_file()
     assert "requeued (limit)" in saves["log"]
     assert_resumed(saves)
 

@@ -2,14 +2,25 @@
 
 import json
 import os
+import re
+import shutil
+import socket
 import subprocess
+import sys
+import tarfile
+import time
 from pathlib import Path
 
+import boto3
 import pytest
+from moto.sagemaker.models import sagemaker_backends
+from moto.sagemaker.responses import SageMakerResponse
 
 from sm_launch import train
+from sm_launch.aws.s3 import split_uri
+from tests.cloud import command as cli
 from tests.engines.environments import python_for
-from tests.support import AWKWARD, PROBE, ROLE, wait_until, with_dns, write
+from tests.support import AWKWARD, EXAMPLE, PROBE, ROLE, wait_until, with_dns, write
 
 HOSTS = ["algo-1", "algo-2"]
 TRAIN = "import torch, torch.distributed as d; d.init_process_group('gloo'); d.barrier(); d.destroy_process_group()\n"
@@ -17,7 +28,7 @@ TOOLKITS = ["toolkit-5.1.2", "toolkit-newest"]
 pytestmark = pytest.mark.usefixtures("nothing_left")
 
 
-def run_toolkit(name, request, folder):
+def start_toolkit(name, request, folder, **variables):
     """Lay out what the service gives a container for the request, and run the toolkit's `train` on each host."""
     command, dns, processes = python_for(name).with_name("train"), with_dns(folder), []
     channel = {"TrainingInputMode": "File", "S3DistributionType": "FullyReplicated", "RecordWrapperType": "None"}
@@ -45,11 +56,20 @@ def run_toolkit(name, request, folder):
             "SAGEMAKER_BASE_DIR": str(folder / host),
             "SAGEMAKER_TRAINING_MODULE": "sagemaker_pytorch_container.training:main",
             "TRAINING_JOB_NAME": request["TrainingJobName"],
+            **variables,
         }
         with open(folder / f"{host}.log", "w") as log:
             processes.append(subprocess.Popen([command], env=env, stdout=log, stderr=subprocess.STDOUT))
+    return processes
+
+
+def statuses_of(processes):
     wait_until(lambda: None not in [process.poll() for process in processes], seconds=300)
     return [process.returncode for process in processes]
+
+
+def run_toolkit(name, request, folder):
+    return statuses_of(start_toolkit(name, request, folder))
 
 
 def comparable(path, root):
@@ -100,3 +120,57 @@ def test_a_setup_py_runs_and_a_failure_stays_a_failure(aws, tmp_path):
     for host in HOSTS:
         reason = Path(tmp_path, host, "output", "failure").read_text()
         assert reason == f"algo-2, rank 1 raised ValueError: {message} (deep/train.py, line 2)"
+
+
+def test_with_no_signal_a_job_saves_at_its_limit_and_when_stopped(aws, tmp_path, monkeypatch, capsys):
+    jobs, s3 = sagemaker_backends["123456789012"]["us-east-1"].training_jobs, boto3.client("s3")
+
+    def stop_training_job(response):
+        jobs[response._get_param("TrainingJobName")].training_job_status = "Stopping"
+        return "{}"
+
+    def train_until(folder, interrupt, **variables):
+        """Be the service for the latest job: start it, interrupt it without a signal, and upload what it leaves."""
+        request = aws["CreateTrainingJob"]
+        job, log = jobs[request["TrainingJobName"]], folder / "algo-1.log"
+        job.training_job_status, job.training_start_time = "InProgress", time.time()
+        job.secondary_status_transitions = []
+        processes = start_toolkit("toolkit-newest", request, folder, **variables)
+        wait_until(lambda: " loss " in log.read_text())
+        interrupt(job)
+        assert statuses_of(processes) == [0, 0], log.read_text()
+        assert job.training_job_status == "Stopping"
+        job.training_job_status = "Stopped"
+        bucket, prefix = split_uri(request["CheckpointConfig"]["S3Uri"])
+        for path in filter(Path.is_file, (checkpoints := folder / "algo-1" / "checkpoints").rglob("*")):
+            s3.upload_file(path, bucket, f"{prefix.rstrip('/')}/{path.relative_to(checkpoints)}")
+        with tarfile.open(folder / "model.tar.gz", "w:gz") as archive:
+            archive.add(folder / "algo-1" / "model", ".")
+        s3.upload_file(folder / "model.tar.gz", *split_uri(job.model_artifacts["S3ModelArtifacts"]))
+        return cli(capsys, "status", "job")[1], log.read_text()
+
+    def run_out_of_time(job):
+        job.training_start_time = time.time() - 3600 + 5
+
+    monkeypatch.setattr(SageMakerResponse, "stop_training_job", stop_training_job, raising=False)
+    job = {"script": EXAMPLE / "train.py", "hyperparameters": {"steps": 10**7}, "max_run": 3600}
+    train(**job, instance="ml.m5.xlarge", nodes=2, role=ROLE, name="job", wait=False)
+    shown, _ = train_until(tmp_path / "first", run_out_of_time)
+    ending = r"Stopped at its time limit. It got to step [\d,]+ of 10,000,000, and left (checkpoint-\d+) and a model."
+    checkpoint = re.search(ending, shown)[1]
+    assert "Stopped: job" in shown and "as far as it was trained" in shown and "sm-launch resume job" in shown
+
+    assert cli(capsys, "resume", "job", "--no-wait")[0] == 0
+    for host in HOSTS:
+        shutil.copytree(tmp_path / "first" / "algo-1" / "checkpoints", tmp_path / "second" / host / "checkpoints")
+    # This job has no route to SageMaker's API, so it hears of the stop through S3.
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        no_route = {"AWS_ENDPOINT_URL_SAGEMAKER": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        shown, log = train_until(tmp_path / "second", lambda _: cli(capsys, "stop", "job", "--no-wait"), **no_route)
+    assert f"resuming from {checkpoint}" in log
+    assert "`sm-launch stop` still lets it save" in log
+    assert re.search(r"Stopped on request. It got to .* and a model.", shown)
+    assert cli(capsys, "fetch", "job", tmp_path / "model")[0] == 0
+    answer = "import inference, torch; assert inference.model_fn('..')(torch.ones(1, 2)).isfinite().all()"
+    subprocess.run([sys.executable, "-c", answer], cwd=tmp_path / "model" / "code", check=True)

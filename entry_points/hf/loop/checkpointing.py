@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from typing import Callable, Iterator
 
+import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sm_launch.entry_points.checkpoints import seals
@@ -20,9 +21,12 @@ from sm_launch.entry_points.hf.loop import trained_on
 from sm_launch.entry_points.hf.options.renames import eval_strategy
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.shared import write_errors
+from sm_launch.entry_points.shared.messages import BYTES_A_SECOND
 
 _SPOT_SECONDS, _OTHER_SECONDS = 300, 1800
 _KEPT = 3
+# A model that is cut short is evaluated only if that is this quick, since a stop leaves two minutes for everything.
+_QUICK_EVALUATION_SECONDS = 20.0
 _WEIGHTS = (".safetensors", "pytorch_model.bin", ".index.json", "config.json")
 
 
@@ -57,6 +61,10 @@ def whole_or_nothing(folder: Path) -> Iterator[None]:
         raise
 
 
+class Stopped(Exception):
+    """The job is being stopped, and has saved a checkpoint. Every worker raises it at the same step."""
+
+
 class TrainerCheckpoints(Checkpoints, TrainerCallback):
     """Made before the data is read, so that a checkpoint that cannot be resumed costs little."""
 
@@ -67,6 +75,7 @@ class TrainerCheckpoints(Checkpoints, TrainerCallback):
         # The Trainer's own pruning would count a half-written checkpoint as one to keep.
         args.save_total_limit = None
         self._named = str(args.resume_from_checkpoint or "false")
+        self.was_stopped = False
 
     def resume_point(self) -> Path | None:
         """The job's own newest checkpoint, or else the one that the user named."""
@@ -90,14 +99,27 @@ class TrainerCheckpoints(Checkpoints, TrainerCallback):
         if refusal := self._ranks.gather(refusal)[0]:
             raise UsageError(refusal)
 
-    def begin(self, steps_per_epoch: int) -> None:
+    def expect(self, model: torch.nn.Module, evaluation_seconds: float) -> None:
+        """Take in what a stop's length depends on."""
+        # Under ZeRO 3 a weight's own count is that of its shard.
+        counts = [(getattr(each, "ds_numel", each.numel()), each.requires_grad) for each in model.parameters()]
+        self._model_bytes = 4 * sum(count for count, _ in counts)
+        # Adam keeps two more numbers for each weight that is trained.
+        self._state_bytes = 12 * sum(count for count, is_trained in counts if is_trained)
+        self._evaluation_seconds = max(self._ranks.gather(evaluation_seconds))
+
+    @property
+    def evaluates_quickly(self) -> bool:
+        return bool(self._evaluation_seconds <= _QUICK_EVALUATION_SECONDS)
+
+    def begin(self, steps_per_epoch: int, last_step: int) -> None:
         """Training starts, and with it the timer."""
-        self._steps_per_epoch = steps_per_epoch
+        self._steps_per_epoch, self._last_step = steps_per_epoch, last_step
         super()._defer_sigterm()
         self._saved = self._agreed = time.monotonic()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        control.should_save |= self.due()
+        control.should_save |= self.due(state.global_step, self._last_step)
         if control.should_save:
             # A resumed run would lack the losses since the last log, and the evaluation that ends this epoch.
             control.should_log = True
@@ -109,6 +131,24 @@ class TrainerCheckpoints(Checkpoints, TrainerCallback):
         if step not in self._good:
             with _explaining(f"checkpoint-{step}", self._path(step)), self.saving(step):
                 write()
+
+    def exit_if_stopped(self) -> None:
+        if self.was_stopped:
+            self._exit()
+
+    def _stop(self) -> None:
+        # After the last step, finishing takes no longer than stopping.
+        if self._step < self._last_step:
+            self._say(f"saved checkpoint-{self._step}, and stopping as asked")
+            self.was_stopped = True
+            raise Stopped
+
+    def _estimate(self) -> tuple[float, int]:
+        return self._state_bytes / BYTES_A_SECOND, self._state_bytes
+
+    def _seconds_after(self, checkpoint_seconds: float) -> float:
+        """The model is written, and read again to verify it."""
+        return float(self._evaluation_seconds + 2 * self._model_bytes / BYTES_A_SECOND)
 
     def _defer_sigterm(self) -> None:
         """Until `begin` there is nothing to save, and SIGTERM ends the process at once."""

@@ -14,7 +14,7 @@ from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.callbacks.best_model import BestModel
 from sm_launch.entry_points.hf.callbacks.non_finite import Diverged, DivergenceGuard
 from sm_launch.entry_points.hf.callbacks.time_to_target import TimeToTarget
-from sm_launch.entry_points.hf.loop.checkpointing import TrainerCheckpoints
+from sm_launch.entry_points.hf.loop.checkpointing import Stopped, TrainerCheckpoints
 from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer
 from sm_launch.entry_points.hf.trainer_log import Metrics
 from sm_launch.entry_points.hf.usage_error import UsageError
@@ -33,7 +33,7 @@ def fit(
 ) -> tuple[Metrics, str | None]:
     """Train, and leave the model to keep in the trainer. Returns its metrics, and why the job fails if it does."""
     args, report, best_copy = trainer.args, trainer.report, scratch / "best.pt"
-    checkpoints.begin(trainer.schedule.steps_per_epoch)
+    checkpoints.begin(trainer.schedule.steps_per_epoch, trainer.last_step)
     # In a run with a target, writing a copy of the best weights would count towards its time.
     trainer.guard = DivergenceGuard(best, trainer.trained_weights, None if timer.target else best_copy)
     trainer.before_evaluation = timer.before_evaluation
@@ -63,6 +63,11 @@ def fit(
         if not timer.is_over(trainer.state):
             report.say(f"Stopped early at step {trainer.state.global_step}: {best.metric} no longer improved.")
             metrics["stopped_early"] = trainer.state.global_step
+    except Stopped:
+        runtime = time.monotonic() - started
+        if best.load_at_end:
+            _load_best(trainer, checkpoints, best)
+        metrics = trainer.validate() if checkpoints.evaluates_quickly else {}
     except Diverged as diverged:
         runtime = time.monotonic() - started
         timer.stop_clock(trainer.state)

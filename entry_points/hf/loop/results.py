@@ -32,7 +32,7 @@ def _curves(metrics: Metrics, trainer: BuiltinTrainer) -> dict[str, list[tuple[f
     """Each finite loss with its epoch. The Trainer's log is in every checkpoint, so it spans resumes."""
     history = trainer.state.log_history
     train, validation = ({row["step"]: row[key] for row in history if key in row} for key in ("loss", "eval_loss"))
-    if "eval_loss" in metrics:  # A throughput run has none.
+    if "eval_loss_before" in metrics:  # A throughput run has none.
         validation[0] = metrics["eval_loss_before"]
     if "eval_loss" in metrics and "diverged" not in metrics:
         validation.setdefault(trainer.state.global_step, metrics["eval_loss"])
@@ -59,7 +59,7 @@ def _lowest(metrics: Metrics, validation: list[tuple[float, float]]) -> Metrics:
     if not points:
         return {}
     loss, epoch = min(points)
-    if metrics["eval_loss"] < loss and not math.isclose(metrics["eval_loss"], loss, rel_tol=1e-5):
+    if metrics.get("eval_loss", loss) < loss and not math.isclose(metrics["eval_loss"], loss, rel_tol=1e-5):
         # It was rescued from a checkpoint between two evaluations, whose step the failure reason gives.
         return {"lowest_eval_loss": metrics["eval_loss"]}
     return {"lowest_eval_loss": loss, "lowest_eval_epoch": epoch}

@@ -19,6 +19,7 @@ from typing import BinaryIO
 from sm_launch.bundle import archives, packing
 from sm_launch.console import Console
 from sm_launch.entry_points.hf.options import extra_packages
+from sm_launch.entry_points.host.deadline import PROGRESS_FILE
 from sm_launch.entry_points.host.launcher_log import MOST_REASON
 from sm_launch.entry_points.shared import model_files
 from sm_launch.entry_points.shared.cluster import in_order
@@ -107,6 +108,11 @@ def first_failure(record: Record) -> str | None:
         return None
     first = min(files, key=lambda path: path.stat().st_mtime_ns)
     return first.read_bytes()[: 4 * MOST_REASON].decode(errors="replace")[:MOST_REASON]
+
+
+def progress(record: Record) -> str:
+    """How far a stopped job got and what it left, in its leader's words."""
+    return "".join(path.read_text() for path in record.folder.glob(f"hosts/*/output/{PROGRESS_FILE}"))
 
 
 def sync_checkpoints(record: Record) -> None:

@@ -18,7 +18,10 @@ from sm_launch.backends.local import overlay
 from sm_launch.backends.local.container import Container
 from sm_launch.entry_points.host import process_tree
 from sm_launch.entry_points.host.attempt import STOPPED
+from sm_launch.entry_points.host.deadline import AT_LIMIT
+from sm_launch.entry_points.host.job_state import GRACE_SECONDS, STATE_VARIABLE, JobState
 from sm_launch.entry_points.host.launcher_log import REASON_MARK, Relay
+from sm_launch.entry_points.manifest import PACKAGE
 from sm_launch.entry_points.shared.failure_reasons import signal_name
 from sm_launch.runs.records import Record
 
@@ -35,7 +38,7 @@ class Ending:
 
 @dataclass
 class Signals:
-    """The signals that this process has received. `sm-launch stop` counts as SIGTERM."""
+    """The signals that this process has received. `sm-launch stop` counts as SIGTERM, which is not passed on."""
 
     received: list[int] = field(default_factory=list)
     asked: bool = False
@@ -85,6 +88,9 @@ class Hosts:
         self.record, self.log, self.signals, self.lock = record, log, signals, record.lock.fileno()
         self.size = record.plan.rehearsal
         self.containers = [Container(record.plan, self.size, record.folder, index) for index in range(self.size.hosts)]
+        # As on SageMaker, the clock starts before the hosts are set up, and goes on after a reclaim.
+        self.ends = time.time() + record.plan.sagemaker.max_run
+        self.state_file = record.folder / "hosts" / ".state.json"
 
     def run(self) -> Ending:
         ending = self._attempt(self.size.interrupt_after)
@@ -113,7 +119,8 @@ class Hosts:
         mark = process_tree.new_mark()
         # The launchers stop when this pipe closes, which it does however this process ends.
         lifeline, held = os.pipe()
-        ours = {mark: "1", "SM_LAUNCH_LIFELINE": str(lifeline)}
+        ours = {mark: "1", "SM_LAUNCH_LIFELINE": str(lifeline), STATE_VARIABLE: str(self.state_file)}
+        JobState(self.ends).write(self.state_file)
         launchers: list[subprocess.Popen[bytes]] = []
         relays: list[Relay] = []
         with _free_ports() as ports:
@@ -147,13 +154,17 @@ class Hosts:
             return Ending()
         if reclaimed:
             return Ending(reclaimed=True)
+        if time.time() >= self.ends + GRACE_SECONDS and None in statuses:
+            return self.signals.ending() or Ending(
+                f"{AT_LIMIT} It was killed {GRACE_SECONDS} s later, before it had saved.", stopped=True
+            )
         stopped = STOPPED in statuses and all(status in (0, STOPPED) for status in statuses)
         return self.signals.ending() or Ending(self._reason(statuses, relays), stopped)
 
     def _wait(self, launchers: list[subprocess.Popen[bytes]], reclaim_after: float | None) -> bool:
         """Return when the launchers have ended or are to be killed, with True for a rehearsed spot reclaim."""
         began, failed, forwarded = time.monotonic(), None, False
-        touched = began
+        touched, kill_at = began, None
         while None in (statuses := [launcher.poll() for launcher in launchers]):
             now = time.monotonic()
             if now - touched > 1:
@@ -170,9 +181,20 @@ class Hosts:
                 forwarded = True
                 again = b" Press Ctrl-C again to end it at once." if signal.SIGINT in self.signals.received else b""
                 self.log(b"sm-launch: stopping, with time for the job to save.%s\n" % again)
-                for launcher in launchers:
-                    launcher.terminate()
-            if reclaim_after is not None and now - began > reclaim_after and not (forwarded or any(statuses)):
+                # A signal is passed on. So is a stop, to the launchers of an earlier release, which watch for nothing.
+                if not (self.signals.asked and (self.containers[0].code / PACKAGE / "host" / "job_state.py").exists()):
+                    for launcher in launchers:
+                        launcher.terminate()
+            if kill_at is None and (self.signals.asked or time.time() >= self.ends):
+                JobState(self.ends, stopping=True).write(self.state_file)
+                kill_at = now + GRACE_SECONDS
+            if kill_at and now > kill_at:
+                break
+            if (
+                reclaim_after is not None
+                and now - began > reclaim_after
+                and not (forwarded or kill_at or any(statuses))
+            ):
                 return True
             time.sleep(0.02)
         return False

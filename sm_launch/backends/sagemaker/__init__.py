@@ -6,8 +6,7 @@ from sm_launch.planning.survey import Survey
 from sm_launch.spec import JobSpec
 from sm_launch.traits import Traits
 
-# AWS's toolkit does not pass SIGTERM on, so a job that is stopped cannot save.
-TRAITS = Traits("SageMaker", is_billed=True, keeps_files_in_s3=True, fetches_secrets=True, saves_when_stopped=False)
+TRAITS = Traits("SageMaker", is_billed=True, keeps_files_in_s3=True, fetches_secrets=True)
 
 
 def place(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:

@@ -8,6 +8,9 @@ from botocore.exceptions import ClientError
 
 from sm_launch.aws import clients, s3
 from sm_launch.backends import Unreachable
+from sm_launch.entry_points.host.deadline import JOB_NOTES
+from sm_launch.entry_points.host.launcher_log import MOST_REASON
+from sm_launch.entry_points.shared.wording import printable
 from sm_launch.entry_points.trials.trial_results import RESULTS
 from sm_launch.runs.finished_trials import MOST_BYTES, Trial, parse
 from sm_launch.runs.records import Record
@@ -40,6 +43,15 @@ def finished_trials(record: Record, has_ended: bool = False) -> list[Trial]:
         final = output_files(record, (RESULTS,), MOST_BYTES).get(RESULTS, b"")
         return max(found, parse(final, record.plan), key=len)
     return found
+
+
+def stop_reason(record: Record) -> str:
+    """What the latest job said as it saved and stopped. Empty if it did not, or if that cannot be read."""
+    uri = f"{record.run.checkpoint_dir.rstrip('/')}/{JOB_NOTES}/{record.job_name}.stopped"
+    try:
+        return printable(_read(record, uri, MOST_REASON).decode(errors="replace"))
+    except Unreachable:
+        return ""
 
 
 def _read(record: Record, uri: str, most_bytes: int) -> bytes:

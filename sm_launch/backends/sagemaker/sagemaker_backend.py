@@ -1,12 +1,13 @@
 """SageMaker's verbs. Once a job is submitted, boto3 alone watches it, stops it and fetches its model."""
 
+import contextlib
 import tarfile
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from botocore.exceptions import ClientError
+from botocore.exceptions import BotoCoreError, ClientError
 
 from sm_launch.aws import clients, s3
 from sm_launch.backends import Unreachable
@@ -19,6 +20,7 @@ from sm_launch.backends.sagemaker.submission import submit as submit
 from sm_launch.backends.sagemaker.training_jobs import CloudJobs
 from sm_launch.bundle import archives
 from sm_launch.console import Console
+from sm_launch.entry_points.host.job_state import stop_note
 from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
@@ -93,6 +95,20 @@ def stop(record: Record) -> None:
             cloud.refresh(record)
             if record.run.status == "InProgress" and record.run.stage != "Stopping":
                 raise
+        else:
+            _leave_stop_note(record)
+
+
+def _leave_stop_note(record: Record) -> None:
+    """For a job whose role or network does not let it ask SageMaker. The stop holds whether or not this works."""
+    assert record.request
+    bundle = record.request["HyperParameters"].get("sagemaker_submit_directory", "").strip('"')
+    if bundle.startswith("s3://"):
+        bucket, key = stop_note(bundle, record.job_name)
+        kms_key = record.request["OutputDataConfig"].get("KmsKeyId")
+        encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
+        with contextlib.suppress(BotoCoreError, ClientError):
+            clients.client("s3", record.plan.region, retries=0).put_object(Bucket=bucket, Key=key, **encryption)
 
 
 def archive(record: Record, console: Console) -> Path | None:

@@ -20,6 +20,7 @@ from sm_launch.backends.sagemaker.training_jobs import CloudJobs, is_job_of
 from sm_launch.bundle import packing
 from sm_launch.bundle.selection import data_files
 from sm_launch.console import Console
+from sm_launch.entry_points.host.deadline import LIMIT_VARIABLE
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import data_changes, records
@@ -92,6 +93,9 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
         "HyperParameters": {**record.request["HyperParameters"], "sagemaker_job_name": json.dumps(name)},
         "StoppingCondition": limits,
     }
+    if total:
+        limit = {LIMIT_VARIABLE: str(limits["MaxRuntimeInSeconds"])}
+        record.request["Environment"] = {**record.request.get("Environment", {}), **limit}
     record.jobs = Jobs(earlier=earlier, bills=record.jobs.bills, budget=budget or record.jobs.budget)
     fresh = _new_run(record.run.name, record.request, record.run.created)
     record.run = dataclasses.replace(fresh, trials=record.run.trials)
@@ -105,9 +109,8 @@ def _next_limits(record: Record, budget: float) -> dict[str, int]:
     if not price:
         message = f"the price of {plan.instance} was not known when the run began, so no budget can be kept."
         raise refusal(message, "Resume without --budget.")
-    keep_alive = plan.sagemaker.keep_alive_period_in_seconds or 0
     spent = costs.cost(price, plan.nodes, record.seconds_spent)
-    seconds = costs.seconds_within(budget - spent, price, plan.nodes, keep_alive)
+    seconds = costs.seconds_within(budget - spent, price, plan)
     if seconds < 1:
         raise refusal(
             f"the run {record.run.name} has spent {costs.dollars(spent)} of its budget of {costs.dollars(budget)}, "
@@ -116,7 +119,7 @@ def _next_limits(record: Record, budget: float) -> dict[str, int]:
         )
     first_run, first_wait = plan.sagemaker.max_run, plan.sagemaker.max_wait
     # A limit below the one that the first budget allowed is the user's own, and so is a wait that is not the default.
-    if plan.budget is None or first_run < costs.seconds_within(plan.budget, price, plan.nodes, keep_alive):
+    if plan.budget is None or first_run < costs.seconds_within(plan.budget, price, plan):
         seconds = min(seconds, first_run)
     if not first_wait:
         return {"MaxRuntimeInSeconds": seconds}

@@ -12,6 +12,7 @@ from sm_launch import costs
 from sm_launch.aws import clients
 from sm_launch.backends import Unreachable
 from sm_launch.backends.sagemaker import s3_results
+from sm_launch.entry_points.host.deadline import AT_LIMIT
 from sm_launch.errors import refusal
 from sm_launch.runs import metrics
 from sm_launch.runs.records import Record
@@ -75,10 +76,14 @@ class CloudJobs:
         for name in record.jobs.earlier:
             if (name not in known or known[name].still_warm) and (earlier := self.describe(name)):
                 known[name] = _bill(earlier)
+        # A job that saved before its limit and could not have itself stopped may be Completed to SageMaker.
+        stop_reason = "" if _status(job) == "Failed" else s3_results.stop_reason(record)
+        if stop_reason.startswith(AT_LIMIT):
+            stop_reason += f"\n{_more_time(record)}"
         record.note(
-            status=_status(job),
+            status="Stopped" if stop_reason else _status(job),
             stage=None,
-            failure_reason=_reason(job, record),
+            failure_reason=stop_reason or _reason(job, record),
             model_dir=job.get("ModelArtifacts", {}).get("S3ModelArtifacts") or record.run.model_dir,
             **_results(job, record),
             **_totals(record),
@@ -122,13 +127,17 @@ def _reason(job: dict[str, Any], record: Record) -> str | None:
         fix = f"The account's quota of {record.plan.instance} is used up. Ask for more in Service Quotas."
     elif stage == "MaxWaitTimeExceeded":
         fix = f"Spot instances were not to be had for long enough. Try `{resume}` later, or train without --spot."
-    elif stage == "MaxRuntimeExceeded" and (record.jobs.budget or record.plan.budget):
-        fix = f"It reached its time limit. If that was the budget's, raise it with `{resume} --budget USD`."
     elif stage == "MaxRuntimeExceeded":
-        fix = f"It reached its time limit, max_run. `{resume}` gives it as long again."
+        fix = f"It reached its time limit. {_more_time(record)}"
     else:
         return reason
     return f"{reason}\n{fix}"
+
+
+def _more_time(record: Record) -> str:
+    if record.jobs.budget or record.plan.budget:
+        return f"If that was the budget's, raise it with `{record.command('resume')} --budget USD`."
+    return f"That is max_run, and `{record.command('resume')}` gives it as long again."
 
 
 def _shortage(record: Record) -> str:

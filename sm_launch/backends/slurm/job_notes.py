@@ -71,7 +71,8 @@ class Notes:
         if self.has("stop"):
             return "Stopped", "Stopped by sm-launch stop."
         if code == "143" or why:
-            return "Stopped", _NOT_REQUEUED.get(why, _NOT_REQUEUED[""])
+            cause = _NOT_REQUEUED.get(why, _NOT_REQUEUED[""])
+            return "Stopped", f"{cause} {disk_runs.progress(self._record)}".strip()
         if code:
             reason = disk_runs.first_failure(self._record)
             return "Failed", reason or self._last_words(f"srun exited with status {code}")

@@ -8,7 +8,9 @@ from sm_launch.spec import JobSpec
 
 
 def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
-    limits = {"max_run": spec.max_run}
+    limits, shape = {"max_run": spec.max_run}, survey.model_shape
+    upload = costs.upload_seconds(shape.parameters(with_language_head=True) if shape else None)
+    plan = plan.model_copy(update={"upload_seconds": upload})
     found: list[Finding] = []
     if plan.instance and spec.budget is not None:
         with collecting(found):
@@ -28,9 +30,9 @@ def _within(budget: float, plan: Plan, spec: JobSpec) -> int:
             f"the price of {plan.instance}{region} is not known, so no budget can be kept.",
             "A submission or `check --online` asks AWS, given pricing:GetProducts. Or set max_run in place of budget.",
         )
-    seconds = costs.seconds_within(budget, plan.price, plan.nodes, spec.keep_alive_period_in_seconds)
+    seconds = costs.seconds_within(budget, plan.price, plan)
     if seconds < 1:
-        after = costs.billed_after_limit(spec.keep_alive_period_in_seconds)
+        after = costs.billed_after_limit(plan)
         raise refusal(
             f"a budget of {costs.dollars(budget)} leaves no time to train{spec._where('budget')}: the {after} s that "
             f"can be billed after the time limit cost {costs.dollars(costs.cost(plan.price, plan.nodes, after))}.",

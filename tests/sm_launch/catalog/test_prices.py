@@ -15,6 +15,7 @@ from sm_launch.cli import app
 from sm_launch.console import Console
 from sm_launch.describe_plans import describe_cost
 from sm_launch.entry_points.shared.instances import INSTANCES
+from sm_launch.plan import Plan
 from sm_launch.planning.draft import draft
 from sm_launch.spec import MOST_RUN_SECONDS, make_spec
 from tests.support import ROLE, write
@@ -104,8 +105,8 @@ def test_a_budget_becomes_the_requests_time_limit(tmp_path, capsys):
     flags = f"--instance {G5} --role {ROLE} --nodes 2 --budget 10 --dry-run --json".split()
     assert not app(["train", str(write(tmp_path / "train.py", "print()")), *flags], standalone_mode=False)
     shown = capsys.readouterr()
-    # $10 buys 12,784 s of two instances at $1.408 an hour, and 120 s of them come after the limit.
-    assert json.loads(shown.out)["request"]["StoppingCondition"]["MaxRuntimeInSeconds"] == 12_664
+    # $10 buys 12,784 s of two instances at $1.408 an hour, and 420 s of them come after the limit.
+    assert json.loads(shown.out)["request"]["StoppingCondition"]["MaxRuntimeInSeconds"] == 12_364
     assert "$2.82 an hour (2 x $1.408); at most $10.00, within the budget of $10.00 (price table" in shown.err
 
 
@@ -113,13 +114,14 @@ def test_a_budget_becomes_the_requests_time_limit(tmp_path, capsys):
     ("keys", "seconds"),
     [
         ({}, 24 * 3600),
-        ({"budget": 14.08}, 35_880),
+        ({"budget": 14.08}, 35_580),
         ({"budget": 14.08, "max_run": 600}, 600),
-        ({"budget": 14.08, "max_run": 100_000}, 35_880),
-        ({"budget": 14.08, "keep_alive_period_in_seconds": 880}, 35_000),
-        ({"budget": 14.08, "spot": True}, 35_880),
+        ({"budget": 14.08, "max_run": 100_000}, 35_580),
+        ({"budget": 14.08, "keep_alive_period_in_seconds": 880}, 34_700),
+        ({"budget": 14.08, "spot": True}, 35_580),
         ({"budget": 14.08, "spot": True, "max_wait": 900}, 900),
-        ({"budget": 1e6}, MOST_RUN_SECONDS),
+        ({"budget": 1e6}, 432_000),
+        ({"budget": 1e6, "max_run": MOST_RUN_SECONDS}, MOST_RUN_SECONDS),
     ],
 )
 def test_the_time_limit_is_the_least_that_any_key_allows(plan, keys, seconds):
@@ -130,8 +132,19 @@ def test_the_time_limit_is_the_least_that_any_key_allows(plan, keys, seconds):
 
 @given(st.floats(0.01, 1e5), st.floats(0.05, 200), st.integers(1, 1000), st.integers(0, 3600))
 def test_a_job_never_costs_more_than_its_budget(budget, usd, nodes, keep_alive):
-    seconds = costs.seconds_within(budget, Price(usd_per_hour=usd, source=""), nodes, keep_alive)
-    assert usd * nodes * (seconds + 120 + keep_alive) / 3600 <= budget * (1 + 1e-12)
+    job = {"name": "job", "backend": "sagemaker", "launcher": "ddp", "script": "train.py", "nodes": nodes}
+    planned = Plan(**job, upload_seconds=300, sagemaker={"keep_alive_period_in_seconds": keep_alive or None})
+    seconds = costs.seconds_within(budget, Price(usd_per_hour=usd, source=""), planned)
+    assert usd * nodes * (seconds + 120 + 300 + keep_alive) / 3600 <= budget * (1 + 1e-12)
+
+
+def test_a_larger_model_leaves_less_of_the_budget_for_training(plan):
+    small, large = (
+        plan(script=None, task="causal-lm", model=name, budget=14.08) for name in ("gpt2", "facebook/opt-6.7b")
+    )
+    assert (small.upload_seconds, large.upload_seconds) == (80, 1124)
+    assert small.sagemaker.max_run - large.sagemaker.max_run == 1044
+    assert costs.ceiling(large) == pytest.approx(14.08, abs=0.001)
 
 
 def test_a_budget_is_refused_if_it_buys_no_time_or_the_price_is_not_known(plan):
@@ -146,4 +159,4 @@ def test_a_budget_is_refused_if_it_buys_no_time_or_the_price_is_not_known(plan):
 
 def test_online_a_budget_is_kept_by_the_apis_price(plan, stub):
     stub("pricing", "ap-south-1").add_response("get_products", {"PriceList": [product(f"APS5-Train:{G5}", 2)]})
-    assert plan("check-online", budget=2, region="ap-south-2", skip_checks=["quota"]).sagemaker.max_run == 3480
+    assert plan("check-online", budget=2, region="ap-south-2", skip_checks=["quota"]).sagemaker.max_run == 3180

@@ -40,7 +40,7 @@ def test_anything_but_yes_uploads_nothing(paid, keyboard, capsys, aws, typed):
     os.write(keyboard, typed)
     status, _, errors = command(capsys, "train", *paid)
     assert status == 2
-    assert "no budget. 1 x ml.g5.xlarge: $1.41 an hour; at most $33.84" in errors
+    assert "no budget. 1 x ml.g5.xlarge: $1.41 an hour; at most $33.96" in errors
     assert "CreateTrainingJob" not in aws
     assert not boto3.client("s3").list_buckets()["Buckets"]
     assert not records.all_names()
@@ -64,7 +64,7 @@ def test_resume_asks_too_and_nothing_asks_without_a_terminal(paid, capsys, monke
     sagemaker_backends["123456789012"]["us-east-1"].training_jobs["job"].training_job_status = "Stopped"
     os.write(request.getfixturevalue("keyboard"), b"\n\n")
     status, _, errors = command(capsys, "resume", "job")
-    assert (status, "at most $33.84" in errors, len(created)) == (2, True, 1)
+    assert (status, "at most $33.96" in errors, len(created)) == (2, True, 1)
     assert (command(capsys, "resume", "job", "--yes")[0], len(created)) == (0, 2)
 
 
@@ -72,7 +72,7 @@ def test_a_sweep_asks_once_for_all_its_runs(paid, keyboard, capsys, monkeypatch)
     created = count_creations(monkeypatch)
     os.write(keyboard, b"n\ny\n")
     status, _, errors = command(capsys, "sweep", *paid, "--grid", "lr=1,2")
-    assert (status, "At most $67.68 in all" in errors, created) == (2, True, [])
+    assert (status, "At most $67.91 in all" in errors, created) == (2, True, [])
     status, _, errors = command(capsys, "sweep", *paid, "--grid", "lr=1,2")
     assert (status, errors.count("[y/N]"), len(created)) == (0, 1, 2)
 

@@ -88,10 +88,10 @@ class Account:
             self.waits += 1
             raise ClientError({"Error": {"Code": "ResourceLimitExceeded", "Message": "In use"}}, "CreateTrainingJob")
         limit = params["StoppingCondition"]["MaxRuntimeInSeconds"]
-        billed = int((limit + 120) * self.used)
+        billed = int((limit + 420) * self.used)
         self.jobs[params["TrainingJobName"]] = SimpleNamespace(limit=limit, billed=billed, looks=0, end=self.end)
         self.most = max(self.most, len(self.running()))
-        owed = sum(job.limit + 120 if job.looks < 2 else job.billed for job in self.jobs.values())
+        owed = sum(job.limit + 420 if job.looks < 2 else job.billed for job in self.jobs.values())
         self.peak = max(self.peak, owed * RATE)
 
     def created(self, **_):
@@ -131,7 +131,7 @@ def test_one_budget_holds_across_a_crash_and_what_is_left_goes_to_later_runs(swe
     assert (result.status, account.most) == (0, 2)
     assert sorted(sagemaker_backends["123456789012"]["us-east-1"].training_jobs) == sorted(account.jobs)
     first, _, last = account.jobs.values()
-    assert (first.limit + 120) * RATE == pytest.approx(3, abs=0.01)
+    assert (first.limit + 420) * RATE == pytest.approx(3, abs=0.01)
     assert last.limit > 1.4 * first.limit
     assert 8.99 < account.peak <= 9
     assert len({run["checkpoint_dir"] for run in result.runs}) == 3
@@ -161,7 +161,7 @@ def test_a_resume_keeps_to_what_the_sweep_has_left(sweep, account, monkeypatch, 
     # The refusal looked at the second once. It ends now, with $1.50 unspent, and the first's own budget has $2.
     account.described({"TrainingJobName": list(account.jobs)[-1]})
     resuming.restart(first, Console(), None)
-    assert (list(account.jobs.values())[-1].limit + 120) * RATE == pytest.approx(1.5, abs=0.01)
+    assert (list(account.jobs.values())[-1].limit + 420) * RATE == pytest.approx(1.5, abs=0.01)
     assert account.peak <= 8
     resuming.restart(second, Console(), 20)
     assert "this --budget can take it past that" in capsys.readouterr().err
@@ -281,12 +281,12 @@ def test_ctrl_c_leaves_a_cloud_job_going(sweep, account, monkeypatch):
 
 
 def test_a_dry_run_gives_the_ceiling_and_keeps_nothing(sweep, home):
-    flags = *CLOUD, "--hp", "x=1", "--grid", "max_run=3480,7080,0", "--dry-run"
+    flags = *CLOUD, "--hp", "x=1", "--grid", "max_run=3180,6780,0", "--dry-run"
     result = sweep(*flags)
     assert result.ends == ["NotStarted", "NotStarted", "Refused"]
     assert result.max_cost == pytest.approx(3 * 1.408)
     with pytest.raises(JobError, match="gives 2 runs no time"):
-        sweep(*flags, "--budget", 0.08)
+        sweep(*flags, "--budget", 0.25)
     assert not sweep_record.exists("s")
     assert not records.all_names()
 

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
 import pytest
 
+from sm_launch import train
 from tests.cloud import command
 from tests.support import processes_of, run_json, start, wait_until, write
 
@@ -54,6 +56,28 @@ def test_however_sm_launch_ends_the_job_saves_and_can_be_resumed(tmp_path, home,
     (checkpoint,) = os.listdir(run["checkpoint_dir"])
     assert checkpoint == "checkpoint-" + Path(run["model_dir"], "resumed").read_text()
     assert "has completed" in command(capsys, "resume", "run")[2]
+
+
+def test_a_job_warns_of_its_time_limit_and_saves_before_it(tmp_path, capsys):
+    weights = 'pathlib.Path(os.environ["SM_MODEL_DIR"], "weights")'
+    script = COUNTER.replace("=None)", f"=None, on_stop=lambda: {weights}.write_text('w'))")
+    script = write(tmp_path / "src" / "train.py", script.replace("due()", "due(step, 9_999)"))
+    # The script does not import torch, so it is soon training.
+    run = run_json("train", script, "--name", "run", "--set", "max_run=9", status=1)
+    assert "at this pace the time limit comes near step" in run["log"]
+    ending = r"Stopped at its time limit. It got to step (\d+) of 9,999, and left checkpoint-\1 and a model."
+    step = re.fullmatch(ending, run["failure_reason"])[1]
+    assert (run["status"], Path(run["model_dir"], "weights").read_text()) == ("Stopped", "w")
+    assert "as far as it was trained" in command(capsys, "status", "run")[1]
+    assert Path(run_json("resume", "run")["model_dir"], "resumed").read_text() == step
+
+
+def test_a_script_that_cannot_save_has_all_of_its_time_and_is_killed_after_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("sm_launch.backends.local.hosts.GRACE_SECONDS", 1)
+    script = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
+    run = train(script=write(tmp_path / "src" / "train.py", script), max_run=3)
+    assert (run.status, run.seconds > 4) == ("Stopped", True)
+    assert "killed 1 s later" in run.failure_reason
 
 
 def test_the_life_of_a_detached_rehearsal(tmp_path, capsys):

@@ -233,6 +233,7 @@ def test_the_bill_and_the_budget_span_all_of_a_runs_jobs(aws, cli, jobs):
     as_json(cli, "resume", "job", "--no-wait")
     second = aws["CreateTrainingJob"]
     assert second["StoppingCondition"] == {"MaxRuntimeInSeconds": 3880, "MaxWaitTimeInSeconds": 9760}
+    assert second["Environment"]["SM_LAUNCH_MAX_RUN"] == "3880"
     jobs[second["TrainingJobName"]] = {**ended("Stopped", 3900, 4000), "SecondaryStatus": "MaxRuntimeExceeded"}
     run = as_json(cli, "status", "job")
     money = [run[key] for key in ("billed_seconds", "cost_usd", "spot_savings_percent", "spot_savings_usd")]
