@@ -139,8 +139,10 @@ class Proposal:
 
 def propose(record: Record, contents: Contents, wishes: Wishes, predecessor: Deployment | None = None) -> Proposal:
     plan, job = record.plan, _job_settings(record)
-    is_known = plan.image and plan.image.framework == contents.framework and not plan.sagemaker.image_uri
-    version = plan.image.transformers or plan.image.torch if plan.image and is_known else None
+    version = contents.model.saved_by or plan.transformers
+    if contents.framework == "pytorch":
+        is_known = plan.image and plan.image.framework == "pytorch" and not plan.sagemaker.image_uri
+        version = plan.image.torch if plan.image and is_known else None
     image, _ = images.endpoint_choice(contents.framework, version, bool(plan.gpus), bool(plan.task))
     role = wishes.role or job.role or configuration.configured_role()
     region = wishes.region or plan.region or configuration.configured_region()

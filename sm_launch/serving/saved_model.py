@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from sm_launch.catalog.endpoint_sizes import Weights
 from sm_launch.catalog.model_shapes import shape_of
+from sm_launch.entry_points.shared import saved_releases
 from sm_launch.entry_points.shared.model_files import File
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.plan import Plan
@@ -30,6 +31,8 @@ class SavedModel(NamedTuple):
     weights: Weights
     # What the default handlers would take, if that is known.
     takes: Takes | None
+    # The release of Transformers that wrote its config.json.
+    saved_by: str | None
 
 
 def config_in(text: bytes) -> dict[str, object]:
@@ -44,7 +47,11 @@ def of_files(files: Iterable[File], config: Mapping[str, object], plan: Plan) ->
     # The same weights may be there in two formats.
     size = max(sum(file.size for file in saved if file.name.endswith(ending)) for ending in _FORMATS)
     width = _width(config)
-    return SavedModel(Weights(max(size // width, _stated(config, plan)), width), _takes(config, plan))
+    return SavedModel(
+        Weights(max(size // width, _stated(config, plan)), width),
+        _takes(config, plan),
+        saved_releases.in_config(config),
+    )
 
 
 def of_start(start: bytes, size: int, plan: Plan) -> tuple[SavedModel, bool]:
@@ -62,7 +69,7 @@ def of_start(start: bytes, size: int, plan: Plan) -> tuple[SavedModel, bool]:
                     width = 2 if re.search(rb'"dtype": ?"B?F16"', content.read(1 << 12)) else 4
     has_its_files, width = bool(config or width), width or _width(config)
     parameters = _stated(config, plan) or int(size / _COMPRESSED[width] / width)
-    return SavedModel(Weights(parameters, width), _takes(config, plan)), has_its_files
+    return SavedModel(Weights(parameters, width), _takes(config, plan), saved_releases.in_config(config)), has_its_files
 
 
 def _width(config: Mapping[str, object]) -> int:

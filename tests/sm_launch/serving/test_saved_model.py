@@ -88,6 +88,13 @@ def test_a_model_of_unknown_shape_is_sized_by_its_archive(dtype, width, billions
     assert (model.weights, model.takes, has_its_files) == ((billions * 10**9, width), None, True)
 
 
+@pytest.mark.parametrize(("saved_by", "image"), [("5.27.1", "transformers5.5.3"), ("4.56.2", "transformers4.51.3")])
+def test_the_image_follows_the_release_that_saved_the_model(run, saved_by, image):
+    config = json.dumps({"transformers_version": saved_by})
+    finished(archive_with(OURS, **{"config.json": config, "model.safetensors": "w"}), role=ROLE, region="us-east-1")
+    assert image in run("deploy", "r", "--dry-run", "--json").json["image"]
+
+
 def test_a_whole_archive_tells_its_size_its_request_and_how_its_handlers_load():
     def check(files):
         record = finished(files)
@@ -99,4 +106,4 @@ def test_a_whole_archive_tells_its_size_its_request_and_how_its_handlers_load():
     del files["code/default_handlers/placement.py"]
     assert check(files).loading == "float32"
     found = check(archive_with(**{"net.pt": "w" * 400, "net.onnx": "w" * 400, "optimizer.pt": "w" * 800}))
-    assert (found.model, found.loading) == (((100, 4), None), "unknown")
+    assert (found.model, found.loading) == (((100, 4), None, None), "unknown")
