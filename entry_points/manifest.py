@@ -55,6 +55,8 @@ class Manifest:
     # Each variable's id in Secrets Manager, and the region in which an id that is no ARN is looked up.
     secrets: dict[str, str] = field(default_factory=dict)
     region: str | None = None
+    # An endpoint takes over the job's VPC, where it may have no route to a package index.
+    is_in_vpc: bool = False
     # The ! lines of .smignore, which let a file of credentials stay in the model's folder too.
     brought_back: list[str] = field(default_factory=list)
     # By channel, the credentials that the built-in trainer must not take for data on Slurm, where nothing is copied.

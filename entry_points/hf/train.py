@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import math
 import os
 import sys
@@ -15,7 +16,7 @@ from typing import Sequence
 from sm_launch.entry_points.hf.fast import allocator
 from sm_launch.entry_points.hf.releases import OLDEST, release
 from sm_launch.entry_points.hf.usage_error import UsageError
-from sm_launch.entry_points.worker import deepspeed_hooks
+from sm_launch.entry_points.worker import deepspeed_hooks, transformers_hooks
 
 if __name__ == "__main__":
     allocator.ask_for_huge_pages()
@@ -54,6 +55,9 @@ from sm_launch.entry_points.hf.options import parsing, trainer_arguments
 from sm_launch.entry_points.hf.preparation import prepare
 from sm_launch.entry_points.hf.trainer_log import Report, silence_libraries
 from sm_launch.entry_points.shared.tasks import TASKS
+
+for _name, _change in transformers_hooks.changes().items():
+    _change(importlib.import_module(_name))
 
 _SHARDED = "it reads the weights directly, and ZeRO 3 keeps them in shards"
 

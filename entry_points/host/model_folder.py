@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 from ..manifest import OURS
-from ..shared import folders
+from ..shared import folders, saved_releases
 from .launcher_log import say
 from .script_call import ScriptCall
 
@@ -79,3 +79,5 @@ def _add_handlers(job: ScriptCall, model: Path) -> None:
         if source.is_file() and not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, target)
+    if files:
+        saved_releases.pin(model, may_lack_index=job.manifest.is_in_vpc)

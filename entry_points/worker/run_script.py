@@ -17,7 +17,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from ..shared.arguments import RANK_FLAGS
 from ..shared.wording import printable
-from . import cpu_hooks, deepspeed_hooks
+from . import cpu_hooks, deepspeed_hooks, transformers_hooks
 
 # The built-in trainer's exceptions for a user's mistake. Importing them would delay every other script.
 _MISTAKES = ("UsageError", "DataError")
@@ -49,7 +49,7 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
     changes = list(deepspeed_hooks.changes().items())
     # The built-in trainer chooses its device itself, and needs help only with DeepSpeed.
     if changes or Path(path).parent != Path(__file__).parents[1] / "hf":
-        changes = [*cpu_hooks.changes().items(), *changes]
+        changes = [*cpu_hooks.changes().items(), *transformers_hooks.changes().items(), *changes]
     # A process without a rank is in no group, and a script takes any value of --local_rank to say that it is.
     if xla or "LOCAL_RANK" in os.environ:
         _offer_to_argparse(local_rank, xla)

@@ -14,7 +14,7 @@ from sm_launch.backends.disk import disk_runs
 from sm_launch.backends.disk.disk_runs import archive as archive
 from sm_launch.backends.disk.disk_runs import finished_trials as finished_trials
 from sm_launch.backends.disk.disk_runs import output_files as output_files
-from sm_launch.backends.local import overlay
+from sm_launch.backends.local import image_releases, overlay
 from sm_launch.backends.local.hosts import Ending, Hosts, Signals
 from sm_launch.backends.sagemaker import rendering
 from sm_launch.bundle import packing
@@ -61,10 +61,13 @@ def render(plan: Plan, contents: packing.Bundle, briefly: bool) -> Request:
         request = Request([("cost", cost)], describe_commands(plan))
     hosts, workers = plural(plan.rehearsal.hosts, "host"), plural(plan.rehearsal.workers, "worker")
     size = f"{hosts}, {workers} each, {'on GPUs' if plan.rehearsal.gpus else 'on the CPU'}"
-    return dataclasses.replace(request, rows=[*request.rows, ("rehearsal", size)])
+    return dataclasses.replace(
+        request, rows=[*request.rows, ("rehearsal", size), ("runs on", image_releases.describe(plan))]
+    )
 
 
 def submit(plan: Plan, contents: packing.Bundle, console: Console) -> Record:
+    plan = image_releases.provide(plan, console)
     with records.reserved(plan.name) as lock:
         record = disk_runs.new_record(plan, contents, lock)
         record.update()
@@ -72,6 +75,7 @@ def submit(plan: Plan, contents: packing.Bundle, console: Console) -> Record:
 
 
 def restart(record: Record, console: Console, budget: float | None) -> None:
+    record.plan = image_releases.provide(record.plan, console)
     check(record.plan)
     data_changes.check_resume(record, console)
     assert record.plan.rehearsal
