@@ -43,7 +43,9 @@ def status(run: RunName, as_json: AsJson = False) -> None:
     from sm_launch.runs import records
     from sm_launch.serving import endpoint_record
 
-    deployed = [each.run for each in endpoint_record.everything() if each.answers_to(run)]
+    meant = [each for each in endpoint_record.everything() if each.answers_to(run)]
+    # Until an update is over, the endpoint is the earlier run's.
+    deployed = [each.run for each in meant if not each.replaces or len(meant) == 1]
     if len(deployed) == 1 and run not in records.all_names():
         run = deployed[0]
     _print_run(control.current(run), as_json)

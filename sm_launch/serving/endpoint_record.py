@@ -59,8 +59,10 @@ class Deployment:
 
     @property
     def undeploy(self) -> str:
-        # The run's name would mean its other deployment too.
-        is_alone = not self.replaces and all(each.name == self.name for each in everything() if each.run == self.run)
+        # The run's name may mean another deployment too, as it does if the endpoint bears it and has been updated.
+        is_alone = not self.replaces and all(
+            each.name == self.name for each in everything() if each.answers_to(self.run)
+        )
         return f"sm-launch undeploy {shlex.quote(self.run if is_alone else self.name)}"
 
     @property

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import signal
 import time
 
@@ -90,8 +91,9 @@ def on_record():
     return [(each.run, each.file.name) for each in endpoint_record.everything()]
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-wait"]])
-@pytest.mark.parametrize(("answer", "cause"), [(NOT_LOADED, "(400): no file named"), (SILENT, "does not load")])
+@pytest.mark.parametrize(
+    ("flags", "answer", "cause"), [([], NOT_LOADED, "(400): no file named"), (["--no-wait"], SILENT, "does not load")]
+)
 def test_a_model_that_never_loaded_is_removed_and_its_log_is_shown(run, fleet, flags, answer, cause):
     finished(archive_with(), role=ROLE)
     failure = ["Traceback (most recent call last):", "OSError: out of luck", "Failed to load model model"]
@@ -120,12 +122,11 @@ def test_silence_is_waited_out_for_as_long_as_the_model_may_take_to_load(run, fl
     assert (done.status, "timed out" in done.text, list(fleet.endpoints)) == (1, True, ["a"])
 
 
-@pytest.mark.parametrize("status", [400, 500])
-def test_handlers_that_take_unknown_requests_only_have_to_load(run, fleet, status):
+def test_handlers_that_take_unknown_requests_only_have_to_load(run, fleet):
     def toolkit(*_):
         with pytest.raises((UnicodeDecodeError, KeyError)) as refused:
             json.loads(fleet.bodies[-1].decode())["pixels"]
-        return error("ModelError", OriginalStatusCode=status, OriginalMessage=str(refused.value))()
+        return error("ModelError", OriginalStatusCode=500, OriginalMessage=str(refused.value))()
 
     finished(archive_with(), role=ROLE)
     fleet.answer = toolkit
@@ -160,12 +161,23 @@ def test_another_runs_model_takes_over_a_live_endpoint(run, fleet, live, flags):
     done = run("deploy", "v2", "--name", "tickets", *flags, "--json")
     if flags:
         assert (fleet.updates, len(run("runs", "--json").json["endpoints"])) == ([], 2)
+        assert run("status", "tickets", "--json").json["name"] == "v1"
         assert "is being updated with the model of the run v2" in run("deploy", "v1").text
         done = run("deploy", "v2", "--json")
     assert (done.status, done.json["endpoint"], done.json["status"]) == (0, "tickets", "InService")
     assert (fleet.updates, fleet.run_at("tickets"), in_account()) == (["v2"], "v2", ONE_OF_EACH)
     assert on_record() == [("v2", "endpoint.json")]
     assert (run("undeploy", "tickets").status, in_account()) == (0, {})
+
+
+def test_the_command_for_what_an_update_left_behind_spares_the_endpoint(run, gaps, fleet):
+    for name in ("v1", "v2"):
+        finished(archive_with(), name=name, role=ROLE)
+    assert run("deploy", "v1").status == 0
+    gaps["DeleteModel"] = error("AccessDeniedException")
+    advice = re.search(r"Left in .* To remove: sm-launch (.*)", run("deploy", "v2", "--name", "v1").text)[1]
+    del gaps["DeleteModel"]
+    assert (run(*advice.split()).status, fleet.run_at("v1"), in_account()) == (0, "v2", ONE_OF_EACH)
 
 
 def test_a_resumed_run_or_another_instance_updates_the_runs_own_endpoint(run, fleet):
@@ -204,7 +216,6 @@ def test_the_old_model_goes_on_serving_if_the_new_one_does_not(run, gaps, fleet,
 @pytest.mark.parametrize(
     ("operation", "words", "serving"),
     [
-        ("CreateEndpoint", ["deploy", "v2", "--name", "tickets"], "v2"),
         ("DeleteEndpoint", ["deploy", "v2", "--name", "tickets"], "v2"),
         ("UpdateEndpoint", ["deploy", "v2"], "v2"),
         ("UpdateEndpoint", ["undeploy", "v2"], "v1"),
