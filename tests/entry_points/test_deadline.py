@@ -7,7 +7,12 @@ from datetime import datetime, timezone
 
 import pytest
 
-from sm_launch.entry_points.host.job_state import end_of
+from sm_launch import Checkpoints
+from sm_launch.entry_points.host.deadline import AT_LIMIT, Deadline
+from sm_launch.entry_points.host.job_state import STATE_VARIABLE, JobState, end_of
+from sm_launch.entry_points.host.script_call import ScriptCall
+from sm_launch.entry_points.manifest import Manifest
+from sm_launch.entry_points.shared.cluster import Cluster
 from tests.support import make_hosts, write
 
 COUNTER = """
@@ -42,6 +47,22 @@ def test_spot_restarts_share_the_limit_and_the_wait_between_them_counts_only_aga
         ],
     }
     assert end_of(job) == end
+
+
+@pytest.mark.parametrize(("save_seconds", "reason"), [(1, None), (200, AT_LIMIT)])
+def test_a_job_whose_saves_are_slow_stops_earlier_unless_it_cannot_save(tmp_path, monkeypatch, save_seconds, reason):
+    JobState(ends=time.time() + 400).write(tmp_path / "state.json")
+    monkeypatch.setenv(STATE_VARIABLE, str(tmp_path / "state.json"))
+    job = ScriptCall(tmp_path / "ddp_launcher.py", "train.py", [], Manifest(), bundled=True)
+    deadline = Deadline(job, Cluster(("algo-1",), "algo-1", "lo", None), leads=True)
+    monkeypatch.setattr("sys.sm_launch_listener", deadline.hear, raising=False)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with Checkpoints(tmp_path).saving(1) as folder:
+        (folder / "state").touch()
+        later = time.monotonic() + save_seconds
+        monkeypatch.setattr("time.monotonic", lambda: later)
+    assert deadline.reason_to_stop(lambda: False) is None
+    assert deadline.reason_to_stop(lambda: True) == reason
 
 
 @pytest.mark.usefixtures("nothing_left")

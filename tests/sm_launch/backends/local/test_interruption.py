@@ -4,11 +4,13 @@ import json
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import pytest
 
 from sm_launch import train
+from sm_launch.entry_points.host.job_state import JobState
 from tests.cloud import command
 from tests.support import processes_of, run_json, start, wait_until, write
 
@@ -58,13 +60,17 @@ def test_however_sm_launch_ends_the_job_saves_and_can_be_resumed(tmp_path, home,
     assert "has completed" in command(capsys, "resume", "run")[2]
 
 
-def test_a_job_warns_of_its_time_limit_and_saves_before_it(tmp_path, capsys):
+def test_a_job_warns_of_its_time_limit_and_saves_before_it(tmp_path, home, capsys):
     weights = 'pathlib.Path(os.environ["SM_MODEL_DIR"], "weights")'
     script = COUNTER.replace("=None)", f"=None, on_stop=lambda: {weights}.write_text('w'))")
     script = write(tmp_path / "src" / "train.py", script.replace("due()", "due(step, 9_999)"))
-    # The script does not import torch, so it is soon training.
-    run = run_json("train", script, "--name", "run", "--set", "max_run=9", status=1)
-    assert "at this pace the time limit comes near step" in run["log"]
+    process = start("train", script, "--name", "run", log=tmp_path / "log")
+    state = wait_until(lambda: list(home.glob("runs/run/hosts/.state.json")))[0]
+    wait_until(lambda: "] training" in (tmp_path / "log").read_text())
+    # However long the start took, this leaves 4 s before the last third of the job, which is kept for saving.
+    JobState(ends=time.time() + 6 + (time.time() - state.stat().st_mtime) / 2).write(state)
+    run = json.loads(process.communicate()[0])
+    assert "at this pace the time limit comes near step" in (tmp_path / "log").read_text()
     ending = r"Stopped at its time limit. It got to step (\d+) of 9,999, and left checkpoint-\1 and a model."
     step = re.fullmatch(ending, run["failure_reason"])[1]
     assert (run["status"], Path(run["model_dir"], "weights").read_text()) == ("Stopped", "w")
