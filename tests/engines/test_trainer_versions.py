@@ -63,7 +63,7 @@ print(json.dumps(transformers.pipeline("fill-mask", sys.argv[1])(sys.argv[2])[0]
 """
 TWINS = """
 import json, torch, transformers
-from sm_launch.entry_points.hf.fast import eligibility
+from sm_launch.entry_points.hf.fast import twin_check
 from sm_launch.entry_points.hf.model import families
 from sm_launch.entry_points.shared.tasks import TASKS
 differences = {}
@@ -73,7 +73,7 @@ for name, family in families.FAMILIES.items():
             config = transformers.AutoConfig.for_model(name, pad_token_id=1, use_cache=False)
             with torch.device("meta"):
                 model = getattr(transformers, task.model_class.auto_class).from_config(config)
-            differences[f"{name} {task.head}"] = eligibility.difference(model, task.head, torch.device("cpu"))
+            differences[f"{name} {task.head}"] = twin_check.difference(model, task.head, torch.device("cpu"))
 print(json.dumps(differences))
 """
 

@@ -1,4 +1,4 @@
-"""Attention over examples that lie end to end in one matrix, without padding. No example attends to another.
+"""Attention over packed examples. No example attends to another.
 
 Each method is made once for a batch, and called in each layer with tensors of (rows, heads, head size) and dropout's
 probability.
@@ -15,27 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sm_launch.entry_points.hf.fast.cpu_ops import dropout
+from sm_launch.entry_points.hf.fast.packed_rows import Packing
 
 # Up to this many tokens, the masked-out arithmetic between neighbours costs less than a call for each of them.
 _BLOCK_TOKENS = 64
 # Past this, a block's weights no longer fit the cache, and the kernel that never stores them wins.
 _FUSED_TOKENS = 384
-
-
-class Packing:
-    """The chosen positions of a padded batch, in reading order."""
-
-    def __init__(self, chosen: torch.Tensor) -> None:
-        self.chosen = chosen
-        self.examples, self.columns = chosen.nonzero(as_tuple=True)
-        self.counts: list[int] = chosen.sum(1).tolist()
-
-    def pack(self, padded: torch.Tensor) -> torch.Tensor:
-        return padded[self.examples, self.columns]
-
-    def rows_in(self, whole: Packing) -> torch.Tensor:
-        """Where these positions lie in a packing that includes them."""
-        return self.pack(whole.chosen.flatten().cumsum(0).view_as(whole.chosen)) - 1
 
 
 def method_for(device: torch.device) -> type[InBlocks | VariableLength]:

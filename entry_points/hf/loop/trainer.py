@@ -149,7 +149,7 @@ class BuiltinTrainer(OptimizingTrainer):
         unpadded = self._forward.unpadded
         is_fused = type(optimizer) is torch.optim.AdamW and optimizer.defaults.get("fused")
         if unpadded and is_fused and self.args.device.type == "cpu":
-            from sm_launch.entry_points.hf.fast.cpu_ops import LeanAdamW
+            from sm_launch.entry_points.hf.fast.cpu_step import LeanAdamW
 
             optimizer = self.optimizer = LeanAdamW(optimizer.param_groups, fused=True)
             self.accelerator.clip_grad_norm_ = optimizer.clip

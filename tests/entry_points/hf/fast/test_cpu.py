@@ -7,7 +7,7 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from sm_launch.entry_points.hf.fast import cpu_ops
-from sm_launch.entry_points.hf.fast.cpu_ops import LeanAdamW
+from sm_launch.entry_points.hf.fast.cpu_step import LeanAdamW
 
 
 @pytest.mark.parametrize("probability", [0.1, 0.5, 0.9])
