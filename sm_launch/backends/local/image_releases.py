@@ -16,7 +16,7 @@ from sm_launch.plan import Plan
 
 # Every image has these, and scripts take them for granted.
 _IN_EVERY_IMAGE = "boto3 matplotlib numpy pandas pillow psutil pyyaml scikit-learn scipy torchvision tqdm".split()
-_COMPANIONS = ("transformers", "tokenizers", "huggingface_hub", "accelerate", "peft", "safetensors")
+_OF_THE_TRAINER = ("transformers", "tokenizers", "huggingface_hub", "accelerate", "peft", "safetensors")
 # The oldest Transformers whose tokenizers has a build for a Python. Those before 4.26 do not run on torch 2.
 _OLDEST_ON = {(3, 13): (4, 46), (3, 12): (4, 34), (3, 10): (4, 26)}
 
@@ -117,8 +117,9 @@ def _pins(plan: Plan, image: Image) -> dict[str, str]:
     """The image's releases, and over them those that the built-in trainer installs there."""
     assert plan.rehearsal
     lines = plan.requirements if image == plan.rehearsal.image else ()
-    installed = (match.groups() for line in lines if (match := re.fullmatch(r"(\w+)==(\S+)", line)))
-    return {**pinned_packages(image), **{name: version for name, version in installed if name in _COMPANIONS}}
+    installed = ((match[1], match[2]) for line in lines if (match := re.fullmatch(r"(\w+)==(\S+)", line)))
+    pins = {**pinned_packages(image), **dict(installed)}
+    return {name: version for name, version in pins.items() if name in _OF_THE_TRAINER or not plan.task}
 
 
 def _requirements(plan: Plan, image: Image) -> tuple[str, ...]:
