@@ -55,11 +55,11 @@ class Toolkit:
         pairs = sorted(self._options().items())
         return [word for key, value in pairs for word in ("-" * min(2, len(key)) + key, str(value))]
 
-    def environment(self, chosen: Mapping[str, str], workers_here: int) -> dict[str, str]:
-        """The toolkit's variables outrank those that the job has ``chosen``, which outrank this process's."""
-        inherited = {
-            k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED) or k.startswith(_INHERITED)
-        }
+    def environment(
+        self, chosen: Mapping[str, str], workers_here: int, shell: Mapping[str, str] = os.environ
+    ) -> dict[str, str]:
+        """The toolkit's variables outrank those that the job has ``chosen``, which outrank the ``shell``'s."""
+        inherited = {k: v for k, v in shell.items() if not k.startswith(_NOT_INHERITED) or k.startswith(_INHERITED)}
         environment = {"OMP_NUM_THREADS": str(max(1, _cores() // workers_here)), **inherited, **chosen}
         return {
             **environment,

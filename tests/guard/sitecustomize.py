@@ -6,6 +6,7 @@ import os
 import re
 import sys
 
+HERE = os.path.dirname(os.path.abspath(__file__))
 AWS = re.compile(r"(^|\.)(amazonaws\.com(\.cn)?|amazon\.com|aws|aws\.dev)\.?$|^169\.254\.|^fd00:ec2:", re.IGNORECASE)
 
 
@@ -26,7 +27,16 @@ def refuse_aws(event, arguments):
         raise ConnectionRefusedError(f"the tests may not reach {host}")
 
 
+def follow_into_rehearsals(event, arguments):
+    """A rehearsal does not get the shell's PYTHONPATH, by which this file is found."""
+    if event == "subprocess.Popen" and isinstance(env := arguments[3], dict) and "SM_LAUNCH_TEST_AWS_LOG" in env:
+        places = [place for place in env.get("PYTHONPATH", "").split(os.pathsep) if place]
+        if HERE not in places:
+            env["PYTHONPATH"] = os.pathsep.join([*places, HERE])
+
+
 sys.addaudithook(refuse_aws)
+sys.addaudithook(follow_into_rehearsals)
 
 # Importing torch or Transformers makes millions of objects, none of them garbage, which Python would search again
 # and again, and once more as it ends. A script is not spared that last search, which may close its files.

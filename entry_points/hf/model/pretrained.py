@@ -113,8 +113,8 @@ def _loading(name: str) -> Iterator[None]:
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0].rstrip(".")
         raise UsageError(
-            f"the model {name} cannot be loaded: {cause}. Check the name, set HF_TOKEN for a private model, "
-            "or give --model a folder."
+            f"the model {name} cannot be loaded: {cause}. Check the name, add --secret HF_TOKEN=SECRET_ID for a "
+            "private model, or give --model a folder."
         ) from error
 
 

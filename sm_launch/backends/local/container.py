@@ -1,5 +1,7 @@
 """A rehearsed host: the ``/opt/ml`` tree, the variables and the command that SageMaker's container would have."""
 
+import os
+import re
 import shutil
 from pathlib import Path
 
@@ -15,6 +17,22 @@ from sm_launch.redaction import from_shell
 
 # SageMaker gives a job a copy of its data. Past this size, a rehearsal links to the originals.
 MOST_COPIED_BYTES = 256 << 20
+# What a job gets from the shell, since it describes this machine and is nothing that SageMaker's job would miss.
+_OF_THIS_MACHINE = re.compile(
+    r"""
+    PATH | HOME | USER | LOGNAME | TERM | TZ | TMPDIR | LANG | LANGUAGE | LC_[A-Z]+ | XDG_[A-Z]+_(HOME|DIRS)
+    | (LD|DYLD|DYLD_FALLBACK)_LIBRARY_PATH | LD_PRELOAD | CC | CXX | CPATH | LIBRARY_PATH | SDKROOT | CONDA_PREFIX
+    | CUDA_(HOME|PATH|DEVICE_ORDER) | (OMP|MKL|OPENBLAS)_NUM_THREADS
+    | PYTHON(HOME|USERBASE|NOUSERSITE|UNBUFFERED|DONTWRITEBYTECODE|PYCACHEPREFIX|UTF8|IOENCODING)
+    | (?i:(http|https|all|no)_proxy) | SSL_CERT_(FILE|DIR) | (REQUESTS|CURL|AWS)_CA_BUNDLE | GIT_SSL_CAINFO
+    | PIP_[A-Z_]+ | TORCH_(HOME|EXTENSIONS_DIR) | (TORCHINDUCTOR|TRITON)_CACHE_DIR
+    | HF_(HOME|ENDPOINT|HUB_[A-Z_]+|XET_[A-Z_]+) | HUGGINGFACE_HUB_CACHE | (HF_DATASETS|TRANSFORMERS)_(CACHE|OFFLINE)
+    # A profile stands in for the job's role.
+    | AWS_(PROFILE|(DEFAULT_)?REGION|(CONFIG|SHARED_CREDENTIALS)_FILE|EC2_METADATA_DISABLED|ENDPOINT_URL[A-Z0-9_]*)
+    | SM_LAUNCH_(HOME|CACHE_DIR|TEST_\w+|MARK_\w+)
+    """,
+    re.VERBOSE,
+)
 
 
 class Container:
@@ -53,12 +71,19 @@ class Container:
         start = ["-m", entry_point.removesuffix(".py")] if (self.code / "setup.py").exists() else [entry_point]
         return [python, *start, *self._toolkit.arguments()]
 
+    def install_environment(self) -> dict[str, str]:
+        """pip's variables. AWS's toolkit installs before the launcher has fetched the secrets."""
+        return {**_of_this_machine(), **self._plan.environment}
+
     def environment(self, python: str, ports: tuple[int, int]) -> dict[str, str]:
         plan, rehearsal = self._plan, self._rehearsal
         chosen = {**plan.environment, **from_shell(plan.secrets)}
-        environment = self._toolkit.environment(chosen, rehearsal.hosts * rehearsal.workers)
-        # The shell's settings for a network are not for loopback.
-        environment = {k: v for k, v in environment.items() if k in plan.environment or not k.startswith("GLOO_")}
+        environment = self._toolkit.environment(chosen, rehearsal.hosts * rehearsal.workers, _of_this_machine())
+        # The token that `hf auth login` has left in the home folder is not on SageMaker either.
+        environment.setdefault("HF_TOKEN_PATH", str(self.root / "hub-token"))
+        if (Path(python).parent.parent / "pyvenv.cfg").exists():
+            # A script that starts `python` gets the job's.
+            environment["PATH"] = os.pathsep.join([os.path.dirname(python), environment.get("PATH", os.defpath)])
         if plan.task:
             # Outside the host's folder, so that event files are live and outlast a lost host, as they do in S3.
             environment.setdefault(TENSORBOARD_VARIABLE, str(self._run_folder / "output" / "tensorboard"))
@@ -87,6 +112,10 @@ class Container:
             "SM_DLC_TORCH_VERSION": torch,
             "SM_LAUNCH_REHEARSAL": "1",
         }
+
+
+def _of_this_machine() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _OF_THIS_MACHINE.fullmatch(name)}
 
 
 def _fill(folder: Path, files: dict[str, Path]) -> None:

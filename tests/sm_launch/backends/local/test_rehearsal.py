@@ -30,9 +30,15 @@ def ask(model_dir, program, expression):
     return result.stdout.splitlines()[-1]
 
 
-def test_arguments_data_and_variables_reach_a_nested_script(tmp_path):
+def test_arguments_data_and_variables_reach_a_nested_script(tmp_path, monkeypatch):
+    of_the_shell = {"MY_SETTING": "1", "HF_TOKEN": "t", "WANDB_API_KEY": "k", "TOKENIZERS_PARALLELISM": "true"}
+    of_the_machine = {"no_proxy": "localhost", "HF_HUB_CACHE": str(tmp_path), "PIP_TIMEOUT": "99", "LC_TIME": "C"}
+    for name, value in {**of_the_shell, **of_the_machine}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "only-here"), prepend=":")
     parse = f"""
 import argparse, helper, sibling
+assert sys.modules["sitecustomize"].refuse_aws
 parser = argparse.ArgumentParser()
 for name in {[*AWKWARD, "lr"]}:
     parser.add_argument("--" + name)
@@ -60,6 +66,10 @@ with open(os.environ["SM_CHANNEL_TRAIN"] + "/rows.txt", "r+") as rows:
     env = seen(run, "algo-2-0")["env"]
     assert (env["SM_HOSTS"], env["NCCL_DEBUG"], env["SM_HP_ZEROS"]) == ('["algo-1","algo-2"]', "INFO", "007")
     assert json.loads(env["SM_HPS"])["shell"] == AWKWARD["shell"]
+    assert of_the_machine.items() <= env.items()
+    assert not env.keys() & {*of_the_shell, "AWS_SECRET_ACCESS_KEY"}
+    assert "only-here" not in env["PYTHONPATH"]
+    assert Path(env["HF_TOKEN_PATH"]).parent == Path(env["SAGEMAKER_BASE_DIR"])
     assert sm_launch("train", "-f", job, "--name", "my run").returncode == 2
 
 
@@ -193,6 +203,8 @@ def test_the_compilers_job_is_rehearsed_without_xla_and_its_model_serves(tmp_pat
     assert "nothing was submitted" in run["log"].splitlines()[0]
     assert "1 x ml.p3.8xlarge (4 x V100)" in run["log"]
     assert "the compiler itself is not rehearsed" in run["log"]
+    assert "That differs from the job, which gets Transformers 4.21.1" in run["log"]
+    assert "transformers==4.49.0" in Path(run["model_dir"], "code", "requirements.txt").read_text()
     assert run["metrics"]["fast_path"] is False
     assert run["metrics"]["eval_loss"] < run["metrics"]["eval_loss_before"]
     request = """h.input_fn(b'{"inputs": "the [MASK] is", "parameters": {"top_k": 2}}', 'application/json')"""
