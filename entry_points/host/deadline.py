@@ -62,8 +62,8 @@ class Deadline:
         self._stopped_at, self._reason = 0.0, ""
         if leads and self.on_sagemaker:
             self._start_asking()
-        elif leads and cluster.on_slurm:
-            self._earliest = float(os.environ.get("SLURM_JOB_END_TIME") or math.inf)
+        elif leads and cluster.on_slurm and os.environ.get("SLURM_JOB_END_TIME", "").isdecimal():
+            self._earliest = float(os.environ["SLURM_JOB_END_TIME"])
 
     def hear(self, report: Message) -> None:
         step = int(number(report, "step"))

@@ -38,6 +38,9 @@ trap 'touch "$note.limit"' USR1
 trap 'touch "$note.signalled"' TERM
 trap 'rm -f "$note.training"; echo $SECONDS >>"$note.seconds"' EXIT
 touch "$note.began"
+# A job whose saves are slow stops before it is given notice. Slurm sets this itself from 23.02 on.
+: "${SLURM_JOB_END_TIME:=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e)}"
+export SLURM_JOB_END_TIME
 echo "sm-launch: Slurm job $SLURM_JOB_ID on $SLURM_JOB_NODELIST, requeued ${SLURM_RESTART_COUNT:-0} times"
 
 # After a requeue, what the last nodes put out is kept, and each node starts clean.
