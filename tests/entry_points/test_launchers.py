@@ -245,6 +245,7 @@ def test_the_container_side_is_python_3_8_and_the_standard_library():
         imports = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
         imports += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
         if path.relative_to(ENTRY_POINTS).parts[0] not in ("data", "default_handlers", "hf"):
-            # Only a job with secrets imports boto3, which AWS's training toolkit needs too.
-            allowed = {"boto3", "botocore"} if path.name == "secrets_manager.py" else {"default_handlers"}
+            # Only what calls AWS imports boto3, which AWS's training toolkit needs too.
+            calls_aws = path.name in ("secrets_manager.py", "job_state.py")
+            allowed = {"boto3", "botocore"} if calls_aws else {"default_handlers"}
             assert {name.split(".")[0] for name in imports} - allowed <= sys.stdlib_module_names, path

@@ -111,8 +111,8 @@ class Hosts:
         synced.mkdir()
         if not self.record.plan.task:
             # The built-in trainer's pins are for the image, not for this machine.
-            code = self.containers[0].code
-            python = overlay.install(python, code, folder / "environment", self.log, self.signals.received)
+            code, variables = self.containers[0].code, self.containers[0].install_environment()
+            python = overlay.install(python, code, folder / "environment", self.log, self.signals.received, variables)
         return self.signals.ending() or self._launch(python, reclaim_after)
 
     def _launch(self, python: str, reclaim_after: float | None) -> Ending:
