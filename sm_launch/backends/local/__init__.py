@@ -52,11 +52,12 @@ def _image(plan: Plan, spec: JobSpec) -> Image | None:
     if spec.image:
         tag = _AWS_TAG.search(spec.image)
         return tag and (_newest(tag[2], tag[1], bool(tag[2])) or Image(tag[2], tag[1], tag[3]))
-    if plan.image or not (spec.transformers_version or spec.pytorch_version):
+    if plan.instance or not (spec.transformers_version or spec.pytorch_version):
         return plan.image
     has_transformers = bool(spec.transformers_version or spec.framework == "huggingface" or plan.task)
     found = _newest(spec.transformers_version, spec.pytorch_version, has_transformers)
-    if not (found := found or _newest(spec.transformers_version, spec.pytorch_version, not has_transformers)):
+    found = found or _newest(spec.transformers_version, spec.pytorch_version, not has_transformers)
+    if not (found or spec.python):
         fix = "Add --instance to see the choices, or rehearse on releases of your own with --python."
         raise refusal("no training image has the releases that transformers_version and pytorch_version name.", fix)
     return found
