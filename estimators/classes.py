@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
@@ -30,6 +31,7 @@ from sm_launch.aws import s3
 from sm_launch.bundle import packing
 from sm_launch.bundle.selection import data_files
 from sm_launch.catalog import images
+from sm_launch.catalog.endpoint_sizes import EndpointSize, Weights, endpoint_size
 from sm_launch.console import Console
 from sm_launch.entry_points.shared.arguments import SCRIPT_KEY, mirror
 from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
@@ -39,6 +41,7 @@ from sm_launch.estimators.private_names import step_being_defined
 from sm_launch.estimators.sdk import hub_cache, image_uri, versions
 from sm_launch.plan import MODEL_CHANNEL, TRAINER, Plan
 from sm_launch.planning.survey import Network, is_place
+from sm_launch.planning.workload import planned_weights
 from sm_launch.spec import local_path, make_spec
 
 
@@ -143,10 +146,21 @@ class _Launched(Framework):
         *args: object,
         **keywords: object,
     ) -> Predictor:
-        """As the SDK's. With no arguments: one instance, with a GPU if the job had one."""
+        """As the SDK's. With no arguments: one instance that holds the model, with a GPU if the job had one."""
         if not (keywords.get("serverless_inference_config") or keywords.get("inference_recommendation_id")):
-            instance_type = instance_type or self._endpoint_choice()[1]
-            initial_instance_count = initial_instance_count or 1
+            if len(self._network.subnets) == 1 and "vpc_config_override" not in keywords:
+                message = "an endpoint needs subnets in two availability zones, and the job has only one."
+                raise refusal(message, "Give vpc_config_override with another subnet of the same VPC.")
+            size = self._endpoint_size(instance_type)
+            instance_type, initial_instance_count = instance_type or size.instance, initial_instance_count or 1
+            ours = {
+                "model_data_download_timeout": size.download_seconds,
+                "container_startup_health_check_timeout": size.startup_seconds,
+                "volume_size": size.volume_gb,
+                "inference_ami_version": size.ami,
+            }
+            own_env = keywords.get("env")
+            keywords = {**ours, **keywords, "env": size.environment | (own_env if isinstance(own_env, dict) else {})}
         return super().deploy(initial_instance_count, instance_type, *args, **keywords)
 
     def create_model(
@@ -158,12 +172,13 @@ class _Launched(Framework):
         source_dir: str | None = None,
         dependencies: list[str] | None = None,
         skip_checks: Collection[str] = (),
+        inference_ami_version: str | None = None,
         **keywords: Any,
     ) -> Model:
         """A model on a real inference image. The archive holds its handlers, so nothing is repacked."""
         skipped = [*skip_checks, *(self._plan.skip_checks if self._plan else ())]
         refuse_leaks_of_model(keywords.get("env") or {}, [source_dir or entry_point, *(dependencies or ())], skipped)
-        image, _ = self._endpoint_choice()
+        image = self._serving_image()
         if image.transformers:
             model_class = HuggingFaceModel
             defaults: dict[str, object] = {"transformers_version": image.transformers, "pytorch_version": image.torch}
@@ -183,7 +198,7 @@ class _Launched(Framework):
         program = {"SAGEMAKER_PROGRAM": "inference.py", "SAGEMAKER_SUBMIT_DIRECTORY": "/opt/ml/model/code"}
         keywords["env"] = {**program, **(keywords.get("env") or {})}
         keywords["name"] = self._get_or_create_name(keywords.get("name"))
-        return model_class(
+        model = model_class(
             role=role or self.role,
             entry_point=entry_point,
             source_dir=source_dir,
@@ -191,17 +206,27 @@ class _Launched(Framework):
             model_server_workers=model_server_workers,
             **{**defaults, **keywords},
         )
+        if inference_ami_version:
+            # An estimator's deploy hands this keyword to create_model, and only the model's deploy knows it.
+            model.deploy = functools.partial(model.deploy, inference_ami_version=inference_ami_version)
+        return model
 
     @property
     def _in_pipeline(self) -> bool:
         return isinstance(self.sagemaker_session, PipelineSession)
 
-    def _endpoint_choice(self) -> tuple[images.Image, str]:
+    def _serving_image(self) -> images.Image:
+        if self._plan and self._plan.task:
+            return images.endpoint_image("huggingface", self._plan.transformers, is_trainer=True)
         version = None if self.image_uri else self.framework_version
-        trained_on = self.instance_type if isinstance(self.instance_type, str) else None
-        had_gpus = bool(trained_on and images.instance_named(trained_on).gpus)
-        is_trainer = self._hyperparameters.get(SCRIPT_KEY) == TRAINER
-        return images.endpoint_choice(self._framework_name, version, had_gpus, is_trainer)
+        return images.endpoint_image(self._framework_name, version, self._hyperparameters.get(SCRIPT_KEY) == TRAINER)
+
+    def _endpoint_size(self, instance: str | None) -> EndpointSize:
+        plan, trained_on = self._plan, self.instance_type
+        had_gpus = isinstance(trained_on, str) and bool(images.instance_named(trained_on).gpus)
+        weights, image = planned_weights(plan) if plan else Weights(), self._serving_image()
+        named = instance if instance and instance.startswith("ml.") else None
+        return endpoint_size(weights, "as told" if plan and not plan.handlers else "unknown", image, had_gpus, named)
 
     @property
     def _network(self) -> Network:

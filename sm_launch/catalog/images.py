@@ -108,13 +108,10 @@ def serving_image(framework: Framework, trained_with: str | None) -> Image:
     return new_enough[0] if new_enough else images[-1]
 
 
-def endpoint_choice(
-    framework: Framework, trained_with: str | None, had_gpus: bool, is_trainer: bool
-) -> tuple[Image, str]:
-    """The image and the default instance type for a job's endpoint. ``trained_with`` is None for a custom image."""
+def endpoint_image(framework: Framework, trained_with: str | None, is_trainer: bool) -> Image:
+    """The image for a job's endpoint. ``trained_with`` is None for a custom image."""
     if is_trainer:
         # The trainer's handlers and chat templates need 4.51.3. Transformers 5 reads the models of every release.
         known = trained_with if framework == "huggingface" else None
         framework, trained_with = "huggingface", known and max(known, "4.51.3", key=release)
-    image = serving_image(framework, trained_with)
-    return image, "ml.g4dn.xlarge" if had_gpus else "ml.m5.xlarge"
+    return serving_image(framework, trained_with)

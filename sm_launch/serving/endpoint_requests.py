@@ -143,7 +143,7 @@ def propose(record: Record, contents: Contents, wishes: Wishes, predecessor: Dep
     if contents.framework == "pytorch":
         is_known = plan.image and plan.image.framework == "pytorch" and not plan.sagemaker.image_uri
         version = plan.image.torch if plan.image and is_known else None
-    image, _ = images.endpoint_choice(contents.framework, version, bool(plan.gpus), bool(plan.task))
+    image = images.endpoint_image(contents.framework, version, bool(plan.task))
     role = wishes.role or job.role or configuration.configured_role()
     region = wishes.region or plan.region or configuration.configured_region()
     endpoint = names.tidy(record.run.name) if wishes.name is None else wishes.name

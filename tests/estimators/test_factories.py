@@ -107,6 +107,21 @@ def test_fit_then_bare_deploy(aws, script, job, kind, training_image, serving_im
     assert endpoint["EndpointStatus"] == "InService"
 
 
+def test_a_bare_deploy_is_sized_for_the_model_and_needs_two_subnets(aws):
+    job = {"task": "sft", "model": "facebook/opt-1.3b", "instance": "ml.g6e.2xlarge", "skip_checks": ["hub"]}
+    estimator = make_estimator(**job, role=ROLE, subnets=["subnet-1"], security_group_ids=["sg-1"])
+    estimator.fit({"train": "s3://bucket/data"}, wait=False)
+    with pytest.raises(JobError, match="two availability zones"):
+        estimator.deploy()
+    with pytest.raises(JobError, match="cannot hold a model"):
+        estimator.deploy(1, "ml.c5.large", vpc_config_override=None)
+    assert "CreateModel" not in aws
+    estimator.deploy(vpc_config_override=None, env={"A": "b"})
+    (variant,) = aws["CreateEndpointConfig"]["ProductionVariants"]
+    assert variant["InferenceAmiVersion"].startswith("al2-") and variant["ModelDataDownloadTimeoutInSeconds"] > 600
+    assert {"A", "SAGEMAKER_MODEL_SERVER_TIMEOUT"} <= aws["CreateModel"]["PrimaryContainer"]["Environment"].keys()
+
+
 def test_the_oracle_sees_what_moto_lets_through():
     with pytest.raises(AssertionError, match="breaks"):
         assert_within_limits("DescribeTrainingJob", {"TrainingJobName": "under_score"})

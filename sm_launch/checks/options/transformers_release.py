@@ -25,7 +25,9 @@ _RUN_COMMANDS = ("system", "run", "call", "check_call", "check_output", "Popen")
 def release_of(job: Draft) -> Release:
     plan = job.plan
     version, is_sure = plan.image.transformers if plan.image else None, not plan.sagemaker.image_uri
-    if not plan.instance:
+    if not plan.instance and plan.rehearsal and plan.rehearsal.image and not plan.rehearsal.is_python_given:
+        version, is_sure = plan.rehearsal.image.transformers, True
+    elif not plan.instance:
         with contextlib.suppress(metadata.PackageNotFoundError):
             version = metadata.version("transformers") if plan.python else None
         is_sure = plan.python == sys.executable
