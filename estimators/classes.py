@@ -139,6 +139,18 @@ class _Launched(Framework):
         self._hyperparameters = {**mirror({SCRIPT_KEY: script, **options}), **self._hyperparameters, **variables}
         self._stage()
 
+    def training_image_uri(self, region: str | None = None) -> str:
+        """As the SDK's, which lacks the newest images."""
+        torch = getattr(self, "pytorch_version", None)
+        image = images.Image(
+            self.framework_version if torch else None, torch or self.framework_version, self.py_version
+        )
+        instance = self._get_instance_type()
+        instance = str(getattr(instance, "default_value", instance))
+        if not self.image_uri and images.name_outside_sdk(image, instance):
+            return image_uri(image, region or self.sagemaker_session.boto_region_name, instance, "training")
+        return super().training_image_uri(region)
+
     def deploy(
         self,
         initial_instance_count: int | None = None,

@@ -12,7 +12,7 @@ from sm_launch.catalog import images
 from sm_launch.config.layers import combine
 from sm_launch.errors import refusal, suggestion
 from sm_launch.estimators.fit_checks import EstimatorCheck
-from sm_launch.estimators.sdk import SMDDP, require_v2, versions
+from sm_launch.estimators.sdk import SMDDP, image_uri, require_v2, versions
 from sm_launch.plan import Plan
 from sm_launch.planning import builtin_trainer
 from sm_launch.planning.draft import draft
@@ -140,8 +140,14 @@ def build(plan: Plan, session: Session, named: bool, **passed: Any) -> Framework
         environment.setdefault("SM_LAUNCH_CHECKPOINT_DIR", passed["checkpoint_local_path"])
     keywords["environment"] = environment or None
     max_pending = keywords.pop("max_pending", None)
+    is_outside_sdk = not keywords.get("image_uri") and images.name_outside_sdk(image, str(plan.instance))
+    if is_outside_sdk:
+        # Only with an address does the SDK take versions that it does not know. The estimator then finds its own.
+        keywords["image_uri"] = image_uri(image, session.boto_region_name, str(plan.instance), "training")
     estimator = (HuggingFace if image.transformers else PyTorch)(**keywords)
     estimator.max_pending = max_pending
+    if is_outside_sdk:
+        estimator.image_uri = None
     estimator._plan, estimator._staging = plan, staging
     estimator._stage()
     return estimator

@@ -28,6 +28,7 @@ ESTIMATOR_HOOKS = (
     "_assign_s3_prefix",
     "_ensure_base_job_name",
     "_framework_name",
+    "_get_instance_type",
     "_get_or_create_name",
     "_prepare_for_training",
     "_prepare_init_params_from_job_description",

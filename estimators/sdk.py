@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator
 from types import ModuleType
 
 from sm_launch.aws.configuration import DEFAULTS_FILES
-from sm_launch.catalog.images import Image, Scope, name_outside_sdk, serving_image
+from sm_launch.catalog.images import INFERENCE_IMAGES, TRAINING_IMAGES, Image, Scope, name_outside_sdk
 from sm_launch.errors import refusal
 from sm_launch.estimators.private_names import credentials_put_off, extend_stopping_condition, require_estimator_hooks
 from sm_launch.plan import Plan
@@ -74,9 +74,10 @@ def require_v2() -> None:
 
 def image_uri(image: Image, region: str, instance: str, scope: Scope) -> str:
     if name := name_outside_sdk(image, instance):
-        # A region has one registry for all of these images.
-        known = image_uri(serving_image("pytorch", "2.6.0"), region, "ml.m5.xlarge", "inference")
-        return f"{known.partition('/')[0]}/{name}"
+        # It lies in the registry of the newest image of its kind that the SDK knows.
+        table = TRAINING_IMAGES if scope == "training" else INFERENCE_IMAGES
+        known = [each for each in table if each.framework == image.framework and not name_outside_sdk(each, instance)]
+        return f"{image_uri(known[-1], region, instance, scope).partition('/')[0]}/{name}"
     retrieve = sdk_module("image_uris").retrieve
     more: dict[str, object] = {}
     if image.transformers:

@@ -15,6 +15,7 @@ _FOR_TORCH_1 = ("transformers==4.21.1", "tokenizers==0.12.1", *_LOADERS)
 # The releases in AWS's own Hugging Face images. From 4.52 on, Transformers cannot resume on torch before 2.6.
 _FOR_TORCH_2_0 = ("transformers==4.49.0", "tokenizers==0.21.4", "accelerate==1.4.0", "huggingface_hub==0.29.1")
 _FOR_TORCH_2_6 = ("transformers==4.56.2", "tokenizers==0.22.1", "accelerate==1.10.1", "huggingface_hub==0.35.3")
+_FOR_TORCH_2_9 = ("transformers==5.3.0", "tokenizers==0.22.2", "accelerate==1.12.0", "huggingface_hub==1.10.0")
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -33,6 +34,8 @@ def requirements(torch_version: str, transformers_version: str | None) -> tuple[
         return _FOR_TORCH_1 if transformers_version is None else _LOADERS
     if transformers_version is not None and release(transformers_version) >= FAST_PATH_SINCE:
         return ()
+    if torch >= (2, 9):
+        return _FOR_TORCH_2_9
     return _FOR_TORCH_2_0 if torch < (2, 6) else _FOR_TORCH_2_6
 
 

@@ -3,7 +3,7 @@
 A row starts with the first and the last release that it holds for. An indented line continues the one above.
 """
 
-RELEASES = "4.11.0 4.17.0 4.21.1 4.26.0 4.28.1 4.36.0 4.46.1 4.48.0 4.49.0 4.55.0 4.56.2 5.27.1".split()
+RELEASES = "4.11.0 4.17.0 4.21.1 4.26.0 4.28.1 4.36.0 4.46.1 4.48.0 4.49.0 4.55.0 4.56.2 5.3.0 5.27.1".split()
 DASHES_SINCE = "4.46.1"
 
 # The annotation's words, the parser's type, its nargs and any marks; then the fields that are so.
@@ -17,10 +17,11 @@ FIELDS = """
 4.11.0 4.48.0 str,any,1,required output_dir
 4.11.0 4.56.2 bool,truth,? adafactor group_by_length no_cuda overwrite_output_dir tpu_metrics_debug
     use_legacy_prediction_loop
-4.11.0 4.56.2 float,float,1 warmup_ratio
 4.11.0 4.56.2 int,int,1 past_index per_gpu_eval_batch_size per_gpu_train_batch_size tpu_num_cores warmup_steps
-4.11.0 4.56.2 str,any,1 fp16_backend fp16_opt_level logging_dir mp_parameters push_to_hub_model_id
+4.11.0 4.56.2 str,any,1 fp16_backend fp16_opt_level mp_parameters push_to_hub_model_id
     push_to_hub_organization push_to_hub_token
+4.11.0 5.3.0 float,float,1 warmup_ratio
+4.11.0 5.3.0 str,any,1 logging_dir
 4.11.0 5.27.1 bool,truth,1 ddp_find_unused_parameters disable_tqdm greater_is_better
 4.11.0 5.27.1 bool,truth,? dataloader_drop_last do_eval do_predict do_train fp16 fp16_full_eval gradient_checkpointing
     ignore_data_skip load_best_model_at_end logging_first_step prediction_loss_only push_to_hub save_on_each_node
@@ -63,7 +64,7 @@ FIELDS = """
 4.36.0 4.49.0 bool,truth,1 dispatch_batches
 4.36.0 4.56.2 bool,truth,? include_num_input_tokens_seen include_tokens_per_second
 4.36.0 4.56.2 bool,truth,?,negatable save_safetensors
-4.36.0 4.56.2 list|str,any,1 fsdp
+4.36.0 5.3.0 list|str,any,1 fsdp
 4.36.0 5.27.1 bool,truth,1 ddp_broadcast_buffers
 4.36.0 5.27.1 bool,truth,? dataloader_persistent_workers hub_always_push save_only_model use_cpu
 4.36.0 5.27.1 float,float,1 eval_steps logging_steps neftune_noise_alpha save_steps
@@ -85,14 +86,15 @@ FIELDS = """
 4.55.0 5.27.1 bool|dict|str,any,1 liger_kernel_config
 4.55.0 5.27.1 str,any,1 hub_revision
 4.56.2 5.27.1 any,any,1 parallelism_config
+5.3.0 5.27.1 bool,truth,? enable_jit_checkpoint use_cache
+5.3.0 5.27.1 bool|str,truth,? include_num_input_tokens_seen
+5.3.0 5.27.1 float,float,1 warmup_steps
+5.3.0 5.27.1 str,any,1 project trackio_space_id train_sampling_strategy
 5.27.1 5.27.1 bool,truth,1 ddp_static_graph
-5.27.1 5.27.1 bool,truth,? activation_checkpointing enable_jit_checkpoint use_cache
+5.27.1 5.27.1 bool,truth,? activation_checkpointing
 5.27.1 5.27.1 bool,truth,?,negatable dataloader_in_order
-5.27.1 5.27.1 bool|str,truth,? include_num_input_tokens_seen
 5.27.1 5.27.1 dict|str,any,1 activation_checkpointing_kwargs
-5.27.1 5.27.1 float,float,1 warmup_steps
-5.27.1 5.27.1 str,any,1 dataloader_multiprocessing_context project trackio_bucket_id trackio_space_id
-    trackio_static_space_id train_sampling_strategy
+5.27.1 5.27.1 str,any,1 dataloader_multiprocessing_context trackio_bucket_id trackio_static_space_id
 5.27.1 5.27.1 str,any,? fsdp
 """
 
@@ -111,7 +113,7 @@ CHOICES = """
 4.17.0 4.17.0 half_precision_backend amp
 4.17.0 4.49.0 optim adamw_hf
 4.17.0 4.56.2 half_precision_backend apex auto
-4.17.0 4.56.2 optim adamw_apex_fused
+4.17.0 5.3.0 optim adamw_apex_fused
 4.17.0 5.27.1 optim adafactor adamw_torch adamw_torch_xla
 4.21.1 4.21.1 torchdynamo fx2trt-fp16
 4.21.1 4.26.0 torchdynamo eager fx2trt nvfuser
@@ -145,8 +147,9 @@ CHOICES = """
 4.49.0 5.27.1 optim adamw_torch_8bit apollo_adamw apollo_adamw_layerwise schedule_free_radam
 4.55.0 5.27.1 lr_scheduler_type cosine_warmup_with_min_lr
 4.55.0 5.27.1 optim stable_adamw
+5.3.0 5.27.1 ddp_backend xccl
+5.3.0 5.27.1 train_sampling_strategy group_by_length random sequential
 5.27.1 5.27.1 dataloader_multiprocessing_context fork forkserver spawn
-5.27.1 5.27.1 ddp_backend xccl
 5.27.1 5.27.1 lr_scheduler_type greedy
-5.27.1 5.27.1 train_sampling_strategy batch_rebalance group_by_length random sequential
+5.27.1 5.27.1 train_sampling_strategy batch_rebalance
 """

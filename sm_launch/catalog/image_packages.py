@@ -73,9 +73,14 @@ _IN_COMPILER = """
 KNOWN_MODULES = frozenset([*_IN_ALL, *_IN_UBUNTU, *_UNTIL_TORCH_2_3, *_IN_HUGGING_FACE, *_IN_COMPILER])
 
 
-def modules_in(image: Image) -> set[str]:
+def modules_in(image: Image, has_gpus: bool) -> set[str]:
     """The top-level modules that a training image may have, beside the standard library."""
-    modules = {*_IN_ALL, *_IN_UBUNTU}
+    modules = set(_IN_ALL)
+    # From 2.11 on the images are built on Amazon Linux, with fewer packages.
+    if release(image.torch) < (2, 11):
+        modules.update(_IN_UBUNTU)
+    else:
+        modules.update(["deepspeed"] if has_gpus else ["deepspeed", "cv2"])
     if release(image.torch) < (2, 4):
         modules.update(_UNTIL_TORCH_2_3)
     if image.transformers:

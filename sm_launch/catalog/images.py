@@ -10,6 +10,8 @@ Framework = Literal["huggingface", "pytorch"]
 Scope = Literal["training", "inference"]
 COMPILER_FAMILIES = ("p3", "p3dn", "g4dn", "p4d", "g5")
 RETIRED_FAMILIES = ("p2", "p3", "p3dn")
+# AWS patches a PyTorch image for a year, and this one until 2027-01-21.
+OLDEST_PATCHED_TORCH = (2, 10)
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,10 @@ TRAINING_IMAGES = _images("""
     -/1.12.0/py38/pytorchxla  -/1.13.1/py39/pytorchxla
     4.11.0/1.9.0/py38  4.17.0/1.10.2/py38  4.26.0/1.13.1/py39  4.28.1/2.0.0/py310  4.36.0/2.1.0/py310
     4.46.1/2.3.0/py311  4.48.0/2.3.0/py311  4.49.0/2.5.1/py311  4.55.0/2.7.1/py312  4.56.2/2.8.0/py312
+    5.3.0/2.9.0/py312
     -/1.9.1/py38  -/1.10.2/py38  -/1.11.0/py38  -/1.12.1/py38  -/1.13.1/py39  -/2.0.0/py310  -/2.0.1/py310
     -/2.1.0/py310  -/2.2.0/py310  -/2.3.0/py311  -/2.4.0/py311  -/2.5.1/py311  -/2.6.0/py312  -/2.7.1/py312
-    -/2.8.0/py312
+    -/2.8.0/py312  -/2.9.0/py312  -/2.10.0/py313  -/2.11.0/py312  -/2.12.1/py312  -/2.13.0/py312
 """)
 INFERENCE_IMAGES = _images("""
     4.11.0/1.9.0/py38  4.17.0/1.10.2/py38  4.26.0/1.13.1/py39  4.28.1/2.0.0/py310  4.37.0/2.1.0/py310
@@ -57,6 +60,12 @@ _NAMES = {
         "huggingface-pytorch-inference:2.6.0-transformers5.5.3-gpu-py312-cu124-ubuntu22.04",
         "huggingface-pytorch-inference:2.6.0-transformers5.5.3-cpu-py312-ubuntu22.04",
     ),
+    "5.3.0": ("huggingface-pytorch-training:2.9.0-transformers5.3.0-gpu-py312-cu130-ubuntu22.04",),
+    "2.9.0": ("pytorch-training:2.9.0-gpu-py312", "pytorch-training:2.9.0-cpu-py312"),
+    "2.10.0": ("pytorch-training:2.10.0-gpu-py313", "pytorch-training:2.10.0-cpu-py313"),
+    "2.11.0": ("pytorch:2.11.0-cu130-amzn2023-sagemaker", "pytorch:2.11.0-cpu-amzn2023-sagemaker"),
+    "2.12.1": ("pytorch:2.12.1-cu130-amzn2023-sagemaker", "pytorch:2.12.1-cpu-amzn2023-sagemaker"),
+    "2.13.0": ("pytorch:2.13.0-cu133-amzn2023-sagemaker", "pytorch:2.13.0-cpu-amzn2023-sagemaker"),
 }
 
 

@@ -257,4 +257,4 @@ def test_train_rehearses_a_job_with_an_instance(v3, tmp_path, nothing_left):
     script = write(tmp_path / "src" / "train.py", "")
     result = run(v3, "-c", f"import sm_launch; print(sm_launch.train(script='{script}', instance='g5.xlarge').status)")
     assert result.stdout == "Completed\n", result.stderr
-    assert "pytorch-training:" in result.stderr
+    assert "/pytorch:" in result.stderr

@@ -24,7 +24,7 @@ from tests.entry_points.hf.running import (
 )
 
 COMPILER = "transformers-4.21.1"
-IMAGES = [COMPILER, "transformers-4.49.0", "transformers-4.56.2"]
+IMAGES = [COMPILER, "transformers-4.49.0", "transformers-5.3.0"]
 # Old and new spellings together, so that each release has some to translate.
 OPTIONS = {
     "num_train_epochs": 2,

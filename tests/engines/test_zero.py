@@ -115,7 +115,7 @@ def test_a_run_resumed_from_both_hosts_shards_ends_as_the_unbroken_one(runs, sta
     assert_alike(runs[f"resumed-{stage}"], runs[f"adam-{stage}"], 1e-7)
 
 
-@pytest.mark.parametrize("image", ["transformers-4.49.0", "transformers-4.56.2"])
+@pytest.mark.parametrize("image", ["transformers-4.49.0", "transformers-5.3.0"])
 def test_the_images_releases_shard_and_resume_too(case, tmp_path, image):
     cases = {f"adam-{stage}": case(stage, ADAM) for stage in (3, 2, 0)}
     cases["resumed"] = case(3, ADAM, resumes=("adam-3", 2))

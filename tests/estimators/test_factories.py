@@ -49,11 +49,11 @@ def uploaded_bundle(request):
 
 # fmt: off
 JOBS = [
-    (dict(instance="ml.g5.xlarge"), PT, "pytorch-training:2.8.0-gpu", "pytorch-inference:2.6.0-gpu"),
-    (dict(instance="ml.m5.xlarge", nodes=2), PT, "pytorch-training:2.8.0-cpu", "pytorch-inference:2.6.0-cpu"),
+    (dict(instance="ml.g5.xlarge"), PT, "/pytorch:2.13.0-cu133", "pytorch-inference:2.6.0-gpu"),
+    (dict(instance="ml.m5.xlarge", nodes=2), PT, "/pytorch:2.13.0-cpu", "pytorch-inference:2.6.0-cpu"),
     (dict(instance="ml.p3.8xlarge", nodes=4), PT, "pytorch-training:2.5.1-gpu", "pytorch-inference:2.5.1-gpu"),
     (dict(instance="ml.g5.12xlarge", framework="huggingface"), HF,
-     "huggingface-pytorch-training:2.8.0-transformers4.56.2", "huggingface-pytorch-inference:2.6.0-transformers4.51.3"),
+     "huggingface-pytorch-training:2.9.0-transformers5.3.0", "huggingface-pytorch-inference:2.6.0-transformers5.5.3"),
     (dict(instance="ml.p3.2xlarge", nodes=3, framework="huggingface"), HF,
      "huggingface-pytorch-training:2.5.1-transformers4.49.0", "huggingface-pytorch-inference:2.6.0-transformers4.49.0"),
     (dict(instance="ml.p3.8xlarge", smtc=True, framework="huggingface"), HF,
@@ -73,7 +73,7 @@ JOBS = [
     (dict(instance="ml.p3.8xlarge", smtc=True, script=None), HF,
      "trcomp-training:1.11.0-transformers4.21.1", "huggingface-pytorch-inference:2.6.0-transformers4.51.3"),
     (dict(instance="ml.m5.xlarge", script=None), PT,
-     "pytorch-training:2.8.0-cpu", "huggingface-pytorch-inference:2.6.0-transformers5.5.3-cpu"),
+     "/pytorch:2.13.0-cpu", "huggingface-pytorch-inference:2.6.0-transformers5.5.3-cpu"),
 ]
 # fmt: on
 GPUS = {"ml.p3.2xlarge": "1", "ml.p3.8xlarge": "4", "ml.p3.16xlarge": "8", "ml.g5.48xlarge": "8", "ml.g4dn.xlarge": "1"}

@@ -18,7 +18,8 @@ def modules(options: Mapping[str, object]) -> list[str]:
 def requirements(options: Mapping[str, object], torch_version: str) -> list[str]:
     torch, lines = release(torch_version), []
     if wants_lora(options) and torch >= (2, 0):  # Older images keep a Transformers on which LoRA is refused.
-        lines.append("peft==0.17.1")
+        # From torch 2.9 on a job has Transformers 5, for which peft 0.17 is too old.
+        lines.append("peft==0.18.1" if torch >= (2, 9) else "peft==0.17.1")
     if wants_lamb(options):  # Release 4.1.0 would make pip replace a torch before 2.1.
         lines.append("pytorch-optimizer==4.1.0" if torch >= (2, 1) else "pytorch-optimizer==2.12.0")
     if has_target(options):

@@ -92,7 +92,8 @@ def _translate_warmup(values: dict[str, Any], known: set[str]) -> None:
     """Transformers 5 folded warmup_ratio into warmup_steps, where a value below 1 is a share of the run."""
     if not 0 <= values.get("warmup_ratio", 0) <= 1:
         raise UsageError(f"--warmup_ratio must be between 0 and 1, not {values['warmup_ratio']}.")
-    if "warmup_ratio" in known:
+    # 5.3 still has the old name, and lets any value of it replace warmup_steps. Only 5 has enable_jit_checkpoint.
+    if "warmup_ratio" in known and "enable_jit_checkpoint" not in known:
         if 0 < values.get("warmup_steps", 0) < 1:
             values["warmup_ratio"] = values.pop("warmup_steps")
     elif "warmup_ratio" in values:

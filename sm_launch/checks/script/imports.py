@@ -55,7 +55,7 @@ def findings(job: Draft) -> Iterator[Finding]:
     program, image = job.program, job.plan.image
     if not (program and image and job.contents) or job.plan.sagemaker.image_uri:
         return
-    in_image = modules_in(image)
+    in_image = modules_in(image, bool(job.plan.gpus))
     # A script may put any of the bundle's folders on its path.
     shipped = {part.partition(".")[0] for name in job.contents for part in PurePosixPath(name).parts}
     missing = set(program.libraries - in_image - shipped - set(_STANDARD))

@@ -1,7 +1,16 @@
 """Which training image a job gets."""
 
 from sm_launch.analysis.script_facts import ScriptFacts
-from sm_launch.catalog.images import COMPILER_FAMILIES, TRAINING_IMAGES, Framework, Image, has_kernels, has_smddp
+from sm_launch.catalog.image_packages import modules_in
+from sm_launch.catalog.images import (
+    COMPILER_FAMILIES,
+    OLDEST_PATCHED_TORCH,
+    TRAINING_IMAGES,
+    Framework,
+    Image,
+    has_kernels,
+    has_smddp,
+)
 from sm_launch.entry_points.hf.releases import OLDEST, release
 from sm_launch.entry_points.shared.instances import Instance
 from sm_launch.errors import refusal
@@ -52,7 +61,10 @@ def _choose(spec: JobSpec, instance: Instance, facts: ScriptFacts) -> Image:
             f"AWS has no Hugging Face training image for a CPU instance such as {instance.name}.",
             "Use a GPU instance, or the framework pytorch with transformers in requirements.txt.",
         )
-    image = ([image for image in asked if has_kernels(image, instance)] or asked)[-1]
+    fitting = [image for image in asked if has_kernels(image, instance)] or asked
+    # The newest images hold fewer packages, so a script may need an older one among those that AWS still patches.
+    patched = [image for image in fitting if release(image.torch) >= OLDEST_PATCHED_TORCH] or fitting[-1:]
+    image = max(reversed(patched), key=lambda each: len(facts.libraries & modules_in(each, bool(instance.gpus))))
     if not spec.script and not spec.image:
         too_old = release(image.transformers) < OLDEST if image.transformers else release(image.torch) < (1, 11)
         if too_old:

@@ -14,7 +14,7 @@ from sm_launch.entry_points.hf.releases import requirements, tensorboard_require
         ("2.1.0", "4.36.0", "4.49.0"),
         ("2.5.1", None, "4.49.0"),
         ("2.6", None, "4.56.2"),
-        ("2.10.0+cu130", None, "4.56.2"),
+        ("2.10.0+cu130", None, "5.3.0"),
     ],
 )
 def test_transformers_is_chosen_by_the_images_torch(torch, transformers, installed):
@@ -23,7 +23,7 @@ def test_transformers_is_chosen_by_the_images_torch(torch, transformers, install
     assert "torch" not in pins
 
 
-@pytest.mark.parametrize("image", [("2.5.1", "4.49.0"), ("2.8.0", "4.56.2")])
+@pytest.mark.parametrize("image", [("2.5.1", "4.49.0"), ("2.9.0", "5.3.0")])
 def test_the_default_images_lack_nothing(image):
     assert requirements(*image) == tensorboard_requirements(*image) == ()
 

@@ -81,7 +81,7 @@ def test_the_trainer_ships_only_the_pins_that_its_image_lacks():
     def pins(instance):
         return prepare(make_spec({"instance": instance})).contents.get("requirements.txt", b"")
 
-    assert b"transformers==4.56.2" in pins("ml.m5.large")
+    assert b"transformers==5.3.0" in pins("ml.m5.large")
     assert pins("ml.g5.xlarge") == b""
 
 

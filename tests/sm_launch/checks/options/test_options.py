@@ -145,7 +145,7 @@ def test_a_switch_that_only_the_trace_finds_is_passed_as_one(tmp_path):
 def test_a_name_from_another_release_is_an_error_only_if_the_release_is_certain(said):
     given = {"evaluation_strategy": "epoch", "output_dir": "x"}
     (line,) = said(HF, given, **G5)
-    assert line.startswith("error: ") and "4.56.2" in line and "There it is --eval_strategy." in line
+    assert line.startswith("error: ") and "5.3.0" in line and "There it is --eval_strategy." in line
     assert said(HF, given, {"requirements.txt": "datasets>=2  # fine\n"}, **G5) == [line]
     assert said(HF, given, transformers_version="4.36", **G5) == []
     assert said(HF, given, {"requirements.txt": "transformers == 4.36.0\n"}, **G5) == []
@@ -173,10 +173,10 @@ def test_an_example_from_a_newer_release_is_refused(check):
         script = f"from {module} import check_min_version\ncheck_min_version('{least}')\n"
         return [str(each) for each in check(script, *files, **G5) if each.check == "imports"]
 
-    (line,) = found("4.57.0.dev0")
-    assert line.startswith("error: train.py, line 2 needs Transformers 4.57.0.dev0, and this job gets 4.56.2.")
-    assert found("4.56.2") == found("5.0", module="diffusers.utils") == []
-    assert found("4.57.0.dev0", {"requirements.txt": "transformers>=4.57\n"}) == []
+    (line,) = found("5.4.0.dev0")
+    assert line.startswith("error: train.py, line 2 needs Transformers 5.4.0.dev0, and this job gets 5.3.0.")
+    assert found("5.3.0") == found("6.0", module="diffusers.utils") == []
+    assert found("5.4.0.dev0", {"requirements.txt": "transformers>=5.4\n"}) == []
 
 
 def test_old_releases_need_an_output_dir_and_take_no_dashes(said):

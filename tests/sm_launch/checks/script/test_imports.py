@@ -13,7 +13,8 @@ def test_the_image_follows_the_imports_and_a_missing_package_is_never_submitted(
 
     assert "/huggingface-pytorch-training:" in image_for("from trl import SFTTrainer")
     write(tmp_path / "datasets.py", "import numpy")
-    assert "/pytorch" in image_for("import datasets")
+    assert "/pytorch:2.13.0-" in image_for("import datasets")
+    assert "/pytorch-training:2.10.0-" in image_for("from torch.utils.tensorboard import SummaryWriter")
     with pytest.raises(JobError, match=r"train.py, line 2 imports tranformers, .* Did you mean transformers\?"):
         image_for("import trl\nimport tranformers")
     assert "CreateTrainingJob" not in aws
