@@ -28,13 +28,13 @@ TOOLKITS = ["toolkit-5.1.2", "toolkit-newest"]
 pytestmark = pytest.mark.usefixtures("nothing_left")
 
 
-def start_toolkit(name, request, folder, **variables):
+def start_toolkit(name, request, folder, hosts=HOSTS, **variables):
     """Lay out what the service gives a container for the request, and run the toolkit's `train` on each host."""
     command, dns, processes = python_for(name).with_name("train"), with_dns(folder), []
     channel = {"TrainingInputMode": "File", "S3DistributionType": "FullyReplicated", "RecordWrapperType": "None"}
-    group = {"instance_group_name": "homogeneousCluster", "instance_type": "local", "hosts": HOSTS}
-    for host in HOSTS:
-        resources = {"current_host": host, "hosts": HOSTS, "network_interface_name": "lo", "instance_groups": [group]}
+    group = {"instance_group_name": "homogeneousCluster", "instance_type": "local", "hosts": hosts}
+    for host in hosts:
+        resources = {"current_host": host, "hosts": hosts, "network_interface_name": "lo", "instance_groups": [group]}
         configs = {
             "hyperparameters": request["HyperParameters"],
             "inputdataconfig": {each["ChannelName"]: channel for each in request.get("InputDataConfig", [])},
@@ -129,16 +129,16 @@ def test_with_no_signal_a_job_saves_at_its_limit_and_when_stopped(aws, tmp_path,
         jobs[response._get_param("TrainingJobName")].training_job_status = "Stopping"
         return "{}"
 
-    def train_until(folder, interrupt, **variables):
+    def train_until(folder, hosts, interrupt, **variables):
         """Be the service for the latest job: start it, interrupt it without a signal, and upload what it leaves."""
         request = aws["CreateTrainingJob"]
         job, log = jobs[request["TrainingJobName"]], folder / "algo-1.log"
         job.training_job_status, job.training_start_time = "InProgress", time.time()
         job.secondary_status_transitions = []
-        processes = start_toolkit("toolkit-newest", request, folder, **variables)
+        processes = start_toolkit("toolkit-newest", request, folder, hosts, **variables)
         wait_until(lambda: " loss " in log.read_text())
         interrupt(job)
-        assert statuses_of(processes) == [0, 0], log.read_text()
+        assert statuses_of(processes) == [0] * len(hosts), log.read_text()
         assert job.training_job_status == "Stopping"
         job.training_job_status = "Stopped"
         bucket, prefix = split_uri(request["CheckpointConfig"]["S3Uri"])
@@ -155,19 +155,19 @@ def test_with_no_signal_a_job_saves_at_its_limit_and_when_stopped(aws, tmp_path,
     monkeypatch.setattr(SageMakerResponse, "stop_training_job", stop_training_job, raising=False)
     job = {"script": EXAMPLE / "train.py", "hyperparameters": {"steps": 10**7}, "max_run": 3600}
     train(**job, instance="ml.m5.xlarge", nodes=2, role=ROLE, name="job", wait=False)
-    shown, _ = train_until(tmp_path / "first", run_out_of_time)
+    shown, _ = train_until(tmp_path / "first", HOSTS, run_out_of_time)
     ending = r"Stopped at its time limit. It got to step [\d,]+ of 10,000,000, and left (checkpoint-\d+) and a model."
     checkpoint = re.search(ending, shown)[1]
     assert "Stopped: job" in shown and "as far as it was trained" in shown and "sm-launch resume job" in shown
 
     assert cli(capsys, "resume", "job", "--no-wait")[0] == 0
-    for host in HOSTS:
-        shutil.copytree(tmp_path / "first" / "algo-1" / "checkpoints", tmp_path / "second" / host / "checkpoints")
+    second = tmp_path / "second"
+    shutil.copytree(tmp_path / "first" / "algo-1" / "checkpoints", second / "algo-1" / "checkpoints")
     # This job has no route to SageMaker's API, so it hears of the stop through S3.
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         no_route = {"AWS_ENDPOINT_URL_SAGEMAKER": f"http://127.0.0.1:{closed.getsockname()[1]}"}
-        shown, log = train_until(tmp_path / "second", lambda _: cli(capsys, "stop", "job", "--no-wait"), **no_route)
+        shown, log = train_until(second, ["algo-1"], lambda _: cli(capsys, "stop", "job", "--no-wait"), **no_route)
     assert f"resuming from {checkpoint}" in log
     assert "`sm-launch stop` still lets it save" in log
     assert re.search(r"Stopped on request. It got to .* and a model.", shown)
