@@ -13,6 +13,7 @@ from sm_launch.traits import Traits
 TRAITS = Traits("this machine", is_rehearsal=True)
 MOST_REHEARSED_WORKERS = 32
 _AWS_TAG = re.compile(r"pytorch-(?:trcomp-)?training:(\d+(?:\.\d+)+)-(?:transformers(\d+(?:\.\d+)+)-)?[cg]pu-(py3\d+)")
+_NEWER_AWS_TAG = re.compile(r"/pytorch:(\d+(?:\.\d+)+)-\w+-amzn2023-sagemaker")
 
 
 def place(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
@@ -50,6 +51,8 @@ def place(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
 def _image(plan: Plan, spec: JobSpec) -> Image | None:
     """The image that the job names, by its address, its instance or a release. Only AWS's tags tell what is in one."""
     if spec.image:
+        if newer := _NEWER_AWS_TAG.search(spec.image):
+            return _newest(None, newer[1], has_transformers=False)
         tag = _AWS_TAG.search(spec.image)
         return tag and (_newest(tag[2], tag[1], bool(tag[2])) or Image(tag[2], tag[1], tag[3]))
     if plan.instance or not (spec.transformers_version or spec.pytorch_version):
