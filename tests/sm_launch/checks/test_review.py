@@ -106,7 +106,7 @@ def test_an_instance_that_is_newer_than_the_table_can_be_used(tmp_path):
     job = {"script": write(tmp_path / "a.py", ""), "instance": "g9.2xlarge", "skip_checks": "instance"}
     request = prepare(make_spec(job)).request.documents["request"]
     assert request["ResourceConfig"]["InstanceType"] == "ml.g9.2xlarge"
-    assert "-gpu-" in request["AlgorithmSpecification"]["TrainingImage"]
+    assert "-cu133-" in request["AlgorithmSpecification"]["TrainingImage"]
 
 
 def test_only_known_checks_can_be_turned_off_and_the_manual_has_each():
