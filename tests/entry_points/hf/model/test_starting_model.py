@@ -10,7 +10,7 @@ from transformers import AutoModel
 
 from sm_launch.entry_points.hf.dataset import tokenizing
 from sm_launch.entry_points.hf.dataset.batches import Schedule
-from sm_launch.entry_points.hf.fast import cpu_ops, eligibility
+from sm_launch.entry_points.hf.fast import cpu_ops, twin_check
 from sm_launch.entry_points.hf.fast.unpadded import Unpadded
 from sm_launch.entry_points.hf.loop import optimization
 from sm_launch.entry_points.hf.model import adapters, pretrained, starting_model, weights
@@ -73,9 +73,9 @@ def test_adapters_give_the_stock_loss_and_gradients_on_the_fast_path_and_when_me
 
 def test_the_twin_notices_an_adapter_that_is_passed_over(monkeypatch):
     model, cpu = adapted("gpt2", "vocabulary"), torch.device("cpu")
-    assert eligibility.difference(model, "vocabulary", cpu) is None
+    assert twin_check.difference(model, "vocabulary", cpu) is None
     monkeypatch.setattr(cpu_ops, "apply", lambda module, rows: getattr(module, "base_layer", module)(rows))
-    assert "its loss is" in eligibility.difference(model, "vocabulary", cpu)
+    assert "its loss is" in twin_check.difference(model, "vocabulary", cpu)
 
 
 @pytest.mark.parametrize(
