@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from .shared.messages import SLURM_FLAG, WORKER_FLAG
+from .shared.socket_messages import SLURM_FLAG, WORKER_FLAG
 
 
 def main(kind: str, launcher: str, index: int | None = None) -> int:

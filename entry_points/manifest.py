@@ -56,7 +56,7 @@ class Manifest:
     secrets: dict[str, str] = field(default_factory=dict)
     region: str | None = None
     # An endpoint takes over the job's VPC, where it may have no route to a package index.
-    is_in_vpc: bool = False
+    has_closed_network: bool = False
     # The ! lines of .smignore, which let a file of credentials stay in the model's folder too.
     brought_back: list[str] = field(default_factory=list)
     # By channel, the credentials that the built-in trainer must not take for data on Slurm, where nothing is copied.

@@ -24,7 +24,7 @@ from .host.spawner import Workers
 from .shared import failure_reasons, folders, model_files, write_errors
 from .shared.cluster import Cluster
 from .shared.failure_reasons import Failure, LaunchError
-from .shared.messages import Message, number
+from .shared.socket_messages import Message, number
 from .shared.wording import plural
 
 # How long the leader waits for an earlier failure than the one it has: briefly, unless that one is a consequence.

@@ -231,6 +231,8 @@ class _Launched(Framework):
         if self._plan and self._plan.task:
             return images.endpoint_image("huggingface", self._plan.transformers, is_trainer=True)
         version = None if self.image_uri else self.framework_version
+        if self._plan and self._plan.required_transformers and self._framework_name == "huggingface":
+            version = self._plan.required_transformers
         return images.endpoint_image(self._framework_name, version, self._hyperparameters.get(SCRIPT_KEY) == TRAINER)
 
     def _endpoint_size(self, instance: str | None) -> EndpointSize:
@@ -256,6 +258,7 @@ class _Launched(Framework):
         if self.volume_size == self._chosen_volume:
             now["volume_size"] = None
         changes: dict[str, object] = {"sagemaker": plan.sagemaker.model_copy(update=now)}
+        changes["has_closed_network"] = self._network.is_closed
         if isinstance(self.instance_type, str) and isinstance(self.instance_count, int):
             changes.update(instance=self.instance_type, nodes=self.instance_count)
             if self.instance_type != plan.instance:

@@ -54,6 +54,8 @@ class Rehearsal(_Frozen):
     # The image whose releases it should run on. An interpreter that the user has named is taken as it is.
     image: Image | None = None
     is_python_given: bool = False
+    # A job that names neither an instance nor `max_run` is meant for this machine, where time costs nothing.
+    has_time_limit: bool = False
 
 
 class Allocation(_Frozen):
@@ -142,6 +144,10 @@ class Plan(_Frozen):
     role: str | None = None
     region: str | None = None
     sagemaker: SdkSettings = SdkSettings()
+    # Whether it runs in a VPC or in isolation, by its own keys or by SageMaker's defaults file.
+    has_closed_network: bool = False
+    # The release that a script's requirements.txt puts in place of the image's.
+    required_transformers: str | None = None
     price: Price | None = None
     budget: float | None = None
     # What is allowed for packing and uploading the model, which is billed after the time limit.
@@ -196,7 +202,9 @@ class Plan(_Frozen):
 
     @property
     def transformers(self) -> str | None:
-        """The release that the job gets on one of AWS's images, unless its script's own requirements bring another."""
+        """The release that the job gets on one of AWS's images."""
+        if self.required_transformers:
+            return self.required_transformers
         pins = (line.removeprefix("transformers==") for line in self.requirements if line.startswith("transformers=="))
         return next(pins, self.image.transformers if self.image and not self.sagemaker.image_uri else None)
 

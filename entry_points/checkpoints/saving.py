@@ -17,7 +17,7 @@ from typing import Any, Callable, Iterator
 
 from ..shared import write_errors
 from ..shared.cluster import SLURM_VARIABLE
-from ..shared.messages import BYTES_A_SECOND, tell_launcher
+from ..shared.socket_messages import BYTES_A_SECOND, tell_launcher
 from . import provenance, seals
 from .collectives import Ranks
 
@@ -141,10 +141,16 @@ class Checkpoints:
         self._told = time.monotonic()
         if self._ranks.rank == 0:
             seconds, size = self._measured or self._estimate()
-            # Twice the time is allowed for the checkpoint, since disks vary.
-            to_stop = self._longest_wait + 2 * seconds + size / BYTES_A_SECOND + self._seconds_after(seconds)
-            saved = max(self._good, default=0)
-            tell_launcher(step=self._step, last_step=self._last_step, saved_step=saved, seconds_to_stop=to_stop)
+            after = self._seconds_after(seconds)
+            tell_launcher(
+                step=self._step,
+                last_step=self._last_step,
+                saved_step=max(self._good, default=0),
+                # Twice the time is allowed for the checkpoint, since disks vary.
+                seconds_to_stop=self._longest_wait + 2 * seconds + size / BYTES_A_SECOND + after,
+                seconds_to_finish=after,
+                is_measured=self._measured is not None,
+            )
 
     def _estimate(self) -> tuple[float, int]:
         """Between steps, a GPU holds little but the state that a checkpoint is made of."""

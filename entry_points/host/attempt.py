@@ -8,7 +8,7 @@ import signal
 from typing import Callable, NamedTuple
 
 from ..shared.failure_reasons import signal_name
-from ..shared.messages import Message
+from ..shared.socket_messages import Message
 from .commands import Command
 from .model_folder import Saved
 from .script_call import ScriptCall

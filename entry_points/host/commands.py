@@ -7,7 +7,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 from ..shared.cluster import Cluster
 from ..shared.instances import INSTANCES
-from ..shared.messages import WORKER_FLAG
+from ..shared.socket_messages import WORKER_FLAG
 
 XLA_MODULES = {"pytorchxla": "torch_xla.distributed.xla_spawn", "sm_dist": "torch_xla.distributed.sm_dist"}
 # AWS's PyTorch toolkit sets these in every job, whatever the user asked for.

@@ -19,7 +19,7 @@ from typing import Callable
 
 from ..shared import folders, model_files
 from ..shared.cluster import Cluster
-from ..shared.messages import BYTES_A_SECOND, Message, number
+from ..shared.socket_messages import BYTES_A_SECOND, Message, number
 from ..shared.wording import duration
 from . import job_state, model_folder
 from .job_state import GRACE_SECONDS, STATE_VARIABLE, JobState
@@ -57,7 +57,8 @@ class Deadline:
         self._said: set[str] = set()
         # What the script has told through `Checkpoints`.
         self._step = self._last_step = self._saved_step = 0
-        self._needs = 0.0
+        self._needs = self._needs_to_finish = 0.0
+        self._is_measured = False
         self._first_report: tuple[float, int] | None = None
         self._stopped_at, self._reason = 0.0, ""
         if leads and self.on_sagemaker:
@@ -71,6 +72,7 @@ class Deadline:
             self._first_report = time.time(), step
         self._step, self._last_step = step, int(number(report, "last_step"))
         self._saved_step, self._needs = int(number(report, "saved_step")), number(report, "seconds_to_stop")
+        self._needs_to_finish, self._is_measured = number(report, "seconds_to_finish"), bool(report.get("is_measured"))
 
     def reason_to_stop(self, workers_can_save: Callable[[], bool]) -> str | None:
         self._look()
@@ -87,7 +89,7 @@ class Deadline:
             self._warn_once(
                 "unsaved", "the time limit is near, and the script is not ready to save when it is stopped."
             )
-        elif not 0 < self._last_step <= self._step:
+        elif not self._finishes_in_time():
             say(f"the time limit comes in {duration(max(0, self._ends - now))}, so the job saves and stops")
             return AT_LIMIT
         return None
@@ -132,10 +134,20 @@ class Deadline:
         return self._state.ends or self._earliest
 
     def _margin(self) -> float:
-        """A short job keeps two thirds of its time for training, if what comes after the limit makes up for that."""
-        wanted = max(self._needs, _LEAST_MARGIN_SECONDS)
+        """A short job keeps two thirds of its time for training, unless its saves have been seen to need more."""
+        margin = min(max(self._needs, _LEAST_MARGIN_SECONDS), (self._ends - self._began) / 3)
         after_limit = 0 if self._cluster.on_slurm else GRACE_SECONDS / 2
-        return max(min(wanted, (self._ends - self._began) / 3), self._needs - after_limit)
+        return max(margin, self._needs - after_limit) if self._is_measured else margin
+
+    def _finishes_in_time(self) -> bool:
+        """Whether the last steps, even at half the pace so far, and the model's save will be over before the limit."""
+        if 0 < self._last_step <= self._step:
+            return True
+        if not (self._last_step and self._first_report and self._step > self._first_report[1]):
+            return False
+        (then, first_step), now = self._first_report, time.time()
+        rest = (self._last_step - self._step) * (now - then) / (self._step - first_step)
+        return now + 2 * rest + self._needs_to_finish < self._ends
 
     def _start_asking(self) -> None:
         used = 0.0

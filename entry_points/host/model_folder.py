@@ -72,7 +72,7 @@ def _add_handlers(job: ScriptCall, model: Path) -> None:
     # In training the launcher puts our package on the path. An endpoint has only code/ there.
     files = {re.sub(f"^{OURS}/", "", name): job.launcher.parent / at for name, at in job.manifest.serving_files.items()}
     if files:
-        files.setdefault("sitecustomize.py", Path(__file__).with_name("endpoint_site.py"))
+        files.setdefault("sitecustomize.py", Path(__file__).with_name("endpoint_sitecustomize.py"))
     for name, source in files.items():
         target = model / "code" / name
         # Handlers that the script saved itself win.
@@ -80,4 +80,4 @@ def _add_handlers(job: ScriptCall, model: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, target)
     if files:
-        saved_releases.pin(model, may_lack_index=job.manifest.is_in_vpc)
+        saved_releases.pin(model, may_lack_index=job.manifest.has_closed_network)

@@ -14,7 +14,7 @@ import zlib
 
 from ..shared.cluster import Cluster, read_port
 from ..shared.failure_reasons import LaunchError
-from ..shared.messages import Channel, Message
+from ..shared.socket_messages import Channel, Message
 
 # A host that dies with its network says nothing, so silence is the only sign.
 SILENCE_SECONDS = 15.0

@@ -16,7 +16,7 @@ from typing import Callable
 
 from ..shared import failure_reasons, folders
 from ..shared.failure_reasons import Failure
-from ..shared.messages import MOST_BYTES, SOCKET_VARIABLE, STACK_SIGNAL, Channel, Message, decode
+from ..shared.socket_messages import MOST_BYTES, SOCKET_VARIABLE, STACK_SIGNAL, Channel, Message, decode
 from . import process_tree
 from .commands import Command
 from .launcher_log import Relay, emit, own_reason, say

@@ -11,7 +11,7 @@ import shutil
 from pathlib import Path
 from typing import Mapping
 
-# endpoint_site.py puts this folder of code/ on the path.
+# endpoint_sitecustomize.py puts this folder of code/ on the path.
 _PACKED = "_releases"
 _MARK = "  # saved this model"
 _PINNED = ("transformers", "tokenizers")

@@ -19,8 +19,8 @@ from ..host.model_folder import finish_failed_model, finish_model, remove_creden
 from ..host.script_call import ScriptCall
 from ..shared import failure_reasons
 from ..shared.cluster import Cluster
-from ..shared.messages import Message, listen_to_script
 from ..shared.secret_values import MaskedStream, own_mask
+from ..shared.socket_messages import Message, listen_to_script
 from ..worker.run_script import explain, own_local_rank, run_script
 
 _MPI_NAMES = {"RANK": "RANK", "LOCAL_RANK": "LOCAL_RANK", "WORLD_SIZE": "SIZE", "LOCAL_WORLD_SIZE": "LOCAL_SIZE"}

@@ -18,7 +18,7 @@ from ..host.script_call import ScriptCall, as_variable, read_script_call
 from ..manifest import PACKAGE, TrialSet
 from ..shared.cluster import Cluster
 from ..shared.folders import TENSORBOARD_VARIABLE
-from ..shared.messages import Message, number
+from ..shared.socket_messages import Message, number
 from ..supervisor import Supervisor
 from . import page_caches, trial_results
 from .trial_folders import TrialFiles

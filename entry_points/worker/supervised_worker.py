@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Callable, Hashable, Iterator, Sequence
 
 from ..shared import folders
-from ..shared.messages import SOCKET_VARIABLE, STACK_SIGNAL, encode, listen_to_script
+from ..shared.socket_messages import SOCKET_VARIABLE, STACK_SIGNAL, encode, listen_to_script
 from .run_script import explain, own_local_rank, run_script
 
 # A loop that only waits for something visits a few places over and over. Work keeps reaching others.

@@ -127,7 +127,7 @@ def _manifest(plan: Plan, serving_files: dict[str, str], brought_back: list[str]
         trials=TrialSet(**plan.trials.model_dump(mode="json")) if plan.trials else None,
         secrets=dict(plan.secrets),
         region=plan.region if plan.secrets else None,
-        is_in_vpc=bool(plan.sagemaker.subnets) and plan.traits.keeps_files_in_s3,
+        has_closed_network=plan.has_closed_network and plan.traits.keeps_files_in_s3,
         brought_back=brought_back,
         left_out=_left_out_of_data(plan) if plan.traits.shares_disk and plan.task else {},
         **plan.timeouts.model_dump(),

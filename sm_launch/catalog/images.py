@@ -120,7 +120,8 @@ def serving_image(framework: Framework, trained_with: str | None) -> Image:
 def endpoint_image(framework: Framework, trained_with: str | None, is_trainer: bool) -> Image:
     """The image for a job's endpoint. ``trained_with`` is None for a custom image."""
     if is_trainer:
-        # The trainer's handlers and chat templates need 4.51.3. Transformers 5 reads the models of every release.
+        # A model too old to be pinned needs 4.51.3 for the trainer's handlers.
+        # Transformers 5 reads the models of every release.
         known = trained_with if framework == "huggingface" else None
         framework, trained_with = "huggingface", known and max(known, "4.51.3", key=release)
     return serving_image(framework, trained_with)

@@ -70,7 +70,7 @@ def start_and_follow(start: Callable[[Console], Record], wait: bool, as_json: bo
         console.say(describe_run(record))
         is_demonstration = plan.is_default_job and plan.traits.is_rehearsal and not plan.is_throughput_run
         if run.status == "Completed" and is_demonstration and plan.python:
-            from sm_launch.serving.demonstration import predict
+            from sm_launch.serving.sample_prediction import predict
 
             console.say(f"  prediction   {predict(plan.python, Path(run.model_dir))}")
     print_result(as_json, dataclasses.asdict(run))

@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from packaging.version import Version
+
 from sm_launch.analysis.program import Program
-from sm_launch.bundle import downloads, packing
+from sm_launch.bundle import downloads, packing, requirements_file
+from sm_launch.catalog.images import TRAINING_IMAGES
 from sm_launch.console import Console
 from sm_launch.errors import collecting
 from sm_launch.plan import Plan
@@ -49,10 +52,23 @@ def draft(spec: JobSpec, purpose: Purpose = "dry-run") -> Draft:
     found, contents = list(plan.findings), {}
     with collecting(found):
         contents = packing.collect(plan)
-    plan = plan.with_findings(found)
+    plan = plan.with_findings(found).model_copy(update={"required_transformers": _required_release(plan, contents)})
     return Draft(
         plan, surveyed.program, contents, spec._where, surveyed.urls, purpose=purpose, network=surveyed.network
     )
+
+
+def _required_release(plan: Plan, contents: packing.Bundle) -> str | None:
+    """The Transformers that a script's requirements put in place of the image's, or the nearest that an image has."""
+    if plan.task or not plan.transformers:
+        return None
+    for line in requirements_file.read(contents):
+        wanted = line.requirement
+        if wanted and wanted.name.lower() == "transformers" and plan.transformers not in wanted.specifier:
+            named = [each.version for each in wanted.specifier if each.operator == "==" and "*" not in each.version]
+            known = [image.transformers for image in TRAINING_IMAGES if image.transformers]
+            return max(wanted.specifier.filter(named or known), key=Version, default=None)
+    return None
 
 
 def downloaded(plan: Plan, job: Draft, console: Console) -> Plan:

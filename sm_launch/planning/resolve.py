@@ -79,6 +79,7 @@ def _as_asked(spec: JobSpec, survey: Survey) -> Plan:
         role=survey.role,
         region=survey.region,
         sagemaker=_sdk_settings(spec),
+        has_closed_network=survey.network.is_closed,
         price=survey.price,
         budget=spec.budget,
         skip_checks=spec.skip_checks,

@@ -43,6 +43,10 @@ class Network:
     is_isolated: bool = False
     subnets: tuple[str, ...] = ()
 
+    @property
+    def is_closed(self) -> bool:
+        return self.is_isolated or bool(self.subnets)
+
 
 @dataclass(frozen=True)
 class Survey:

@@ -103,6 +103,9 @@ def presume(record: Record, start: bytes = b"", size: int = 0) -> Contents:
     framework = plan.image.framework if plan.image else "pytorch"
     if plan.handlers or not (plan.task or has_its_files or framework == "huggingface"):
         return Contents(plan.entry_point, framework, None, model, "unknown")
+    if not plan.task:
+        # The script may have saved handlers of its own, which take other requests.
+        model = model._replace(takes=None)
     # The launcher copies the handlers from the job's bundle.
     loading: Loading = "float32"
     with contextlib.suppress(OSError, tarfile.TarError), unpacking.opened(record.bundle) as tar:

@@ -65,6 +65,25 @@ def test_a_job_whose_saves_are_slow_stops_earlier_unless_it_cannot_save(tmp_path
     assert deadline.reason_to_stop(lambda: True) == reason
 
 
+@pytest.mark.parametrize(
+    ("elapsed", "step", "is_measured", "reason"),
+    [(10, 2, False, None), (1100, 100, False, AT_LIMIT), (10, 2, True, AT_LIMIT), (1100, 990, False, None)],
+)
+def test_a_guess_takes_a_third_of_the_time_at_most_and_a_job_that_is_nearly_done_goes_on(
+    tmp_path, monkeypatch, elapsed, step, is_measured, reason
+):
+    began = time.time()
+    JobState(ends=began + 1500).write(tmp_path / "state.json")
+    monkeypatch.setenv(STATE_VARIABLE, str(tmp_path / "state.json"))
+    job = ScriptCall(tmp_path / "ddp_launcher.py", "train.py", [], Manifest(), bundled=True)
+    deadline = Deadline(job, Cluster(("algo-1",), "algo-1", "lo", None), leads=True)
+    report = {"last_step": 1000, "seconds_to_stop": 3000, "seconds_to_finish": 100, "is_measured": is_measured}
+    deadline.hear({**report, "step": 1})
+    monkeypatch.setattr("time.time", lambda: began + elapsed)
+    deadline.hear({**report, "step": step})
+    assert deadline.reason_to_stop(lambda: True) == reason
+
+
 @pytest.mark.usefixtures("nothing_left")
 def test_a_restarted_job_that_cannot_ask_saves_early_and_waits_for_sagemaker_to_stop_it(tmp_path):
     (host,) = make_hosts(tmp_path, 1)

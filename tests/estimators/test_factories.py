@@ -122,6 +122,14 @@ def test_a_bare_deploy_is_sized_for_the_model_and_needs_two_subnets(aws):
     assert {"A", "SAGEMAKER_MODEL_SERVER_TIMEOUT"} <= aws["CreateModel"]["PrimaryContainer"]["Environment"].keys()
 
 
+@pytest.mark.parametrize(("line", "served_by"), [("==4.46.3", "4.48.0"), ("<5", "4.51.3"), (">=4.40", "5.5.3")])
+def test_the_endpoints_image_follows_the_scripts_own_transformers(tmp_path, line, served_by):
+    (tmp_path / "requirements.txt").write_text(f"transformers{line}\n")
+    (tmp_path / "train.py").write_text("import transformers\n")
+    estimator = make_estimator(script=tmp_path / "train.py", instance="ml.g5.xlarge", role=ROLE, region="us-east-1")
+    assert estimator._serving_image().transformers == served_by
+
+
 def test_the_oracle_sees_what_moto_lets_through():
     with pytest.raises(AssertionError, match="breaks"):
         assert_within_limits("DescribeTrainingJob", {"TrainingJobName": "under_score"})

@@ -21,7 +21,7 @@ from sm_launch.entry_points.hf.loop import trained_on
 from sm_launch.entry_points.hf.options.renames import eval_strategy
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.shared import write_errors
-from sm_launch.entry_points.shared.messages import BYTES_A_SECOND
+from sm_launch.entry_points.shared.socket_messages import BYTES_A_SECOND
 
 _SPOT_SECONDS, _OTHER_SECONDS = 300, 1800
 _KEPT = 3

@@ -44,6 +44,7 @@ def place(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
         interrupt_after=spec.interrupt_after,
         image=_image(plan, spec),
         is_python_given=bool(spec.python),
+        has_time_limit=bool(plan.instance) or "max_run" in spec.model_fields_set,
     )
     return plan.model_copy(update={"rehearsal": rehearsal})
 

@@ -1,6 +1,7 @@
 """Running a rehearsal's launchers, one a host, and standing in for SageMaker when one of them ends."""
 
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -89,7 +90,7 @@ class Hosts:
         self.size = record.plan.rehearsal
         self.containers = [Container(record.plan, self.size, record.folder, index) for index in range(self.size.hosts)]
         # As on SageMaker, the clock starts before the hosts are set up, and goes on after a reclaim.
-        self.ends = time.time() + record.plan.sagemaker.max_run
+        self.ends = time.time() + record.plan.sagemaker.max_run if self.size.has_time_limit else math.inf
         self.state_file = record.folder / "hosts" / ".state.json"
 
     def run(self) -> Ending:

@@ -10,7 +10,7 @@ from pathlib import Path
 from sm_launch.backends.slurm import pyxis
 from sm_launch.entry_points.host.launcher_log import REASON_MARK
 from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
-from sm_launch.entry_points.shared.messages import SLURM_FLAG
+from sm_launch.entry_points.shared.socket_messages import SLURM_FLAG
 from sm_launch.home import home, token_cache
 from sm_launch.plan import Plan
 from sm_launch.redaction import HIDDEN, scrub

@@ -9,9 +9,9 @@ from packaging.specifiers import SpecifierSet
 
 from sm_launch.analysis.control_flow import surely_imported
 from sm_launch.analysis.program import Program
+from sm_launch.bundle import requirements_file
 from sm_launch.bundle.packing import Bundle, select
 from sm_launch.catalog.images import Image
-from sm_launch.checks.script import requirements_file
 from sm_launch.entry_points.hf.releases import release
 from sm_launch.errors import Finding
 from sm_launch.plan import Plan

@@ -9,9 +9,9 @@ from packaging.utils import canonicalize_name
 
 from sm_launch.analysis.control_flow import surely_run
 from sm_launch.analysis.program import Program, last_name, needed_by
+from sm_launch.bundle import requirements_file
 from sm_launch.catalog.image_packages import KNOWN_MODULES, modules_in
 from sm_launch.checks.options.transformers_release import installs_more
-from sm_launch.checks.script import requirements_file
 from sm_launch.errors import Finding, suggestion
 from sm_launch.planning.draft import Draft
 

@@ -171,7 +171,7 @@ def test_a_bad_request_has_a_status_and_a_cause(tmp_path):
 @pytest.mark.parametrize(("given", "used"), [("", "inference.py"), ("own.py", "own.py")])
 def test_an_empty_program_means_the_archives_handlers_and_the_images_start_up_still_runs(tmp_path, given, used):
     image = write(tmp_path / "image" / "sitecustomize.py", "print('image')").parent
-    shutil.copy(ENTRY_POINTS / "host" / "endpoint_site.py", tmp_path / "sitecustomize.py")
+    shutil.copy(ENTRY_POINTS / "host" / "endpoint_sitecustomize.py", tmp_path / "sitecustomize.py")
     environment = {"SAGEMAKER_PROGRAM": given, "PYTHONPATH": f"{tmp_path}:{image}:{tmp_path}"}
     command = [sys.executable, "-c", "import os; print(os.environ['SAGEMAKER_PROGRAM'])"]
     assert subprocess.check_output(command, env=environment, text=True).split() == ["image", used]

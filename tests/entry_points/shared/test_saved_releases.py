@@ -41,7 +41,7 @@ def test_an_endpoint_without_an_index_finds_the_releases_in_its_archive(tmp_path
     saved_by(tmp_path, HERE)
     saved_releases.pin(tmp_path, may_lack_index=True)
     assert not (tmp_path / "code" / "requirements.txt").exists()
-    shutil.copy(ENTRY_POINTS / "host" / "endpoint_site.py", tmp_path / "code" / "sitecustomize.py")
+    shutil.copy(ENTRY_POINTS / "host" / "endpoint_sitecustomize.py", tmp_path / "code" / "sitecustomize.py")
     probe = "import importlib.metadata as m, tokenizers as t; print(t.__file__, m.distribution('transformers')._path)"
     found = subprocess.check_output(
         [sys.executable, "-c", probe], env={"PYTHONPATH": str(tmp_path / "code")}, text=True

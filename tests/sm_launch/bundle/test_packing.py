@@ -7,7 +7,9 @@ import pytest
 from sm_launch import JobError
 from sm_launch.bundle import packing, selection
 from sm_launch.bundle.archives import hand_over, merge
+from sm_launch.entry_points.manifest import MANIFEST
 from sm_launch.entry_points.shared.unpacking import unpack
+from sm_launch.planning.draft import draft
 from sm_launch.prepare import prepare
 from sm_launch.spec import make_spec
 from tests.support import write
@@ -129,3 +131,14 @@ def test_a_model_never_overwrites_another(tmp_path):
     places = [hand_over(write(tmp_path / "new" / "w", text).parent, tmp_path / "out", "run") for text in "abc"]
     assert places == [tmp_path / "out", tmp_path / "out" / "run", tmp_path / "out" / "run-2"]
     assert [(place / "w").read_text() for place in places] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_closed"),
+    [("", False), ("EnableNetworkIsolation: true", True), ("VpcConfig: {Subnets: [a], SecurityGroupIds: [b]}", True)],
+)
+def test_a_job_is_told_of_a_closed_network_that_only_the_defaults_file_names(tmp_path, monkeypatch, setting, is_closed):
+    defaults = write(tmp_path / "config.yaml", f"SchemaVersion: '1.0'\nSageMaker: {{TrainingJob: {{{setting}}}}}")
+    monkeypatch.setenv("SAGEMAKER_USER_CONFIG_OVERRIDE", str(defaults))
+    job = {"script": write(tmp_path / "src" / "train.py", ""), "instance": "ml.g5.xlarge", "backend": "sagemaker"}
+    assert json.loads(draft(make_spec(job)).contents[MANIFEST])["has_closed_network"] == is_closed

@@ -157,3 +157,10 @@ def test_refusals(job, message):
 def test_a_request_that_aws_would_refuse_is_refused_here(job, message):
     with pytest.raises(JobError, match=message):
         prepare(make_spec({"instance": "ml.g5.xlarge", **job}))
+
+
+@pytest.mark.parametrize(
+    ("job", "has_limit"), [({}, False), ({"max_run": 86_400}, True), ({"instance": "ml.g5.xlarge"}, True)]
+)
+def test_a_job_for_this_machine_alone_has_no_time_limit(job, has_limit):
+    assert resolve(make_spec(job), Survey("stamp")).rehearsal.has_time_limit == has_limit

@@ -107,3 +107,9 @@ def test_a_whole_archive_tells_its_size_its_request_and_how_its_handlers_load():
     assert check(files).loading == "float32"
     found = check(archive_with(**{"net.pt": "w" * 400, "net.onnx": "w" * 400, "optimizer.pt": "w" * 800}))
     assert (found.model, found.loading) == (((100, 4), None, None), "unknown")
+
+
+@pytest.mark.parametrize(("task", "takes"), [("sft", "prompt"), (None, None)])
+def test_a_script_may_have_saved_handlers_past_the_start_of_its_archive(task, takes):
+    start = packed({"config.json": json.dumps(LLAMA).encode(), "model.safetensors": os.urandom(100_000)})[:50_000]
+    assert archive_check.presume(finished(None, task=task), start, 10**10).model.takes == takes

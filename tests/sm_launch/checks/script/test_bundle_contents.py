@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from sm_launch.checks.script import bundle_contents, requirements_file
+from sm_launch.bundle import requirements_file
+from sm_launch.checks.script import bundle_contents
 from sm_launch.planning.draft import draft
 from sm_launch.spec import make_spec
 from tests.support import write
