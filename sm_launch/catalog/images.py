@@ -23,13 +23,18 @@ class Image:
     xla_spawner: Literal["sm_dist", "pytorchxla"] | None = None
 
     @property
+    def python_minor(self) -> int:
+        """12 for ``py312``."""
+        return int(self.python.removeprefix("py3"))
+
+    @property
     def framework(self) -> Framework:
         return "huggingface" if self.transformers else "pytorch"
 
     def __str__(self) -> str:
         transformers = f"Transformers {self.transformers}, " if self.transformers else ""
         compiler = ", Training Compiler" if self.xla_spawner else ""
-        return f"{transformers}torch {self.torch}, Python 3.{self.python[3:]}{compiler}"
+        return f"{transformers}torch {self.torch}, Python 3.{self.python_minor}{compiler}"
 
 
 def _images(rows: str) -> tuple[Image, ...]:

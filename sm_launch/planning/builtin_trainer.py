@@ -67,7 +67,7 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: boo
         return plan
     from sm_launch.entry_points.data.discovery import guessing_packages, packages_for
 
-    python = (3, int(image.python.removeprefix("py3")))
+    python = (3, image.python_minor)
     if plan.sagemaker.image_uri:
         # The user's own image gets only what the job is known to need.
         lines = list(packages_for(file_names or [], python))

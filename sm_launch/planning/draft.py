@@ -1,5 +1,6 @@
 """A job as far as it can be decided before it is checked. This is what every check is given."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -39,7 +40,7 @@ class Draft:
     # The model's config.json, if the hub was asked for it.
     hub_config: dict[str, object] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def model(self) -> NamedModel | None:
         return named_model(self.plan, self.program)
 

@@ -40,7 +40,7 @@ def describe(plan: Plan) -> str:
         return ""
     if not image:
         return f"{_listed(here)}, from {plan.rehearsal.python}\nThose of your own image are not known, and may differ."
-    there = Releases(f"3.{image.python.removeprefix('py3')}", image.torch, _pins(plan, image).get("transformers"))
+    there = Releases(f"3.{image.python_minor}", image.torch, _pins(plan, image).get("transformers"))
     if choices and not chosen:
         here = here._replace(transformers=_pins(plan, _nearest(plan, image)).get("transformers"))
     # A script's own requirements may bring Transformers to an image that has none.
@@ -66,7 +66,7 @@ def _choices(plan: Plan) -> list[Environment]:
     if not image or plan.rehearsal.is_python_given:
         return []
     laid_over = Environment(sys.executable, _requirements(plan, _nearest(plan, image)))
-    python = _find_python(f"3.{image.python.removeprefix('py3')}")
+    python = _find_python(f"3.{image.python_minor}")
     # GPUs and XLA need the torch that the user has installed for them.
     if not python or plan.rehearsal.gpus or importlib.util.find_spec("torch_xla"):
         return [laid_over]

@@ -103,7 +103,7 @@ def _replaces_torch(requirement: Requirement, image: Image) -> bool:
 
 
 def _applies(requirement: Requirement, image: Image) -> bool:
-    python = f"3.{image.python.removeprefix('py3')}"
+    python = f"3.{image.python_minor}"
     container = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64", "os_name": "posix"}
     try:
         return not requirement.marker or requirement.marker.evaluate(

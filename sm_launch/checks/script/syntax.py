@@ -79,7 +79,7 @@ def _target(plan: Plan) -> Version | None:
     """The Python that the job is for, if it is known."""
     if plan.instance:
         image = None if plan.sagemaker.image_uri else plan.image
-        return (3, int(image.python.removeprefix("py3"))) if image else None
+        return (3, image.python_minor) if image else None
     if not plan.python:
         return None
     if plan.python == sys.executable:
