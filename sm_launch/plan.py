@@ -56,6 +56,8 @@ class Rehearsal(_Frozen):
     is_python_given: bool = False
     # A job that names neither an instance nor `max_run` is meant for this machine, where time costs nothing.
     has_time_limit: bool = False
+    # A torch-xla without AWS's spawners can run no more than one process.
+    is_single_process: bool = False
 
 
 class Allocation(_Frozen):

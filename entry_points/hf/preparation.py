@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import json
 import sys
 import zlib
@@ -119,11 +120,11 @@ def prepare(
 
     def read(channel: str) -> tuple[Corpus, Summary]:
         reader, encoder = readers[channel], encoder_for(options, task, source, length, first_split)
-        how = (length, context, encoder.pools_last, first_split)
+        how = (length, context, encoder.pools_last, first_split, options.max_examples)
         settings = (task.name, channel, reader.columns, *how, *_identity(source.tokenizer))
         key = cache.fingerprint(settings, [*_CODE, *reader.files])
         folder, fresh = cache.entry(
-            job.cache_dir, key, lambda folder: _tokenise(reader, task, encoder, folder, context)
+            job.cache_dir, key, lambda folder: _tokenise(reader, task, encoder, folder, context, options.max_examples)
         )
         tokens, summary = Corpus.open(folder), Summary(**json.loads((folder / _SUMMARY).read_text()))
         cached, cut = "" if fresh else " (tokenised before)", f"{summary.cut:,} cut to {length} tokens"
@@ -224,12 +225,14 @@ def _identity(tokenizer: PreTrainedTokenizerBase) -> tuple[object, ...]:
     return transformers.__version__, type(tokenizer).__name__, rules, special, chat_template.own_template(tokenizer)
 
 
-def _tokenise(reader: Reader, task: Task, encoder: Encoder, folder: Path, context: int | None) -> None:
-    summary, first_unlabelled, learnt = Summary(str(reader.path)), "", 0
+def _tokenise(
+    reader: Reader, task: Task, encoder: Encoder, folder: Path, context: int | None, most: int | None
+) -> None:
+    summary, first_unlabelled, learnt, examples = Summary(str(reader.path)), "", 0, iter(reader)
 
     def kept() -> Iterator[Encoded]:
         nonlocal first_unlabelled, learnt
-        for chunk in _chunks(reader):
+        for chunk in _chunks(itertools.islice(examples, most)):
             summary.has_chats |= any(example.messages for example in chunk)
             for example, encoded in zip(chunk, tokenizing.encode(task, encoder, chunk)):
                 # A sentence that gives no token teaches nothing, and its entities are still missed in evaluation.
@@ -244,6 +247,9 @@ def _tokenise(reader: Reader, task: Task, encoder: Encoder, folder: Path, contex
                     first_unlabelled = first_unlabelled or example.where
 
     corpus.write(folder, tokenizing.joined(kept(), context) if context else kept())
+    if task.has_labels:
+        # The model gets every label of the data, also those that come only after `most` examples.
+        collections.deque(examples, maxlen=0)
     lack = f"nothing to learn within {context or encoder.max_length} tokens"
     if not learnt:
         where = first_unlabelled or reader.path

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import atexit
+import contextlib
 import functools
 import os
 import sys
@@ -13,12 +14,14 @@ import traceback
 import types
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 
 from ..shared.arguments import RANK_FLAGS
 from ..shared.wording import printable
 from . import cpu_hooks, deepspeed_hooks, transformers_hooks
 
+# Under `sm-launch rehearse`, this holds the order for each worker's probe.
+PROBE_VARIABLE = "SM_LAUNCH_PROBE"
 # The built-in trainer's exceptions for a user's mistake. Importing them would delay every other script.
 _MISTAKES = ("UsageError", "DataError")
 # A traceback leaves out the frames of these folders of ours, which only start the script or save for it.
@@ -47,8 +50,9 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
     sys.argv = [script, *arguments]
     atexit.register(_let_collectives_finish)
     changes = list(deepspeed_hooks.changes().items())
+    is_users = Path(path).parent != Path(__file__).parents[1] / "hf"
     # The built-in trainer chooses its device itself, and needs help only with DeepSpeed.
-    if changes or Path(path).parent != Path(__file__).parents[1] / "hf":
+    if changes or is_users:
         changes = [*cpu_hooks.changes().items(), *transformers_hooks.changes().items(), *changes]
     # A process without a rank is in no group, and a script takes any value of --local_rank to say that it is.
     if xla or "LOCAL_RANK" in os.environ:
@@ -56,6 +60,13 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
         offer = functools.partial(_offer_to_click, local_rank)
         changes += [("click.core", offer), ("typer._click.core", offer)]
     sys.meta_path.insert(0, _ImportHooks(changes))
+    watching: ContextManager[None] = contextlib.nullcontext()
+    if order := os.environ.pop(PROBE_VARIABLE, None):
+        from .probe import Probe
+
+        probe = Probe(order, local_rank, is_users)
+        changes += probe.changes()
+        tree, watching = probe.rewrite(tree, path), probe.watching()
 
     # XLA's spawners import a script and call _mp_fn. Its main block may well spawn workers itself.
     by_function = xla and has_mp_fn(tree)
@@ -64,9 +75,10 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
     module.__file__ = path
     sys.modules["_sm_launch_main"] = sys.modules["__main__"]
     sys.modules[name] = module
-    exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
-    if by_function:
-        module._mp_fn(local_rank)
+    with watching:
+        exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
+        if by_function:
+            module._mp_fn(local_rank)
 
 
 def explain(error: Exception) -> Raised:

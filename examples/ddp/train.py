@@ -75,7 +75,8 @@ def main() -> None:
 
     if rank == 0:
         points, labels = spirals(2000, seed=0)
-        accuracy = (network.cpu()(points).argmax(dim=1) == labels).float().mean().item()
+        with torch.no_grad():
+            accuracy = (network.cpu()(points).argmax(dim=1) == labels).float().mean().item()
         print(f"accuracy={accuracy:.4f}")
         Path(os.environ["SM_OUTPUT_DATA_DIR"], "metrics.json").write_text(json.dumps({"accuracy": accuracy}))
     save_model()

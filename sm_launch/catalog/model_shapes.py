@@ -83,7 +83,7 @@ class ModelShape:
 
 def config_of(model: str, folder: str | None) -> dict[str, object]:
     """Empty if it is not known. ``folder`` is where the job takes the model from, if not from the hub."""
-    return read_config(Path(folder, "config.json")) if folder else _cached_config(model) or _known_config(model)
+    return read_config(Path(folder, "config.json")) if folder else cached_config(model) or known_config(model)
 
 
 def size_of(config: Mapping[str, object], *names: str) -> int:
@@ -117,14 +117,14 @@ def shape_of(config: Mapping[str, object]) -> ModelShape | None:
     return ModelShape(body, layers, hidden, kept, vocabulary, 0 if is_tied else words, block, edges)
 
 
-def _known_config(model: str) -> dict[str, object]:
+def known_config(model: str) -> dict[str, object]:
     name = model.rpartition("/")[2].lower()
     plain = re.sub(r"(-instruct|-base|-chat)?(-hf)?$", "", name)
     return dict(zip(_KEYS, _WELL_KNOWN.get(name) or _WELL_KNOWN.get(plain, ()), strict=False))
 
 
 def shape_by_name(model: str) -> ModelShape | None:
-    if config := _known_config(model):
+    if config := known_config(model):
         return shape_of(config)
     name = model.rpartition("/")[2].lower()
     # In Llama-3_8B, 3 is the version; in stablelm-1_6b, it is not. The smaller reading is the safe one.
@@ -135,7 +135,7 @@ def shape_by_name(model: str) -> ModelShape | None:
     return ModelShape(int(float(size[2].replace("_", ".")) * 0.9e9 * max(1, 0.8 * int(size[1] or 1))))
 
 
-def _cached_config(model: str) -> dict[str, object]:
+def cached_config(model: str) -> dict[str, object]:
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
     folder = Path(os.path.expanduser(hub), f"models--{model.replace('/', '--')}")

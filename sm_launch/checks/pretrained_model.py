@@ -67,7 +67,7 @@ def ask_hub(job: Draft) -> Draft:
     # The default models are open to all, and their shapes are known.
     if not (model and is_wanted and _is_from_hub(job)) or any(model.name == t.default_model for t in TASKS.values()):
         return job
-    url = f"{os.environ.get('HF_ENDPOINT', 'https://huggingface.co').rstrip('/')}/{model.name}/resolve/main/config.json"
+    url = config_url(model.name)
     # This keeps requests from sending what ~/.netrc holds.
     (asked,) = probes.side_by_side([lambda: requests.get(url, timeout=probes.DEADLINE_SECONDS, auth=lambda r: r)])
     try:
@@ -81,6 +81,10 @@ def ask_hub(job: Draft) -> Draft:
     except Exception:
         return dataclasses.replace(job, plan=plan.adding(notes=["Not checked (hub): the hub gave no config.json."]))
     return dataclasses.replace(job, hub_config=config if isinstance(config, dict) else {})
+
+
+def config_url(model: str) -> str:
+    return f"{os.environ.get('HF_ENDPOINT', 'https://huggingface.co').rstrip('/')}/{model}/resolve/main/config.json"
 
 
 def _is_from_hub(job: Draft) -> bool:

@@ -1,4 +1,4 @@
-"""The commands for one job: train, check, preview and presets."""
+"""The commands for one job: train, check, rehearse, preview and presets."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import typer
 
 from sm_launch.cli.flags import AsJson, NoWait, Yes, app, flag, switch
 from sm_launch.cli.job_flags import JobFlags, takes_job
-from sm_launch.cli.output import output, print_result
+from sm_launch.cli.output import interruptible, output, print_result
 from sm_launch.errors import refusal
 from sm_launch.traits import REHEARSED_ON
 
@@ -122,6 +122,31 @@ def _as_json(plan: Plan, spec: JobSpec) -> dict[str, object]:
 
     more = {"workers": plan.workers, "commands": plan.commands(), "max_cost": costs.ceiling(plan)}
     return {**plan.as_json(), **more, "origins": origins_of(spec, plan)}
+
+
+@app.command()
+@takes_job
+def rehearse(
+    job: JobFlags,
+    request: Annotated[str | None, flag("What to ask the model, as for predict. Default: a guess.", "INPUT")] = None,
+    content_type: Annotated[str | None, flag("Send the request as it is, with this type.", "TYPE")] = None,
+    patience: Annotated[
+        float | None, typer.Option(help="How long each start may take. Default: 90.", metavar="SECONDS", min=1)
+    ] = None,
+    only_for_train: OnlyForTrain = False,
+    as_json: AsJson = False,
+) -> int:
+    """Take a job, scaled down, through every stage of its life on this machine. Takes the flags of train."""
+    from sm_launch.rehearsing import life
+    from sm_launch.serving import predict_input
+
+    asked = predict_input.read(request, content_type) if request else None
+    with interruptible(), output(as_json) as console:
+        outcome = life.rehearse(job.spec(), console, asked, patience)
+        console.end_progress()
+        console.say(outcome.describe())
+    print_result(as_json, outcome.as_json())
+    return 1 if outcome.failure else 0
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The flags that describe a job, which train, check, preview and sweep share."""
+"""The flags that describe a job, which train, check, rehearse, preview and sweep share."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from sm_launch.serving.endpoint_record import Takes
 from sm_launch.serving.handler_worker import JSON
 from sm_launch.serving.model_process import Answer, failure
 
-_REQUESTS: dict[Takes, object] = {
+REQUESTS: dict[Takes, object] = {
     "mask": {"inputs": "The sky is [MASK]."},
     "prompt": {"inputs": "The sky is", "parameters": {"max_new_tokens": 2}},
     "text": {"inputs": "The sky is blue."},
@@ -48,7 +48,7 @@ def send(runtime: BaseClient, endpoint: str, body: bytes, kind: str = JSON, acce
 def fault(region: str, endpoint: hosting.State, takes: Takes | None, patience: float) -> str | None:
     """Why the endpoint does not answer, or None if it does. It raises if AWS does not let it be asked."""
     runtime = clients.client("sagemaker-runtime", region, retries=0)
-    body = json.dumps(_REQUESTS[takes or "text"]).encode()
+    body = json.dumps(REQUESTS[takes or "text"]).encode()
     deadline, failures = time.monotonic() + patience, 0
     while True:
         try:
@@ -73,8 +73,8 @@ def fault(region: str, endpoint: hosting.State, takes: Takes | None, patience: f
             # The request was a guess, so its refusal says nothing yet.
             body = UNDECODABLE
             continue
-        if (mask := _MASK_TOKEN.search(cause)) and mask[1] != "[MASK]" and b"[MASK]" in body:
-            body = body.replace(b"[MASK]", json.dumps(mask[1])[1:-1].encode())
+        if (masked := with_mask_token(body, cause)) != body:
+            body = masked
             continue
         if answer.status not in _UNANSWERED or time.monotonic() >= deadline:
             first_line = cause.strip().partition("\n")[0]
@@ -83,6 +83,12 @@ def fault(region: str, endpoint: hosting.State, takes: Takes | None, patience: f
         if sum(1 for line in log(region, endpoint) if _LOAD_FAILED.search(line)) > 2:
             return "the model does not load"
         time.sleep(hosting.POLL_SECONDS)
+
+
+def with_mask_token(body: bytes, complaint: str) -> bytes:
+    """The request with the model's own mask token, if the complaint names that."""
+    mask = _MASK_TOKEN.search(complaint)
+    return body.replace(b"[MASK]", json.dumps(mask[1])[1:-1].encode()) if mask else body
 
 
 def log_group(endpoint: str) -> str:

@@ -29,6 +29,7 @@ class Options(Columns):
     task: str = "mlm"
     model: str | None = None
     max_seq_length: int | None = None
+    max_examples: int | None = None
     max_eval_examples: int | None = None
     mlm_probability: float = 0.15
     max_predictions_per_seq: int | None = None
@@ -80,6 +81,7 @@ _CHOICES = {
 }
 _POSITIVE = (
     "max_seq_length",
+    "max_examples",
     "max_eval_examples",
     "save_seconds",
     "early_stopping_patience",

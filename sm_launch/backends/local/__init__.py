@@ -45,6 +45,7 @@ def place(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
         image=_image(plan, spec),
         is_python_given=bool(spec.python),
         has_time_limit=bool(plan.instance) or "max_run" in spec.model_fields_set,
+        is_single_process=survey.xla_is_single,
     )
     return plan.model_copy(update={"rehearsal": rehearsal})
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -90,17 +90,23 @@ class Hosts:
         self.size = record.plan.rehearsal
         self.containers = [Container(record.plan, self.size, record.folder, index) for index in range(self.size.hosts)]
         # As on SageMaker, the clock starts before the hosts are set up, and goes on after a reclaim.
-        self.ends = time.time() + record.plan.sagemaker.max_run if self.size.has_time_limit else math.inf
+        self.limit = self.ends = time.time() + record.plan.sagemaker.max_run if self.size.has_time_limit else math.inf
         self.state_file = record.folder / "hosts" / ".state.json"
 
     def run(self) -> Ending:
-        ending = self._attempt(self.size.interrupt_after)
+        ending = self.attempt(lambda seconds: seconds > (self.size.interrupt_after or math.inf))
         if not ending.reclaimed:
             return ending
         self.log(b"sm-launch: rehearsing a spot reclaim: all hosts were killed, and start again\n")
-        return self._attempt(None)
+        return self.attempt(lambda seconds: False)
 
-    def _attempt(self, reclaim_after: float | None) -> Ending:
+    def move_limit(self, ends: float) -> None:
+        """This holds until the hosts that are running have ended."""
+        self.ends = ends
+        JobState(ends).write(self.state_file)
+
+    def attempt(self, reclaims: Callable[[float], bool], variables: Mapping[str, str] | None = None) -> Ending:
+        """Start new hosts. ``reclaims`` is asked again and again, with their seconds so far, whether to kill them."""
         folder, synced, python = self.record.folder, Path(self.record.run.checkpoint_dir), self.size.python
         # SageMaker keeps only an interrupted job's checkpoints, merged in S3, and gives every new host all of them.
         disk_runs.sync_checkpoints(self.record)
@@ -112,16 +118,16 @@ class Hosts:
         synced.mkdir()
         if not self.record.plan.task:
             # The built-in trainer's pins are for the image, not for this machine.
-            code, variables = self.containers[0].code, self.containers[0].install_environment()
-            python = overlay.install(python, code, folder / "environment", self.log, self.signals.received, variables)
-        return self.signals.ending() or self._launch(python, reclaim_after)
+            code, for_pip = self.containers[0].code, self.containers[0].install_environment()
+            python = overlay.install(python, code, folder / "environment", self.log, self.signals.received, for_pip)
+        return self.signals.ending() or self._launch(python, reclaims, variables or {})
 
-    def _launch(self, python: str, reclaim_after: float | None) -> Ending:
+    def _launch(self, python: str, reclaims: Callable[[float], bool], variables: Mapping[str, str]) -> Ending:
         mark = process_tree.new_mark()
         # The launchers stop when this pipe closes, which it does however this process ends.
         lifeline, held = os.pipe()
-        ours = {mark: "1", "SM_LAUNCH_LIFELINE": str(lifeline), STATE_VARIABLE: str(self.state_file)}
-        JobState(self.ends).write(self.state_file)
+        ours = {**variables, mark: "1", "SM_LAUNCH_LIFELINE": str(lifeline), STATE_VARIABLE: str(self.state_file)}
+        self.move_limit(self.limit)
         launchers: list[subprocess.Popen[bytes]] = []
         relays: list[Relay] = []
         with _free_ports() as ports:
@@ -141,7 +147,7 @@ class Hosts:
                             start_new_session=True,
                         )
                     launchers.append(launcher)
-                reclaimed = self._wait(launchers, reclaim_after)
+                reclaimed = self._wait(launchers, reclaims)
             finally:
                 statuses = [launcher.poll() for launcher in launchers]
                 process_tree.kill_marked(mark, [launcher.pid for launcher in launchers if launcher.returncode is None])
@@ -162,7 +168,7 @@ class Hosts:
         stopped = STOPPED in statuses and all(status in (0, STOPPED) for status in statuses)
         return self.signals.ending() or Ending(self._reason(statuses, relays), stopped)
 
-    def _wait(self, launchers: list[subprocess.Popen[bytes]], reclaim_after: float | None) -> bool:
+    def _wait(self, launchers: list[subprocess.Popen[bytes]], reclaims: Callable[[float], bool]) -> bool:
         """Return when the launchers have ended or are to be killed, with True for a rehearsed spot reclaim."""
         began, failed, forwarded = time.monotonic(), None, False
         touched, kill_at = began, None
@@ -191,11 +197,7 @@ class Hosts:
                 kill_at = now + GRACE_SECONDS
             if kill_at and now > kill_at:
                 break
-            if (
-                reclaim_after is not None
-                and now - began > reclaim_after
-                and not (forwarded or kill_at or any(statuses))
-            ):
+            if not (forwarded or kill_at or any(statuses)) and reclaims(now - began):
                 return True
             time.sleep(0.02)
         return False

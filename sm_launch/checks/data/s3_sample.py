@@ -23,7 +23,7 @@ MOST_BYTES = 64 << 20
 MOST_FILES = 100
 MOST_LISTED = 10_000
 # Kinds of file whose first lines make sense alone.
-_BY_LINE = (".txt", ".csv", ".tsv", ".jsonl", ".conll")
+BY_LINE = (".txt", ".csv", ".tsv", ".jsonl", ".conll")
 _OWN_ROLE = "The job reads it with its own role."
 
 
@@ -55,7 +55,7 @@ def download(s3: BaseClient, uri: str, channel: str, folder: Path, console: Cons
     bucket, prefix = split_uri(uri)
     base = prefix[: prefix.rfind("/") + 1]
     try:
-        sizes, is_all = _list(s3, bucket, prefix, base)
+        sizes, is_all = listing(s3, bucket, prefix, base)
         if not sizes:
             raise Unreadable(f"there are no files at {uri}.")
         names, holds_validation = _data_among(sizes, channel, folder, f"s3://{bucket}/{base}")
@@ -65,7 +65,7 @@ def download(s3: BaseClient, uri: str, channel: str, folder: Path, console: Cons
             for name, size in wanted.items():
                 part = {"Range": f"bytes=0-{size - 1}"} if name == cut else {}
                 content = s3.get_object(Bucket=bucket, Key=base + name, **part)["Body"].read()
-                (folder / name).write_bytes(_whole_lines(content) if name == cut else content)
+                (folder / name).write_bytes(whole_lines(content) if name == cut else content)
                 advance(size)
     except ClientError as error:
         if clients.code(error) == "NoSuchBucket":
@@ -84,7 +84,7 @@ def download(s3: BaseClient, uri: str, channel: str, folder: Path, console: Cons
     return Sample(f"s3://{bucket}/{base}", tuple(sizes) if is_all else None, whole, cut, left_out, holds_validation)
 
 
-def _list(s3: BaseClient, bucket: str, prefix: str, base: str) -> tuple[dict[str, int], bool]:
+def listing(s3: BaseClient, bucket: str, prefix: str, base: str) -> tuple[dict[str, int], bool]:
     """Each file's name and size, and whether that is all of them. As for SageMaker, the prefix is plain text."""
     sizes: dict[str, int] = {}
     for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
@@ -124,11 +124,11 @@ def _choose(sizes: dict[str, int]) -> tuple[dict[str, int], str | None]:
             room -= sizes[name]
     cut = None
     if room > MOST_BYTES // 2 and len(wanted) < MOST_FILES:
-        cut = next((name for name in sizes if name not in wanted and name.lower().endswith(_BY_LINE)), None)
+        cut = next((name for name in sizes if name not in wanted and name.lower().endswith(BY_LINE)), None)
     return ({**wanted, cut: room} if cut else wanted), cut
 
 
-def _whole_lines(content: bytes) -> bytes:
+def whole_lines(content: bytes) -> bytes:
     """The beginning of a file without its last line, which the download cut, perhaps inside a character."""
     head, feed, _ = content.rpartition(b"\n")
     name = charset_of(io.BytesIO(head + feed)).name
