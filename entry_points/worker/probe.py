@@ -81,8 +81,11 @@ class Probe:
         try:
             yield
         except BaseException as error:
-            is_exit = isinstance(error, SystemExit) and error.code in (None, 0, 128 + signal.SIGTERM)
-            self._tell(*(("ended", "") if is_exit else ("failed", self._stage_of(error))))
+            if isinstance(error, SystemExit) and error.code in (None, 0, 128 + signal.SIGTERM):
+                self._tell("ended")
+            else:
+                self._tell("raised", failure_reasons.shorten(f"{type(error).__name__}: {error}"))
+                self._tell("failed", self._stage_of(error))
             raise
         self._tell("ended")
 
@@ -208,7 +211,7 @@ class Probe:
         @contextlib.contextmanager
         def watched_saving(checkpoints: Any, step: int) -> Iterator[Path]:
             # Some libraries open files unseen. Then it shows in the step, which is further on than this start has got.
-            if self._order.resumes and checkpoints._good and step > self._steps + 1:
+            if self._order.resumes and checkpoints._good and step > max(self._steps, asked) + 1:
                 self._tell("resumed")
             self._step("saving")
             self._enter("checkpoint")

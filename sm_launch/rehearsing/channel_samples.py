@@ -26,6 +26,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", "
 
 def take(plan: Plan, folder: Path, said: list[str], console: Console) -> Plan:
     samples = {}
+    sentence: str | None
     for channel, place in plan.channels.items():
         is_whole = channel == MODEL_CHANNEL or channel in plan.inputs.values()
         sample = folder / "channels" / channel

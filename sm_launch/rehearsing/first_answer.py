@@ -48,7 +48,7 @@ def rehearse(record: Record, outcome: Outcome, given: Request | None, inputs: Se
 
 def _ask(model: Model, requests: list[Request], values: list[object], is_sure: bool, outcome: Outcome) -> None:
     """Where the request is a guess, a complaint may show a better one."""
-    faults = []
+    faults: list[tuple[bool, bool, int, str, str]] = []
     for body, kind in requests:
         answer = model.ask(body, {"content-type": kind, "accept": JSON})
         if answer.status == 200:

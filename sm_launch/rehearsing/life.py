@@ -114,23 +114,22 @@ class _Life:
             self._take_in(start)
         if self._signals.received:
             signal.default_int_handler(signal.SIGINT, None)
-        ending, is_at_limit = start.ending, start.interrupted and (start.ending.failure or "").startswith(AT_LIMIT)
+        ending, is_at_limit = start.ending, start.interrupted and AT_LIMIT in (start.ending.failure or "")
         if start.is_out_of_patience:
             fix = "Make the work smaller with --hp, or allow it more with --patience."
             self._fail(start.broken_stage(), f"it was still at work after {self._patience:g} s. {fix}")
-        if start.workers("failed") or (ending.failure and not is_at_limit):
-            # A worker that raises while the job is being stopped does not change how the job ends.
-            reason = (
-                "A worker raised an exception as it was stopped; the log has it." if is_at_limit else ending.failure
-            )
-            self._fail(start.broken_stage(), reason or "A worker failed; the log has its last words.")
+        if ending.failure and not is_at_limit:
+            self._fail(start.broken_stage(), ending.failure)
+        # A worker that raises while the job is being stopped does not change how the job ends.
+        for raised in start.texts("raised"):
+            self._fail(start.broken_stage(), f"as the job was stopped, a worker raised {raised}")
         return start
 
     def _fail(self, stage: Name, reason: str) -> None:
         for each in self._outcome.stages.values():
             if each.passed is None:
                 each.detail = "not reached"
-        if "algo-2" in reason and self._record.plan.nodes == 1:
+        if stage == "train" and self._record.plan.nodes < len(self._hosts.containers) and not self._record.plan.task:
             reason += "\nIf the job will never have a second host, rehearse it with --nodes 1."
         raise Failed(stage, reason)
 

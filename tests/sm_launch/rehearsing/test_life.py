@@ -1,0 +1,135 @@
+"""Small scripts through the whole of `rehearse`."""
+
+import json
+import signal
+
+import pytest
+
+from tests.support import ROLE, run_json, sm_launch, start, wait_until, write
+
+SCRIPT = """
+    import argparse, json, os, time
+    from pathlib import Path
+    from sm_launch import Checkpoints
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--flaw", default="")
+    parser.add_argument("--steps", type=int, default=20)
+    args = parser.parse_args()
+    host = os.environ["SM_CURRENT_HOST"]
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        import torch.distributed
+        torch.distributed.init_process_group("gloo")
+
+    def trip(number):
+        if args.flaw == str(number):
+            raise ZeroDivisionError("tripped")
+
+    def evaluate():
+        trip(1)
+
+    def save_model():
+        trip(2)
+        if host == "algo-1":
+            Path(os.environ["SM_MODEL_DIR"], "weights.dat").write_text("2")
+
+    checkpoints, done = Checkpoints(on_stop=save_model), 0
+    if args.flaw != "restarts" and (latest := checkpoints.latest()):
+        done = int((latest / "state").read_text())
+        trip(3)
+    if host == "algo-2":
+        trip(4)
+    for step in range(done + 1, args.steps + 1):
+        time.sleep(0.01)
+        if checkpoints.due(step, args.steps):
+            with checkpoints.saving(step) as folder:
+                trip(5)
+                (folder / "state").write_text(str(step))
+    evaluate()
+    save_model()
+"""
+PLAIN = "import os\nopen(os.environ['SM_MODEL_DIR'] + '/weights.dat', 'w').write('1')\n"
+HANGS = "import time\nwhile True:\n    time.sleep(0.1)\n"
+HANDLERS = """
+    import json, pathlib
+
+    def model_fn(folder):
+        return int(pathlib.Path(folder, "weights.dat").read_text())
+
+    def transform_fn(model, body, kind, accept):
+        return json.dumps(model * len(json.loads(body)["words"]))
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    write(tmp_path / "source" / "inference.py", HANDLERS)
+    return write(tmp_path / "source" / "train.py", SCRIPT)
+
+
+def rehearse(*words, status=0):
+    result = sm_launch("rehearse", *words, "--json")
+    assert result.returncode == status, result.stderr
+    return json.loads(result.stdout)
+
+
+def failures(outcome):
+    assert outcome["passed"] is False
+    return {stage["name"]: stage["detail"] for stage in outcome["stages"] if not stage["passed"]}
+
+
+@pytest.mark.parametrize(
+    ("flaw", "stage", "words"),
+    [
+        ("1", "evaluate", "tripped"),
+        ("2", "save", "tripped"),
+        ("3", "resume", "tripped"),
+        ("4", "train", "algo-2"),
+        ("5", "checkpoint", "tripped"),
+        ("restarts", "resume", "started again from nothing"),
+    ],
+)
+def test_a_flaw_is_named_by_its_stage(flaw, stage, words, script, nothing_left):
+    found = failures(rehearse(script, "--hp", f"flaw={flaw}", "--nodes", 2 if words == "algo-2" else 1, status=1))
+    assert list(found) == [stage]
+    assert words in found[stage]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "stage"), [("weights.dat", "other.dat", "serve"), ("json.dumps", "jsn.dumps", "answer")]
+)
+def test_handlers_that_are_broken(old, new, stage, script, nothing_left):
+    write(script.with_name("inference.py"), HANDLERS.replace(old, new))
+    result = sm_launch("rehearse", write(script, PLAIN), "--request", '{"words": "abc"}')
+    assert result.returncode == 1
+    assert f"The job would fail at the stage {stage}." in result.stdout
+
+
+def test_a_job_that_hangs_fails_with_its_place(script, nothing_left):
+    found = failures(rehearse(write(script, HANGS), "--patience", "6", status=1))
+    assert "train.py, line 3" in found["train"]
+
+
+def test_what_a_plain_script_does_not_do_is_not_claimed(tmp_path, nothing_left):
+    outcome = rehearse(write(tmp_path / "train.py", PLAIN))
+    assert [stage["name"] for stage in outcome["stages"]] == ["install", "train", "save", "pack"]
+    assert "starts again from nothing" in outcome["not_rehearsed"][2]["detail"]
+
+
+def test_a_job_that_saves_nothing_fails(tmp_path, nothing_left):
+    assert list(failures(rehearse(write(tmp_path / "train.py", "print(1)"), status=1))) == ["save"]
+
+
+def test_a_job_that_check_refuses_is_refused_at_its_full_size(script):
+    refused = run_json("rehearse", script, "--instance", "ml.g5.xlarge", "--procs", "4", "--role", ROLE, status=2)
+    assert "too few for 4 workers" in refused["findings"][0]["message"]
+
+
+def test_ctrl_c_leaves_nothing(script, tmp_path, home, nothing_left):
+    log = tmp_path / "log"
+    process = start("rehearse", write(script, HANGS), log=log)
+    wait_until(lambda: "starts 1 worker" in log.read_text())
+    process.send_signal(signal.SIGINT)
+    process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert not list((home / "runs").iterdir())
