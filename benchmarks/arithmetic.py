@@ -20,14 +20,17 @@ SHAPES = {
 }
 
 
-def needed_multiply_adds(workload: Workload, config: Any, rows: Sequence[Features]) -> float:
+def needed_multiply_adds(workload: Workload, config: Any, rows: Sequence[Features], lora_rank: int) -> float:
     """Of one epoch, with no padding, and with the head and most of the last layer on labelled positions only."""
-    width, layers = config.hidden_size, config.num_hidden_layers
-    inner = getattr(config, "hidden_dim", None) or config.n_inner or 4 * width
-    keys_and_values = 2 * width * width
-    rest_of_layer = 2 * width * width + 2 * width * inner
+    width, layers, heads = config.hidden_size, config.num_hidden_layers, config.num_attention_heads
+    sizes = (getattr(config, name, None) for name in ("intermediate_size", "hidden_dim", "n_inner"))
+    inner, matrices = next(filter(None, sizes), 4 * width), 3 if hasattr(config, "rms_norm_eps") else 2
+    queries = heads * (getattr(config, "head_dim", None) or width // heads)
+    keys = queries // heads * getattr(config, "num_key_value_heads", heads)
+    keys_and_values = 2 * width * keys
+    rest_of_layer = 2 * width * queries + matrices * width * inner
     head = width * (len(workload.labels) or config.vocab_size) + (0 if workload.task == "sft" else width * width)
-    forward = 0.0
+    dense = attention = 0.0
     for row in rows:
         tokens = len(row["input_ids"])
         if workload.task == "sft":
@@ -37,9 +40,11 @@ def needed_multiply_adds(workload: Workload, config: Any, rows: Sequence[Feature
         else:
             labelled = MLM_PROBABILITY * (tokens - 2) if workload.task == "mlm" else 1
             pairs, last_pairs = tokens * tokens, labelled * tokens
-        forward += (layers - 1) * (tokens * (keys_and_values + rest_of_layer) + 2 * width * pairs)
-        forward += tokens * keys_and_values + labelled * (rest_of_layer + head) + 2 * width * last_pairs
-    return 3 * forward  # the backward pass has two products for each
+        dense += (layers - 1) * tokens * (keys_and_values + rest_of_layer)
+        dense += tokens * keys_and_values + labelled * (rest_of_layer + head)
+        attention += 2 * queries * ((layers - 1) * pairs + last_pairs)
+    # The backward pass has two products for each, but only one for a frozen weight. Adapters count as nothing.
+    return (2 if lora_rank else 3) * dense + 3 * attention
 
 
 def best_rate(machine: Machine, tiny: bool) -> float:

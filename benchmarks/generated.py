@@ -6,12 +6,14 @@ import itertools
 import math
 import random
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 import transformers
 
 from benchmarks.peer import MODELS
 from sm_launch.entry_points.data.examples import Example
+from sm_launch.entry_points.worker.small_models import smaller
 
 SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 SPECIAL |= {"mask_token": "[MASK]", "eos_token": "[EOS]"}
@@ -19,18 +21,48 @@ TINY_VOCABULARY = 2000
 INTENTS = 77
 
 
-def write_model(task: str, folder: Path, tiny: bool) -> list[str]:
-    """Save DistilGPT-2's or DistilBERT's architecture with random weights. Returns the words, one token each."""
+# Each architecture's kind, and its sizes. Qwen3-0.6B has 28 layers, of which a CPU has the time for few.
+ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
+    "distilbert": ("distilbert", {}),
+    "distilgpt2": ("gpt2", dict(n_layer=6)),
+    "qwen3": (
+        "qwen3",
+        dict(
+            num_hidden_layers=6,
+            hidden_size=1024,
+            intermediate_size=3072,
+            num_attention_heads=16,
+            num_key_value_heads=8,
+            head_dim=128,
+            tie_word_embeddings=True,
+        ),
+    ),
+    "smollm2": (
+        "llama",
+        dict(
+            num_hidden_layers=30,
+            hidden_size=576,
+            intermediate_size=1536,
+            num_attention_heads=9,
+            num_key_value_heads=3,
+            vocab_size=49152,
+            tie_word_embeddings=True,
+        ),
+    ),
+}
+
+
+def write_model(architecture: str, folder: Path, tiny: bool) -> list[str]:
+    """Save the architecture with random weights. Returns the words, one token each."""
     ids = {token: index for index, token in enumerate(SPECIAL.values())}
-    if task == "sft":
-        sizes = dict(vocab_size=TINY_VOCABULARY, n_layer=2, n_embd=32, n_head=2) if tiny else dict(n_layer=6)
-        config = transformers.GPT2Config(bos_token_id=ids["[EOS]"], eos_token_id=ids["[EOS]"], **sizes)
-    else:
-        sizes = dict(vocab_size=TINY_VOCABULARY, n_layers=2, dim=32, n_heads=2, hidden_dim=128) if tiny else {}
-        config = transformers.DistilBertConfig(**sizes)
+    kind, sizes = ARCHITECTURES[architecture]
+    config = transformers.AutoConfig.for_model(kind, bos_token_id=ids["[EOS]"], eos_token_id=ids["[EOS]"], **sizes)
+    if tiny:
+        config = type(config).from_dict({**(smaller(config.to_dict()) or {}), "vocab_size": TINY_VOCABULARY})
     transformers.set_seed(0)
     # DistilBERT is published as a masked language model, so classification starts with a new head.
-    MODELS["sft" if task == "sft" else "mlm"].from_config(config).save_pretrained(folder)
+    task = "mlm" if kind == "distilbert" else "sft"
+    MODELS[task].from_config(config).save_pretrained(folder)
 
     words = [f"w{index}" for index in range(config.vocab_size - len(ids))]
     vocabulary = {token: index for index, token in enumerate([*ids, *words])}

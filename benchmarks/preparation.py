@@ -37,7 +37,7 @@ def main() -> int:
     results = {}
     with tempfile.TemporaryDirectory(prefix="sm-launch-bench-") as scratch:
         folder = Path(scratch)
-        writer = generated.Writer(generated.write_model("mlm", folder / "initial", tiny=True))
+        writer = generated.Writer(generated.write_model("distilbert", folder / "initial", tiny=True))
         examples = [writer.example("mlm") for _ in range(PARAGRAPHS)]
         for megabytes in (settings.megabytes, GROWTH * settings.megabytes):
             workload = Workload("mlm", folder / "initial", 512, folder / str(megabytes))

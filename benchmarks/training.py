@@ -26,8 +26,9 @@ TITLES = {
     "dynamic": "Trainer, dynamic padding",
     "trl": "TRL, plain",
     "trl-packed": "TRL, packed",
+    "trl-padding-free": "TRL, padding-free",
 }
-MEAN_TARGET, JOB_TARGET = 1.75, 1.4
+MEAN_TARGET, JOB_TARGET = 2.0, 1.5
 OUT_OF_THE_RACE = 1.3  # times the fastest peer's first run
 PEAKS = {"peak_rss_mb": "resident", "peak_cuda_mb": "CUDA"}
 SEED = 42
@@ -37,7 +38,10 @@ Results = dict[str, Any]
 @dataclass(frozen=True)
 class Job:
     task: str
-    model: str
+    # A model on the hub, or None for one that always has random weights and generated text.
+    model: str | None
+    # Offline, the job has this one of the architectures in generated.py.
+    architecture: str
     file: str
     file_examples: int
     max_length: int
@@ -45,19 +49,20 @@ class Job:
     steps: int
     eval_examples: int
     epochs: int = 1
+    lora_rank: int = 0
 
     def for_cuda(self) -> Job:
         """A GPU needs larger batches to be busy, and many steps for its start not to count."""
         return replace(self, batch_size=4 * self.batch_size, steps=24, epochs=10, eval_examples=200)
 
 
+DISTILBERT, GSM8K = "distilbert/distilbert-base-uncased", "gsm8k-train-1000.jsonl"
 JOBS = {
-    job.task: job
-    for job in (
-        Job("mlm", "distilbert/distilbert-base-uncased", "wikitext2-valid.txt", 2461, 256, 8, 6, 32),
-        Job("sft", "distilbert/distilgpt2", "gsm8k-train-1000.jsonl", 1000, 512, 8, 4, 12),
-        Job("classification", "distilbert/distilbert-base-uncased", "banking77-train.csv", 10003, 128, 32, 12, 128),
-    )
+    "mlm": Job("mlm", DISTILBERT, "distilbert", "wikitext2-valid.txt", 2461, 256, 8, 8, 32),
+    "sft": Job("sft", "distilbert/distilgpt2", "distilgpt2", GSM8K, 1000, 512, 8, 6, 12),
+    "classification": Job("classification", DISTILBERT, "distilbert", "banking77-train.csv", 10003, 128, 32, 18, 128),
+    "qwen3": Job("sft", None, "qwen3", GSM8K, 1000, 512, 4, 5, 4),
+    "lora": Job("sft", "HuggingFaceTB/SmolLM2-135M", "smollm2", GSM8K, 1000, 512, 4, 8, 8, lora_rank=16),
 }
 
 
@@ -73,9 +78,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def load(job: Job, settings: argparse.Namespace, folder: Path) -> tuple[Workload, list[Example]]:
-    if settings.offline:
+    if settings.offline or not job.model:
         model = folder / "initial"
-        writer = generated.Writer(generated.write_model(job.task, model, settings.tiny))
+        writer = generated.Writer(generated.write_model(job.architecture, model, settings.tiny))
         examples = [writer.example(job.task) for _ in range(job.file_examples)]
     else:
         model = common.local_model(job.model, job.task)
@@ -108,6 +113,11 @@ def sample(job: Job, workload: Workload, examples: list[Example]) -> tuple[list[
 def options_of(contender: str, job: Job, lengths: list[int], limit: int) -> dict[str, object]:
     options = {"per_device_train_batch_size": job.batch_size, "num_train_epochs": job.epochs, "seed": SEED}
     options["learning_rate"] = 5e-5  # the Trainer's default, which TRL's is not
+    if job.lora_rank:
+        options.update(lora_r=job.lora_rank, learning_rate=2e-4)
+    if contender == "trl-padding-free":
+        # Its examples are cut already, and it refuses a limit that it would not apply.
+        options.update(padding_free=True, max_length=0)
     if contender in ("grouped", "trl"):
         # The sample is in the order that length grouping gave to the whole file.
         options["train_sampling_strategy"] = "sequential"
@@ -120,7 +130,6 @@ def options_of(contender: str, job: Job, lengths: list[int], limit: int) -> dict
 
 
 def race(job: Job, names: list[str], settings: argparse.Namespace, machine: Machine, folder: Path) -> Results:
-    print(f"\n{job.task}: {job.epochs * job.steps} steps of {job.batch_size}, at most {job.max_length} tokens")
     workload, examples = load(job, settings, folder)
     train, held_out, padding = sample(job, workload, examples)
     workload.write(train, held_out)
@@ -141,7 +150,9 @@ def race(job: Job, names: list[str], settings: argparse.Namespace, machine: Mach
                 sys.exit(f"{name} took {run['global_step']} steps, so its time cannot be compared.")
             contenders[name]["runs"].append(run)
             if number == 0:
-                contenders[name]["eval_loss"] = evaluator.loss(MODELS[job.task].from_pretrained(workload.trained))
+                contenders[name]["eval_loss"] = evaluator.loss(
+                    MODELS[job.task].from_pretrained(workload.trained, dtype="float32")
+                )
             note = " (fast path off)" if run.get("fast_path") is False else ""
             print(f"  round {number + 1}: {TITLES[name]}: {run['train_runtime']:.1f} s{note}", flush=True)
         peers = {name: seconds(contenders[name])[0] for name in names if name != OURS}
@@ -149,7 +160,7 @@ def race(job: Job, names: list[str], settings: argparse.Namespace, machine: Mach
     return {
         "padding": padding,
         "eval_loss_before": before,
-        "multiply_adds": job.epochs * arithmetic.needed_multiply_adds(workload, config, rows),
+        "multiply_adds": job.epochs * arithmetic.needed_multiply_adds(workload, config, rows, job.lora_rank),
         "multiply_add_rates": rates,
         "contenders": contenders,
     }
@@ -177,15 +188,15 @@ def compare(result: Results, rate: float) -> None:
         result["speed_up"] = peers[result["fastest_peer"]]["speed_up"]
 
 
-def targets_of(task: str, result: Results) -> dict[str, bool]:
+def targets_of(title: str, result: Results) -> dict[str, bool]:
     peers = dict(result["contenders"])
     ours, ratio = peers.pop(OURS), result["speed_up"]
-    text = f"{task}: {ratio:.2f}x the fastest peer ({TITLES[result['fastest_peer']]}), target {JOB_TARGET}"
+    text = f"{title}: {ratio:.2f}x the fastest peer ({TITLES[result['fastest_peer']]}), target {JOB_TARGET}"
     targets = {text: ratio >= JOB_TARGET}
     for kind, word in PEAKS.items():
         if peaks(ours, kind):
             highest, lowest = max(peaks(ours, kind)), min(min(peaks(peer, kind)) for peer in peers.values())
-            text = f"{task}: our highest {word} peak is {highest:,.0f} MB, the peers' lowest {lowest:,.0f} MB"
+            text = f"{title}: our highest {word} peak is {highest:,.0f} MB, the peers' lowest {lowest:,.0f} MB"
             targets[text] = highest <= lowest
     return targets
 
@@ -195,9 +206,9 @@ def spread(values: list[float], digits: int) -> str:
     return f"{statistics.median(values):.{digits}f} ({extent})"
 
 
-def print_table(task: str, result: Results, rate: float) -> None:
+def print_table(title: str, result: Results, rate: float) -> None:
     line = "{:26}{:>24}{:>22}{:>16}{:>11}".format
-    print("\n" + line(task, "seconds", "ours is faster by", "peak MB", "eval loss"))
+    print("\n" + line(title, "seconds", "ours is faster by", "peak MB", "eval loss"))
     print(line("before training", "", "", "", f"{result['eval_loss_before']:.4f}"))
     for name, contender in result["contenders"].items():
         ratio = spread(contender["ratios"], 2) if "ratios" in contender else ""
@@ -222,23 +233,26 @@ def main() -> int:
     )
 
     jobs: Results = {}
-    for task in settings.jobs:
-        job = JOBS[task].for_cuda() if machine.device == "cuda" else JOBS[task]
+    for title in settings.jobs:
+        job = JOBS[title].for_cuda() if machine.device == "cuda" else JOBS[title]
         job = replace(job, steps=settings.steps or job.steps)
-        if names := [name for name in TITLES if name in settings.contenders and (task == "sft" or "trl" not in name)]:
+        if names := [
+            name for name in TITLES if name in settings.contenders and (job.task == "sft" or "trl" not in name)
+        ]:
+            print(f"\n{title}: {job.epochs * job.steps} steps of {job.batch_size}, at most {job.max_length} tokens")
             with tempfile.TemporaryDirectory(prefix="sm-launch-bench-") as scratch:
-                jobs[task] = race(job, names, settings, machine, Path(scratch))
+                jobs[title] = race(job, names, settings, machine, Path(scratch))
             common.save_results(settings.json, {"jobs": jobs})  # kept if a later job fails
     if not jobs:
         sys.exit("None of these contenders runs these jobs: TRL runs only sft.")
 
     rate = max(rate for result in jobs.values() for rate in result["multiply_add_rates"])
     results: Results = {"machine": str(machine), "offline": settings.offline, "jobs": jobs, "targets": {}}
-    for task, result in jobs.items():
+    for title, result in jobs.items():
         compare(result, rate)
-        print_table(task, result, rate)
+        print_table(title, result, rate)
         if "speed_up" in result:
-            results["targets"] |= targets_of(task, result)
+            results["targets"] |= targets_of(title, result)
     ratios = [result["speed_up"] for result in jobs.values() if "speed_up" in result]
     if len(ratios) == len(JOBS):
         mean = results["speed_up"] = statistics.geometric_mean(ratios)

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 
-def test_every_contender_trains_the_offline_sft_job(tmp_path):
-    flags = ["--tiny", "--jobs=sft", "--rounds=1", "--steps=2", "--threads=1", f"--json={tmp_path / 'results.json'}"]
+def test_every_contender_trains_the_offline_lora_job(tmp_path):
+    flags = ["--tiny", "--jobs=lora", "--rounds=1", "--steps=2", "--threads=1", f"--json={tmp_path / 'results.json'}"]
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.training", *flags],
         cwd=Path(__file__).parents[2],
@@ -20,10 +20,10 @@ def test_every_contender_trains_the_offline_sft_job(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
     results = json.loads((tmp_path / "results.json").read_text())
-    job = results["jobs"]["sft"]
+    job = results["jobs"]["lora"]
     ours, *peers = job["contenders"].values()
     assert results["offline"] and len(results["targets"]) == 2
-    assert list(job["contenders"]) == ["ours", "grouped", "dynamic", "trl", "trl-packed"]
+    assert list(job["contenders"]) == ["ours", "grouped", "dynamic", "trl", "trl-packed", "trl-padding-free"]
     assert ours["runs"][0]["fast_path"]
     for contender in (ours, *peers):
         (run,) = contender["runs"]
