@@ -24,7 +24,7 @@ EVENTS = "events.jsonl"
 _SAVING_STEP = 2
 _MOST_SAMPLE = 1 << 20
 _MOST_WAIT_SECONDS = 30.0
-_CHECKPOINT_FILE = re.compile(r"checkpoint|ckpt|state|\.(pt|pth|bin|safetensors|pkl|npz|tar)$")
+_CHECKPOINT_FILE = re.compile(r"checkpoint|ckpt|state|step|epoch|last|\.(pt|pth|bin|safetensors|pkl|npz|tar)$")
 # For each stage, the names of functions that do its work, and the words that give it away in a line or a message.
 _SIGNS = {
     "checkpoint": (r"(save|write)_\w*(checkpoint|ckpt)", r"(?<!gradient_)checkpoint"),
@@ -47,6 +47,11 @@ class Event(NamedTuple):
     time: float
     kind: str
     text: str
+
+
+def holds_checkpoint(folder: str) -> bool:
+    files = (path.relative_to(folder) for path in Path(folder).rglob("*") if path.is_file())
+    return any(_CHECKPOINT_FILE.search(str(file)) for file in files)
 
 
 class Probe:
@@ -129,15 +134,11 @@ class Probe:
         self._steps += 1
         self._enter("train")
         self._tell("stepped")
-        if self._leads and self._order.goal == "kill" and self._has_checkpoint():
+        if self._leads and self._order.goal == "kill" and holds_checkpoint(self._checkpoints):
             self._tell("waiting")
             time.sleep(_MOST_WAIT_SECONDS)
         elif self._leads and self._order.goal == "stop" and ("waiting", "") not in self._told:
             self._wait_for_stop()
-
-    def _has_checkpoint(self) -> bool:
-        files = (path.relative_to(self._checkpoints) for path in Path(self._checkpoints).rglob("*") if path.is_file())
-        return any(_CHECKPOINT_FILE.search(str(file)) for file in files)
 
     def _wait_for_stop(self) -> None:
         handler = signal.getsignal(signal.SIGTERM)

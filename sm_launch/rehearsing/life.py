@@ -18,6 +18,7 @@ from sm_launch.console import Console
 from sm_launch.entry_points.host.deadline import AT_LIMIT
 from sm_launch.entry_points.shared import model_files
 from sm_launch.entry_points.shared.wording import plural
+from sm_launch.entry_points.worker.probe import holds_checkpoint
 from sm_launch.entry_points.worker.short_loops import LOOP_SECONDS
 from sm_launch.home import home
 from sm_launch.plan import Plan
@@ -97,10 +98,19 @@ class _Life:
                 note("deadline", True, "it ended before its time limit")
             else:
                 note("deadline", None, "it does not save when it is stopped, so a time limit leaves no model")
+        elif self._has_left_checkpoint():
+            note("checkpoint", True, "it wrote one, and no step was seen after that")
+            note("kill", True, "the hosts were taken away at the very end, and only the checkpoints were kept")
+            note("deadline", None, "it ended before it could be stopped")
+            self._judge_resume(self._start("end"))
         else:
             for name in ("kill", "resume", "deadline"):
                 note(name, None, "with no checkpoint, an interrupted job starts again from nothing")
         self._keep_model()
+
+    def _has_left_checkpoint(self) -> bool:
+        disk_runs.sync_checkpoints(self._record)
+        return holds_checkpoint(self._record.run.checkpoint_dir)
 
     def _start(self, goal: Goal) -> Start:
         start = Start(self._hosts, goal, self._patience, lambda text: self._log(f"sm-launch: {text}\n".encode()))

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import textwrap
 
 import pytest
 
@@ -114,6 +115,17 @@ def test_what_a_plain_script_does_not_do_is_not_claimed(tmp_path, nothing_left):
     outcome = rehearse(write(tmp_path / "train.py", PLAIN))
     assert [stage["name"] for stage in outcome["stages"]] == ["install", "train", "save", "pack"]
     assert "starts again from nothing" in outcome["not_rehearsed"][2]["detail"]
+
+
+def test_a_script_whose_steps_are_not_seen_is_still_resumed(tmp_path, nothing_left):
+    resuming = """
+        state = os.environ["SM_LAUNCH_CHECKPOINT_DIR"] + "/state"
+        if os.path.exists(state):
+            int(open(state).read())
+        open(state, "w").write("no number")
+    """
+    script = write(tmp_path / "train.py", PLAIN + textwrap.dedent(resuming))
+    assert list(failures(rehearse(script, status=1))) == ["resume"]
 
 
 def test_a_job_that_saves_nothing_fails(tmp_path, nothing_left):
