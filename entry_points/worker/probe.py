@@ -113,8 +113,9 @@ class Probe:
             self._tell("stage", stage)
 
     def _stage_of(self, error: BaseException) -> str:
-        if self._broken_stage or self._stage == "resume":
-            return self._broken_stage or self._stage
+        # The first start got past whatever comes before a step, so there only resuming can be at fault.
+        if self._broken_stage or self._working_stage == "resume":
+            return self._broken_stage or "resume"
         frames = traceback.extract_tb(error.__traceback__)
         for frame in frames:
             for stage, (function, _) in _SIGNS.items():
