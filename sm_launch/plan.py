@@ -255,13 +255,13 @@ class Plan(_Frozen):
         interface = "eth0" if self.has_full_size else "lo"
         hosts = host_names(nodes, self.traits.host_stem)
         worker = worker_words(self.entry_point, self.script, self.arguments)
-        commands = {}
+        commands, torch = {}, self.image.torch if self.image else None
         for host in hosts:
             cluster = Cluster(hosts, host, interface, self.instance, on_slurm=bool(self.allocation))
             if self.image and self.image.xla_spawner:
-                command = xla_command("python", cluster, workers, worker, self.image.xla_spawner)
+                command = xla_command("python", cluster, workers, worker, self.image.xla_spawner, torch)
             else:
-                command = ddp_command("python", cluster, workers, worker)
+                command = ddp_command("python", cluster, workers, worker, torch)
             if self.is_ungrouped:
                 command = command.ungrouped(cluster, worker)
             if self.smddp and self.instance:

@@ -30,6 +30,9 @@ def join_group(kind: str, with_deepspeed: bool = False) -> dict[str, int]:
     """Do what the Trainer leaves undone to join the other workers, and return the arguments that it needs."""
     if kind == "xla":
         return {}
+    is_alone = int(os.environ.get("WORLD_SIZE", "1")) == 1 and not with_deepspeed
+    if is_alone:
+        os.environ.pop("LOCAL_RANK", None)  # With it, DDP would keep a copy of every gradient for a group of one.
     if kind == "cuda":
         # Each release starts NCCL itself, or SMDDP where SM_FRAMEWORK_PARAMS enables it, and 4.21 fails if a
         # group exists already. With SMDDP they read the rank on the host from that library's variable.
@@ -40,9 +43,7 @@ def join_group(kind: str, with_deepspeed: bool = False) -> dict[str, int]:
     if with_deepspeed:
         os.environ["DS_ACCELERATOR"] = "cpu"
         deepspeed_hooks.build_nothing(importlib.import_module("deepspeed.comm.torch"))
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 and not with_deepspeed:
-        os.environ.pop("LOCAL_RANK", None)  # With it, DDP would copy every gradient for a group of one.
-    elif not dist.is_initialized():
+    if not (is_alone or dist.is_initialized()):
         dist.init_process_group("gloo")  # On a CPU, Transformers 4.21 offers only MPI and CCL.
     if with_deepspeed:
         deepspeed_hooks.join_group()

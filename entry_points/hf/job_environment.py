@@ -27,6 +27,8 @@ class JobEnvironment:
     static_shapes: bool
     # DeepSpeed's configuration, in a job with --zero.
     zero: Path | None = None
+    # The seconds without progress after which the launcher ends the job, or 0 if it never does.
+    stall_timeout: float = 0.0
 
     @property
     def zero_stage(self) -> int | None:
@@ -51,6 +53,7 @@ class JobEnvironment:
             spot=os.environ.get("SM_LAUNCH_SPOT") == "1",
             static_shapes=os.environ.get("SM_LAUNCH_STATIC_SHAPES") == "1",
             zero=_path(deepspeed_hooks.VARIABLE),
+            stall_timeout=float(os.environ.get("SM_LAUNCH_STALL_TIMEOUT") or 0),
         )
 
 

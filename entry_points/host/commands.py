@@ -1,7 +1,8 @@
-"""Each host's command and variables. These functions are pure, so ``--dry-run`` shows what a host will run."""
+"""Each host's command and variables. They follow from the arguments, so ``--dry-run`` shows what a host will run."""
 
 from __future__ import annotations
 
+import re
 import shlex
 from typing import Mapping, NamedTuple, Sequence
 
@@ -39,7 +40,7 @@ def worker_words(launcher: str, script: str, arguments: Sequence[str]) -> list[s
     return [launcher, WORKER_FLAG, script, *arguments]
 
 
-def ddp_command(python: str, cluster: Cluster, workers: int, worker: Sequence[str]) -> Command:
+def ddp_command(python: str, cluster: Cluster, workers: int, worker: Sequence[str], torch: str | None) -> Command:
     # Underscores are the spelling that every torch from 1.9 on accepts, and 1.9.0 restarts workers unless told not to.
     options = {
         "nnodes": len(cluster.hosts),
@@ -55,12 +56,14 @@ def ddp_command(python: str, cluster: Cluster, workers: int, worker: Sequence[st
         words += [f"--{name}", str(value)]
     # torch reads each word as a template, in which $local_rank is the rank and $$ is one dollar sign.
     escaped = [word.replace("$", "$$") for word in worker]
-    return Command([*words, "--use_env", "--", *escaped], network_variables(cluster), workers)
+    return Command([*words, "--use_env", "--", *escaped], network_variables(cluster, torch), workers)
 
 
-def xla_command(python: str, cluster: Cluster, workers: int, worker: Sequence[str], spawner: str | None) -> Command:
+def xla_command(
+    python: str, cluster: Cluster, workers: int, worker: Sequence[str], spawner: str | None, torch: str | None
+) -> Command:
     """The command for one of AWS's two XLA spawners or, with None, for a single process."""
-    variables = {**network_variables(cluster), "GPU_NUM_DEVICES": str(workers)}
+    variables = {**network_variables(cluster, torch), "GPU_NUM_DEVICES": str(workers)}
     if spawner == "pytorchxla":
         words = ["-m", XLA_MODULES[spawner], "--num_gpus", str(workers), *worker]
         variables.update(
@@ -81,7 +84,18 @@ def xla_command(python: str, cluster: Cluster, workers: int, worker: Sequence[st
     return Command([python, *words], variables, workers)
 
 
-def network_variables(cluster: Cluster) -> dict[str, str]:
+def installed_torch() -> str | None:
+    """The version on this host, found without the seconds that an import takes."""
+    from importlib import metadata
+
+    try:
+        return metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def network_variables(cluster: Cluster, torch: str | None) -> dict[str, str]:
+    """`torch` is the image's version of it, if that is known."""
     if cluster.on_slurm:
         # NCCL finds InfiniBand or EFA itself, and the cluster's own settings know better than we do.
         return {"NCCL_DEBUG": "WARN"}
@@ -90,7 +104,13 @@ def network_variables(cluster: Cluster) -> dict[str, str]:
     instance = INSTANCES.get(cluster.instance_type or "")
     if instance is None or not instance.efa:
         return {**variables, "NCCL_IB_DISABLE": "1"}
-    variables.update(FI_PROVIDER="efa", NCCL_PROTO="simple")
+    variables["FI_PROVIDER"] = "efa"
     if instance.rdma:
-        variables.update(FI_EFA_USE_DEVICE_RDMA="1", RDMAV_FORK_SAFE="1")
+        variables["FI_EFA_USE_DEVICE_RDMA"] = "1"
+    # AWS's plug-in for NCCL needs these up to its release 1.5, which images with torch 1 or 2.0 may have. Later
+    # the first rules out NCCL's quicker protocols, and the second can break a fork.
+    if torch and re.match(r"1\.|2\.0\.", torch):
+        variables["NCCL_PROTO"] = "simple"
+        if instance.rdma:
+            variables["RDMAV_FORK_SAFE"] = "1"
     return variables

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Callable
 
 from ..host import model_folder
-from ..host.commands import XLA_MODULES, Command, ddp_command, worker_words, xla_command
+from ..host.commands import XLA_MODULES, Command, ddp_command, installed_torch, worker_words, xla_command
 from ..host.launcher_log import FailureFile, say
 from ..host.script_call import ScriptCall, read_script_call
 from ..manifest import OURS
@@ -84,6 +84,7 @@ def _prepare_environment(job: ScriptCall, cluster: Cluster, xla: bool, started_b
     environment.update(job.hyperparameter_variables())
     environment.setdefault("SM_CURRENT_HOST", cluster.current)
     environment.setdefault("PYTHONUNBUFFERED", "1")
+    environment["SM_LAUNCH_STALL_TIMEOUT"] = f"{job.manifest.stall_timeout:g}"
     checkpoints = folders.checkpoints()
     if checkpoints:
         if job.is_tuned:
@@ -115,9 +116,9 @@ def _command_builder(job: ScriptCall, cluster: Cluster, xla: bool) -> Callable[[
     def build(job: ScriptCall) -> Command:
         worker = worker_words(str(job.launcher), job.script, job.arguments)
         if xla_folders:
-            command = xla_command(sys.executable, cluster, workers, worker, spawner)
+            command = xla_command(sys.executable, cluster, workers, worker, spawner, installed_torch())
         else:
-            command = ddp_command(sys.executable, cluster, workers, worker)
+            command = ddp_command(sys.executable, cluster, workers, worker, installed_torch())
             names = {name for _, name in socket.if_nameindex()}
             interface = ("lo0" if "lo0" in names else "lo") if cluster.on_one_machine else cluster.interface
             if interface and interface in names:

@@ -12,7 +12,7 @@ import time
 from typing import Iterator
 
 from ..host.attempt import STOPPED
-from ..host.commands import network_variables
+from ..host.commands import installed_torch, network_variables
 from ..host.deadline import Deadline
 from ..host.launcher_log import FailureFile, say
 from ..host.model_folder import finish_failed_model, finish_model, remove_credentials, what_is_saved
@@ -35,7 +35,7 @@ def run_unsupervised(job: ScriptCall, cluster: Cluster, index: int | None, xla: 
                 environment[ours] = environment[f"OMPI_COMM_WORLD_{theirs}"]
         environment.setdefault("MASTER_ADDR", environment.get("SMDATAPARALLEL_SERVER_ADDR", cluster.leader))
         environment.setdefault("MASTER_PORT", str(cluster.port))
-    for name, value in network_variables(cluster).items():
+    for name, value in network_variables(cluster, installed_torch()).items():
         environment.setdefault(name, value)
     local_rank = own_local_rank(index)
     per_host = int(environment.get("GPU_NUM_DEVICES") or 1)

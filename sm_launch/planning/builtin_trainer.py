@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from sm_launch.entry_points.hf.options import extra_packages
-from sm_launch.entry_points.hf.releases import requirements, tensorboard_requirements
+from sm_launch.entry_points.hf.releases import release, requirements, tensorboard_requirements
+from sm_launch.entry_points.shared.arguments import FALSE_WORDS, TRUE_WORDS
+from sm_launch.entry_points.shared.instances import INSTANCES
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan
@@ -11,6 +13,8 @@ from sm_launch.spec import JobSpec, Option, make_spec
 
 DEFAULT_TASK = "mlm"
 DEEPSPEED_PIN = "deepspeed==0.20.3"
+# The trainer launches one of its kernels directly, so another release needs a look at hf/kernels/cross_entropy.py.
+LIGER_PIN = "liger-kernel==0.8.7"
 # With no task and no data, a job adapts DistilBERT to the sample text.
 DEFAULT_JOB_HOSTS = 2
 _DEFAULT_JOB_OPTIONS = {
@@ -77,9 +81,25 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: boo
         if not (is_read or plan.options.get("encoding")):
             lines += guessing_packages(python)
     lines += extra_packages.requirements(plan.options, image.torch)
+    if _installs_liger(plan):
+        lines.append(LIGER_PIN)
     if plan.zero is not None:
         lines.append("deepspeed" if plan.sagemaker.image_uri else DEEPSPEED_PIN)
     if TASKS[plan.task].reads_chats:
         # Chat templates are written in Jinja.
         lines.append("jinja2>=3.1")
     return plan.model_copy(update={"requirements": tuple(lines)})
+
+
+def _installs_liger(plan: Plan) -> bool:
+    """Unasked, only where it is sure to help and pip is sure to find it: a failed installation would end the job."""
+    instance, image = INSTANCES.get(plan.instance or ""), plan.image
+    if not (plan.task and image and instance and instance.gpu):
+        return False
+    if instance.gpu.capability < (8, 0) or release(image.torch) < (2, 5):
+        return False
+    options = {name.replace("-", "_"): str(value).lower() for name, value in plan.options.items()}
+    if options.get("use_liger_kernel") in TRUE_WORDS + FALSE_WORDS:
+        return options["use_liger_kernel"] in TRUE_WORDS
+    is_stock = options.get("fast_path") in FALSE_WORDS
+    return TASKS[plan.task].generates and not (is_stock or plan.sagemaker.image_uri or plan.has_closed_network)

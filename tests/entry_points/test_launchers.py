@@ -12,7 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sm_launch.entry_points.shared.cluster import in_order
+from sm_launch.entry_points.host.commands import network_variables
+from sm_launch.entry_points.shared.cluster import Cluster, in_order
 from tests.support import ENTRY_POINTS, PROBE, free_port, make_hosts, write
 
 pytestmark = pytest.mark.usefixtures("nothing_left")
@@ -66,9 +67,18 @@ def test_efa_settings_and_the_users_own(tmp_path):
     host.start("--training_script", "run.py", cwd=tmp_path / "src", NCCL_DEBUG="INFO", NCCL_PROTO="LL", **toolkit)
     assert host.wait() == 0, host.log
     env = host.seen()["env"]
-    assert (env["FI_PROVIDER"], env["FI_EFA_USE_DEVICE_RDMA"], env["RDMAV_FORK_SAFE"]) == ("efa", "1", "1")
+    assert (env["FI_PROVIDER"], env["FI_EFA_USE_DEVICE_RDMA"], env["SM_LAUNCH_STALL_TIMEOUT"]) == ("efa", "1", "3600")
     assert (env["NCCL_DEBUG"], env["NCCL_PROTO"]) == ("INFO", "LL")
-    assert "NCCL_IB_DISABLE" not in env
+    assert not env.keys() & {"NCCL_IB_DISABLE", "RDMAV_FORK_SAFE"}
+
+
+@pytest.mark.parametrize(
+    ("torch", "is_old"), [("1.13.1+cu117", True), ("2.0.1", True), ("2.1.0", False), ("2.10.0", False)]
+)
+def test_only_an_old_efa_stack_is_held_to_the_simple_protocol(torch, is_old):
+    variables = network_variables(Cluster(("algo-1",), "algo-1", "eth0", "ml.p4d.24xlarge"), torch)
+    expected = ("simple", "1") if is_old else (None, None)
+    assert (variables.get("NCCL_PROTO"), variables.get("RDMAV_FORK_SAFE")) == expected
 
 
 def test_any_spelling_of_local_rank_gets_the_right_one(tmp_path):

@@ -17,6 +17,10 @@ from sm_launch.entry_points.hf.usage_error import UsageError
 # A scaler starts at 2 ** 16 and halves until the gradients fit, so a sound run may begin with this many.
 _USUAL_AT_THE_START = 16
 _MANY = 0.1
+# In fp16 one batch can overflow with sound weights, which the scaler then spares. So many in a row are no accident.
+_FP16_IN_A_ROW = 10
+# A GPU's losses are read when the Trainer waits for it anyway, and after so many steps at the latest.
+_MOST_UNREAD = 100
 _SMALLEST_FLOAT32 = 2.0**-149
 
 
@@ -37,6 +41,7 @@ class DivergenceGuard(TrainerCallback):
         self.copied_step: int | None = None
         self._step_loss: torch.Tensor = 0
         self._unread: list[tuple[int, torch.Tensor]] = []
+        self._in_a_row = 0
 
     def add_loss(self, loss: torch.Tensor) -> None:
         self._step_loss = self._step_loss + loss.detach()
@@ -44,16 +49,30 @@ class DivergenceGuard(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._unread.append((state.global_step, self._step_loss))
         self._step_loss = 0
-        # XLA records a step while it runs the one before, so there a loss is read one step late if it can be.
         pauses = control.should_log or control.should_save or control.should_evaluate or control.should_training_stop
-        late = args.device.type == "xla" and not pauses
-        if not late:
+        if pauses or args.device.type == "cpu":
+            self._read(args)
+        elif args.device.type == "xla":  # It records a step while it runs the one before.
+            self._read(args, leave=1)
+        elif len(self._unread) >= _MOST_UNREAD:
+            self._read(args)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self._read(args)  # A save by epoch is asked for only now.
+
+    def _read(self, args: TrainingArguments, leave: int = 0) -> None:
+        """This waits for the device, which then stands idle until the host has queued the next step."""
+        count = len(self._unread) - leave
+        if count <= 0:
+            return
+        if not leave:
             devices.end_graph(args.device)
-        while len(self._unread) > (1 if late else 0):
-            step, loss = self._unread.pop(0)
-            (total,) = devices.sum_over_workers([loss.item()], args)
-            if not math.isfinite(total):
-                raise Diverged(step, total)
+        read, self._unread = self._unread[:count], self._unread[count:]
+        totals = devices.sum_over_workers([loss.item() for _, loss in read], args)
+        for (step, _), total in zip(read, totals):
+            self._in_a_row = 0 if math.isfinite(total) else self._in_a_row + 1
+            if self._in_a_row >= (_FP16_IN_A_ROW if args.fp16 else 1):
+                raise Diverged(step - self._in_a_row + 1, total)
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Metrics, **_: object

@@ -133,7 +133,7 @@ def _gelu_product(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def adapter_forms(module: nn.Module) -> Iterator[Form]:
-    """peft's LoRA. Under ZeRO 3 a weight is whole only while its own module runs, so that is for unsharded models."""
+    """peft's LoRA."""
     if len(getattr(module, "lora_A", ())) != 1:
         return
     (name,) = module.lora_A
@@ -151,6 +151,8 @@ def adapter_forms(module: nn.Module) -> Iterator[Form]:
 
 def _adapted(module: nn.Module, hidden: Tensor, name: str) -> Tensor:
     """peft casts the input to fp32 and back, and passes over the output twice more to scale it and to add it."""
+    if hasattr(module.lora_A[name].weight, "ds_id"):  # Under ZeRO 3 a weight is whole only while its own module runs.
+        return type(module).forward(module, hidden)
     rows = hidden.flatten(0, -2)
     output = module.base_layer(rows)
     down, up = (part[name].weight.to(output.dtype) for part in (module.lora_A, module.lora_B))

@@ -80,10 +80,6 @@ class ZeroTrainer(BuiltinTrainer):
             )
         return optimizer
 
-    def _prepare_input(self, data: object) -> object:
-        # The Trainer would cast the loss's scale to the weights' 16 bits.
-        return data.to(self.args.device) if isinstance(data, torch.Tensor) else super()._prepare_input(data)
-
     def save_model(self, output_dir: str, *_: object, **__: object) -> None:
         weights = self.trained_weights()
         if self.args.process_index == 0:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from importlib import metadata
-from typing import Any
+from typing import Any, Iterable
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -87,6 +88,14 @@ class _ResumedOptions(TrainerCallback):
             for group, share in zip(groups, scheduler.lr_lambdas):
                 group["lr"] = group["initial_lr"] * share(scheduler.last_epoch)
         scheduler._last_lr = [group["lr"] for group in groups]
+
+
+def clip_in_step(optimizer: Optimizer, weights: Iterable[torch.Tensor], max_norm: float) -> torch.Tensor:
+    """`clip_grad_norm_` for a fused optimizer, which can divide the gradients as it reads them."""
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    norm = torch.stack(torch._foreach_norm(gradients)).float().norm()
+    optimizer.grad_scale = ((norm + 1e-6) / max_norm).clamp(min=1) if max_norm < math.inf else None
+    return norm
 
 
 def cosine(step: int, warmup: int, total: int, floor: float) -> float:

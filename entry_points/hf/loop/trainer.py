@@ -17,10 +17,11 @@ from sm_launch.entry_points.hf.callbacks.non_finite import DivergenceGuard, Skip
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batches, Examples, Schedule, train_loader
 from sm_launch.entry_points.hf.dataset.scores import Scores
 from sm_launch.entry_points.hf.loop.forward import ForwardPass
-from sm_launch.entry_points.hf.loop.optimization import OptimizingTrainer, tokens_to_steps
+from sm_launch.entry_points.hf.loop.optimization import OptimizingTrainer, clip_in_step, tokens_to_steps
 from sm_launch.entry_points.hf.model.families import FAMILIES
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.preparation import Prepared
+from sm_launch.entry_points.hf.releases import FAST_PATH_SINCE, release
 from sm_launch.entry_points.hf.trainer_log import Metrics, Report
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.shared.tasks import TASKS
@@ -94,6 +95,29 @@ class BuiltinTrainer(OptimizingTrainer):
         if recomputes and not model.get_input_embeddings().weight.requires_grad:
             model.enable_input_require_grads()  # Otherwise a reentrant checkpoint passes no gradient to the adapters.
         self.add_callback(SkippedSteps(self, report, needs_a_model=not options.throughput_run))
+        self._last_finite_loss: torch.Tensor | None = None
+        if args.device.type == "cuda":
+            self._install_kernels(head)
+
+    def _install_kernels(self, head: str) -> None:
+        options, args, packed = self.options, self.args, bool(self._forward.unpadded)
+        if release(transformers.__version__) < FAST_PATH_SINCE:
+            return
+        from sm_launch.entry_points.hf.kernels import swaps
+
+        tuned = options.fast_path != "off"
+        liger = tuned if options.use_liger_kernel is None else options.use_liger_kernel
+        # The compiler fuses a layer's operations itself, and across modules.
+        eager = not (options.torch_compile or options.torch_compile_backend or options.torch_compile_mode)
+        wanted = swaps.Wanted(
+            attention=packed,
+            loss=liger and packed and head == "vocabulary",
+            layers=liger and eager,
+            linear=tuned and eager,
+            smoothing=args.label_smoothing_factor,
+        )
+        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+        self.report.say(*swaps.install(self.model, args.device, dtype, wanted).lines)
 
     @property
     def total_steps(self) -> int:
@@ -154,6 +178,10 @@ class BuiltinTrainer(OptimizingTrainer):
             optimizer = self.optimizer = LeanAdamW(optimizer.param_groups, fused=True)
             self.accelerator.clip_grad_norm_ = optimizer.clip
             unpadded.sparse_words = self.args.world_size == 1  # DDP sends dense gradients
+        elif (
+            is_fused and self.args.device.type == "cuda" and not self.args.fp16
+        ):  # A loss scaler sets the same divisor.
+            self.accelerator.clip_grad_norm_ = functools.partial(clip_in_step, optimizer)
         return optimizer
 
     def _save_checkpoint(self, *args: object, **keywords: object) -> None:
@@ -164,6 +192,30 @@ class BuiltinTrainer(OptimizingTrainer):
         return train_loader(
             self.train_dataset, self.schedule, self.args, lambda: self.state.global_step, has_accelerate
         )
+
+    def _wrap_model(self, *args: object, **keywords: object) -> torch.nn.Module:
+        model = super()._wrap_model(*args, **keywords)
+        # Releases make DDP's settings at different places, and all by now.
+        if settings := getattr(getattr(self, "accelerator", None), "ddp_handler", None):
+            settings.gradient_as_bucket_view = True  # Otherwise each gradient is kept twice, and copied back.
+        return model
+
+    def _prepare_input(self, data: object) -> object:
+        """The Trainer would wait for each copy, and under DeepSpeed cast the loss's scale to the weights' 16 bits."""
+        if isinstance(data, torch.Tensor):
+            return data.to(self.args.device, non_blocking=self.args.device.type == "cuda")
+        return super()._prepare_input(data)
+
+    def floating_point_ops(self, inputs: dict[str, torch.Tensor]) -> int:
+        """The Trainer would walk through all modules at each batch, for a figure that we do not report."""
+        return 0
+
+    def training_step(self, *args: object, **keywords: object) -> torch.Tensor:
+        loss = super().training_step(*args, **keywords)
+        if self.args.fp16:  # The scaler skips a batch that overflows, so the logged mean should outlive it too.
+            before = torch.zeros_like(loss) if self._last_finite_loss is None else self._last_finite_loss
+            loss = self._last_finite_loss = torch.where(loss.isfinite(), loss, before)
+        return loss
 
     def compute_loss(
         self, model: torch.nn.Module, inputs: dict[str, torch.Tensor], *_: object, **__: object

@@ -66,6 +66,8 @@ class Options(Columns):
     torch_compile: bool = False
     torch_compile_backend: str | None = None
     torch_compile_mode: str | None = None
+    # This too: the Trainer would replace, unchecked, the code that our fast path has been compared with.
+    use_liger_kernel: bool | None = None
     logging_dir: str | None = None
     # These two are not options. They follow from --optim and --num_train_epochs.
     lamb: bool = False

@@ -19,6 +19,9 @@ from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.worker.deepspeed_hooks import PRECISIONS
 
+# In seconds. A rank that waits counts as making progress until the launcher has seen it in one place a few times.
+_STALL_MARGIN = 600
+
 
 def build(given: dict[str, Any], options: Options, job: JobEnvironment) -> tuple[TrainingArguments, list[str]]:
     """The arguments, and notes on what was overruled. On return this process has joined the other workers."""
@@ -39,6 +42,14 @@ def build(given: dict[str, Any], options: Options, job: JobEnvironment) -> tuple
             notes.append(f"Training in fp32 on the CPU: {', '.join(turned_off)} turned off.")
     elif "fp16" not in given and "bf16" not in given:
         values.update(mixed_precision(kind))
+    # With these the Trainer leaves the model on the CPU, for an evaluation loop that we do not run.
+    for name in ("fp16_full_eval", "bf16_full_eval"):
+        if values.pop(name, False):
+            notes.append(f"--{name} is ignored: evaluation runs in the precision of training.")
+    if values.pop("liger_kernel_config", None):
+        notes.append("--liger_kernel_config is ignored: each kernel is used if it passes its check on the GPU.")
+    if options.use_liger_kernel and kind != "cuda":
+        notes.append("--use_liger_kernel does nothing here: it needs a GPU, and no XLA.")
     values.setdefault("optim", _optimizer(kind, values.get("fp16", False)))
 
     if "output_dir" in given:
@@ -90,6 +101,9 @@ def _defaults(given: dict[str, Any], options: Options, job: JobEnvironment, know
         "log_level_replica": "error",
         "logging_nan_inf_filter": False,  # The filter hides divergence, and waits for the GPU at each batch.
     }
+    if job.stall_timeout and "ddp_timeout" in known:
+        # The launcher shows where each rank hangs, but only if NCCL has not ended them before.
+        defaults["ddp_timeout"] = max(math.ceil(job.stall_timeout) + _STALL_MARGIN, TrainingArguments.ddp_timeout)
     if (given.get("load_best_model_at_end") or options.early_stopping_patience) and not options.eval_iter_samples:
         if evaluation == "no" and eval_option in given:
             option = "early_stopping_patience" if options.early_stopping_patience else "load_best_model_at_end"

@@ -13,6 +13,7 @@ from sm_launch.console import Console
 from sm_launch.entry_points.hf.releases import FAST_PATH_SINCE, release
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan
+from sm_launch.planning.builtin_trainer import LIGER_PIN
 
 # Every image has these, and scripts take them for granted.
 _IN_EVERY_IMAGE = "boto3 matplotlib numpy pandas pillow psutil pyyaml scikit-learn scipy torchvision tqdm".split()
@@ -71,7 +72,9 @@ def _choices(plan: Plan) -> list[Environment]:
     if not python or plan.rehearsal.gpus or importlib.util.find_spec("torch_xla"):
         return [laid_over]
     torch = f"torch=={image.torch}" if sys.platform == "darwin" else f"torch=={image.torch}+cpu"
-    wanted = (torch, *_requirements(plan, image), *plan.requirements, *_IN_EVERY_IMAGE)
+    # Liger would bring Triton, which is large and of no use on a CPU.
+    own = [line for line in plan.requirements if line != LIGER_PIN]
+    wanted = (torch, *_requirements(plan, image), *own, *_IN_EVERY_IMAGE)
     more = ["numpy<2"] if release(image.torch) < (2, 3) else []
     more += ["deepspeed", "ninja"] if plan.zero is not None else []
     return [Environment(python, tuple(dict.fromkeys([*wanted, *more])), is_overlay=False), laid_over]

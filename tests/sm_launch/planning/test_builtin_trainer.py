@@ -37,6 +37,23 @@ def test_each_task_has_a_model_and_a_name_and_only_two_have_the_sample(task):
             plan(task=task)
 
 
+@pytest.mark.parametrize(
+    ("job", "installs"),
+    [
+        ({}, True),
+        ({"instance": "ml.g4dn.xlarge"}, False),
+        ({"task": "classification"}, False),
+        ({"task": "classification", "hyperparameters": {"use_liger_kernel": True}}, True),
+        ({"hyperparameters": {"use-liger-kernel": False}}, False),
+        ({"hyperparameters": {"fast_path": "off"}}, False),
+        ({"subnets": ["subnet-0123abcd"], "security_group_ids": ["sg-0123abcd"]}, False),
+    ],
+)
+def test_liger_is_installed_where_it_can_run_and_pip_can_find_it(job, installs):
+    made = plan(**{"task": "sft", "data": IN_S3, "instance": "ml.g5.xlarge", **job})
+    assert ("liger-kernel==0.8.7" in made.requirements) == installs
+
+
 def test_the_options_task_and_model_are_the_job_keys(tmp_path):
     model = write(tmp_path / "model" / "config.json", "{}").parent
     made = plan(hyperparameters={"task": "sft", "model": model}, data=IN_S3)
@@ -66,7 +83,7 @@ def test_a_container_installs_only_what_the_job_needs(tmp_path, monkeypatch):
         return set(re.findall(r"(?m)^\w+", lines.decode()))
 
     rows = {"train": write(tmp_path / "rows.jsonl", '{"prompt": "a", "completion": "b"}')}
-    assert installed(task="sft", data=rows) == {"jinja2"}
+    assert installed(task="sft", data=rows) == {"jinja2", "liger"}
     assert installed(data=IN_S3) >= {"pyarrow", "openpyxl"}
     assert installed(smtc=True) == {"huggingface_hub", "safetensors", "tensorboardX"}
     assert not installed(data=IN_S3, image="123456789012.dkr.ecr.us-east-1.amazonaws.com/own:1")
