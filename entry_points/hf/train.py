@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import importlib
 import math
@@ -26,6 +27,9 @@ if __name__ == "__main__":
     if not any(word.startswith("--lora") for word in sys.argv):
         # The Trainer imports peft too, which takes a tenth of the start.
         sys.modules.setdefault("peft", None)  # type: ignore[arg-type]
+    if not any(word.startswith(("--quantization", "--optim")) for word in sys.argv):
+        # peft imports bitsandbytes wherever it finds it.
+        sys.modules.setdefault("bitsandbytes", None)  # type: ignore[arg-type]
     if not os.environ.get(deepspeed_hooks.VARIABLE):
         # Accelerate and Transformers import DeepSpeed wherever they find it, which takes seconds and prints.
         sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
@@ -50,7 +54,7 @@ from sm_launch.entry_points.hf.loop import fitting, results, trained_on
 from sm_launch.entry_points.hf.loop.checkpointing import TrainerCheckpoints, whole_or_nothing
 from sm_launch.entry_points.hf.loop.forward import ForwardPass, compiler
 from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer, data_seed
-from sm_launch.entry_points.hf.model import pretrained, starting_model
+from sm_launch.entry_points.hf.model import precision, pretrained, quantization, starting_model
 from sm_launch.entry_points.hf.options import parsing, trainer_arguments
 from sm_launch.entry_points.hf.preparation import prepare
 from sm_launch.entry_points.hf.trainer_log import Report, silence_libraries
@@ -84,20 +88,31 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     facts = {"prepare_runtime": time.monotonic() - started, "train_examples": len(data.train.lengths)}
     report.say(pieces.first_example(data.train, task, source.tokenizer, data.label_names))
 
-    def load_model() -> tuple[transformers.PreTrainedModel, list[str]]:
+    def load() -> starting_model.Start:
         transformers.set_seed(args.seed)
         return starting_model.build(source, options, task, data.label_names)
 
+    def reload() -> transformers.PreTrainedModel:
+        return load().model
+
     sharded, trainer_class = job.zero_stage == 3, BuiltinTrainer
     if job.zero:
-        from sm_launch.entry_points.hf.loop.deepspeed_trainer import ZeroTrainer, load_in_turns
+        if options.quantization:
+            raise UsageError("DeepSpeed cannot train with --quantization. Leave out one of --zero and --quantization.")
+        from sm_launch.entry_points.hf.loop.deepspeed_trainer import ZeroTrainer, load_once
 
         trainer_class = ZeroTrainer
-    model, remarks = load_in_turns(load_model) if sharded else load_model()
-    report.say(*remarks)
+    outline = functools.partial(starting_model.outline, source, options, task, data.label_names)
+    start = load_once(load, outline) if sharded else load()
+    model = start.model
+    report.say(*start.remarks)
     checkpoints.record_training(
         lambda: trained_on.describe(options, args, seed, source, model, data, first_split), checkpoint
     )
+    if options.quantization:
+        report.say(quantization.quantize(model, args.device, precision.half_of(args)))
+    if not job.zero:
+        precision.place(model, args.device, precision.half_of(args))
     static_shapes = job.static_shapes or args.device.type == "xla"
     if sharded and options.fast_path == "on":
         raise UsageError(f"--fast_path on cannot be met: {_SHARDED}. Use --fast_path auto, or --zero 2.")
@@ -132,7 +147,7 @@ def train(argv: Sequence[str], scratch: Path) -> None:
         before = trainer.validate()
         checkpoints.expect(model, time.monotonic() - started)
         tensorboard.write(before, 0)
-        after, failure = fitting.fit(trainer, checkpoints, checkpoint, best, timer, lambda: load_model()[0], scratch)
+        after, failure = fitting.fit(trainer, checkpoints, checkpoint, best, timer, reload, scratch)
         tensorboard.write({name: after[name] for name in before if name in after}, trainer.state.global_step)
 
     metrics = {"eval_loss_before": before["eval_loss"], **after, **facts}
@@ -142,11 +157,12 @@ def train(argv: Sequence[str], scratch: Path) -> None:
         report.say(*timer.verdict(metrics))
     results.write(trainer, metrics, job.output_dir)
     if math.isfinite(metrics.get("eval_loss", 0)):
-        whole = trainer.whole_model(lambda: load_model()[0])
+        whole = trainer.whole_model(reload)
         if is_first:
             with whole_or_nothing(job.model_dir):
                 data.training.save(job.model_dir)
-                report.say(*starting_model.save(whole, source, job.model_dir))
+                whole, merged = starting_model.finish(whole, start, reload, args)
+                report.say(*starting_model.save(whole, merged, source, job.model_dir))
     checkpoints.exit_if_stopped()
     devices.leave_group(args)
     if failure:

@@ -19,6 +19,7 @@ from ..manifest import OURS
 from ..shared import failure_reasons, folders
 from ..shared.cluster import Cluster, read_cluster
 from ..shared.failure_reasons import LaunchError
+from ..worker import deepspeed_hooks
 
 
 def run_host(launcher: str, argv: list[str], index: int | None, xla: bool) -> int:
@@ -119,6 +120,7 @@ def _command_builder(job: ScriptCall, cluster: Cluster, xla: bool) -> Callable[[
             command = xla_command(sys.executable, cluster, workers, worker, spawner, installed_torch())
         else:
             command = ddp_command(sys.executable, cluster, workers, worker, installed_torch())
+            command.variables.update(deepspeed_hooks.thread_variables(workers))
             names = {name for _, name in socket.if_nameindex()}
             interface = ("lo0" if "lo0" in names else "lo") if cluster.on_one_machine else cluster.interface
             if interface and interface in names:

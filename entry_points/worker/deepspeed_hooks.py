@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import json
 import os
 import sys
 from types import ModuleType
@@ -23,6 +24,17 @@ def changes() -> dict[str, Callable[[ModuleType], None]]:
         if name in os.environ:
             os.environ[name] = os.path.abspath(os.environ[name])
     return {"transformers.training_args": _give_configuration, "safetensors.torch": _refuse_empty_weights}
+
+
+def thread_variables(workers: int) -> dict[str, str]:
+    """torch's launcher gives each worker one thread, on which an offloaded optimizer would keep its GPU waiting."""
+    try:
+        with open(os.environ[VARIABLE], encoding="utf-8") as file:
+            is_offloaded = "offload_optimizer" in json.load(file)["zero_optimization"]
+    except (KeyError, OSError, ValueError):  # The job has no stage, or DeepSpeed will say what is wrong.
+        return {}
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return {"OMP_NUM_THREADS": str(max(1, cores // workers))} if is_offloaded else {}
 
 
 def build_nothing(module: Any) -> None:

@@ -94,7 +94,7 @@ def _job(
     smtc: Annotated[bool | None, flag("Use the SageMaker Training Compiler.")] = None,
     smddp: Annotated[bool | None, flag("Use SageMaker's data parallel library.")] = None,
     compile: Annotated[bool | None, flag("Use torch.compile.")] = None,
-    zero: Annotated[str | None, flag("Run DeepSpeed at this ZeRO stage, or the lowest that fits.", "0..3|auto")] = None,
+    zero: Annotated[str | None, flag("DeepSpeed's ZeRO stage, or the quickest way that fits.", "0..3|auto")] = None,
     offload: Annotated[str | None, flag("What ZeRO keeps in the host's memory.", "none|optimizer|all")] = None,
     spot: Annotated[bool | None, flag("Use spot instances, with checkpoints.")] = None,
     budget: Annotated[float | None, flag("The most that the instances may cost. Sets the time limit.", "USD")] = None,

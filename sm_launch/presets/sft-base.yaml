@@ -1,4 +1,4 @@
-# What the sft presets share: instruction tuning at the lowest ZeRO stage that fits.
+# What the sft presets share: instruction tuning with ZeRO only where the job does not fit without.
 task: sft
 zero: auto
 scale_lr: {base_lr: 2e-5, base_batch: 128, rule: sqrt}

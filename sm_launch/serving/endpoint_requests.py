@@ -164,7 +164,11 @@ def propose(record: Record, contents: Contents, wishes: Wishes, predecessor: Dep
         message = f"the job's VPC or KMS key is in {plan.region}, and an endpoint in {region} could not keep it."
         raise refusal(message, "Drop --region.")
     job = job._replace(vpc=_vpc(job.vpc, wishes.subnets))
-    sizing = contents.model.weights, contents.loading, image, bool(plan.gpus)
+    weights = contents.model.weights
+    if plan.task and contents.loading == "unknown":
+        # The trainer chose 16 bits, not the handlers' author, and Transformers 4 widens them unless told otherwise.
+        weights = weights._replace(width=4)
+    sizing = weights, contents.loading, image, bool(plan.gpus)
     size = endpoint_size(*sizing, hosting_type(wishes.instance) if wishes.instance else None)
     if predecessor and not wishes.instance:
         # An endpoint keeps its type of instance, unless the new model needs another.

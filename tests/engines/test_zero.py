@@ -34,10 +34,13 @@ def case(tmp_path_factory):
         if stage is not None:
             rehearsal = Rehearsal(hosts=2, workers=1, python=sys.executable)
             job = {"name": "z", "backend": "local", "launcher": "ddp", "script": "s", "rehearsal": rehearsal}
+            job["task"] = "sft"
             file = folder / f"{stage}-{offload}.json"
             configuration = deepspeed_config.configuration(Plan(**job, zero=stage, offload=offload))
             if stage == 3:  # small weights stay whole, and here all are small
                 configuration["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+            if stage in (1, 2):  # as in a large model, the gradients fill several buckets
+                configuration["zero_optimization"]["reduce_bucket_size"] = 6000
             file.write_text(json.dumps(configuration))
             made["environment"]["SM_LAUNCH_ZERO"] = file
         return made
@@ -76,6 +79,8 @@ def assert_alike(run, other, tolerance=1e-5):
 def test_each_stage_trains_as_stage_0_and_plain_ddp_do(runs, optimizer, stage):
     run = runs[f"{optimizer}-{stage}"]
     assert run.metrics["zero_stage"] == stage
+    assert ("with fused AdamW" in run.outputs[0]) == (optimizer == "adam")
+    assert ("overlapped communication" in run.outputs[0]) == (stage > 0)
     assert run.metrics["eval_loss"] < run.metrics["eval_loss_before"] - 0.01
     assert run.metrics["fast_path"] == (stage < 3)
     assert_alike(run, runs[f"{optimizer}-0"])

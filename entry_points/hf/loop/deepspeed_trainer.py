@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Callable, Iterable, Iterator
 
 import deepspeed
-import psutil
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
@@ -17,6 +16,8 @@ from transformers.integrations.deepspeed import deepspeed_init, deepspeed_load_c
 
 from sm_launch.entry_points.checkpoints.collectives import Ranks
 from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer
+from sm_launch.entry_points.hf.model import precision
+from sm_launch.entry_points.hf.model.starting_model import Start
 from sm_launch.entry_points.hf.trainer_log import Report
 from sm_launch.entry_points.hf.usage_error import UsageError
 
@@ -37,14 +38,24 @@ class ZeroTrainer(BuiltinTrainer):
         self._stage = config.get_value("zero_optimization.stage")
         if self._stage == 3 and getattr(model.config, "layerdrop", 0):
             raise UsageError("ZeRO 3 needs all workers to run the same layers, and layerdrop is on. Use --zero 2.")
+        precision.widen_buffers(model)
+        if self._stage == 3:  # Only rank 0 has read them.
+            for buffer in filter(lambda each: each.dtype != torch.bool, model.buffers()):
+                buffer.data = buffer.data.to(self.args.device).contiguous()
+                deepspeed.comm.broadcast(buffer.data, 0)
         # DeepSpeed casts rotary frequencies with the weights, and in 16 bits they turn far positions wrongly.
         rotary = [(each, each.inv_freq.clone()) for each in model.modules() if hasattr(each, "inv_freq")]
         config.trainer_config_finalize(self.args, model, self.total_steps)
-        if self._stage == 3:
-            for weight in model.parameters():
-                if self.args.process_index:
-                    weight.data = torch.empty_like(weight, dtype=config.dtype())
+        if self._stage == 1 and _skips_parts(model):
+            config.config["zero_optimization"]["overlap_comm"] = False
+        for weight in model.parameters():
+            if self._stage < 3:
+                precision.move(weight, self.args.device, config.dtype())
+            elif self.args.process_index:
+                weight.data = torch.empty_like(weight, dtype=config.dtype())
+            else:
                 weight.data = weight.data.to(config.dtype())
+        if self._stage == 3:
             # Shards rank 0's weights one at a time. The engine would first put the whole model on each GPU.
             deepspeed.zero.Init(module=model, config_dict_or_path=config.config, dtype=config.dtype())
         accelerator.gradient_accumulation_steps = self.args.gradient_accumulation_steps  # Otherwise it warns.
@@ -63,7 +74,10 @@ class ZeroTrainer(BuiltinTrainer):
         if self._forward.unpadded:
             self._forward.unpadded.same_order_for_all_batches = True
         self._memory = _MemoryCount(self._engine, self.report)
-        self.report.say(f"DeepSpeed {deepspeed.__version__} runs ZeRO stage {self._stage}.")
+        ways = [f"{'fused ' if optimizer.defaults.get('fused') else ''}{type(optimizer).__name__}"]
+        ways += ["overlapped communication"] if self._stage and self._engine.zero_overlap_comm() else []
+        ways += [f"{torch.get_num_threads()} host threads a worker"] if config.is_offload() else []
+        self.report.say(f"DeepSpeed {deepspeed.__version__} runs ZeRO stage {self._stage}, with {', '.join(ways)}.")
 
     def zero_metrics(self) -> dict[str, int]:
         return {"zero_stage": self._stage, **self._memory.largest}
@@ -116,13 +130,10 @@ class ZeroTrainer(BuiltinTrainer):
 
     def whole_model(self, starting_model: Callable[[], PreTrainedModel]) -> PreTrainedModel:
         """A second model, which DeepSpeed never touched, and whose frozen weights were never rounded to 16 bits."""
-        weights = self.trained_weights()
-        if self.args.process_index:
-            return None
-        model = starting_model()
-        for name, weight in model.named_parameters():
-            if weight.requires_grad:
-                weight.data.copy_(weights[name])
+        model = None if self.args.process_index else starting_model()
+        for name, weight in self._each_trained():
+            if model:
+                model.get_parameter(name).data = precision.on_host(weight.detach().clone())
         return model
 
     def _each_trained(self, changing: bool = False) -> Iterator[tuple[str, torch.nn.Parameter]]:
@@ -168,7 +179,10 @@ class _MemoryCount:
             own = [weight.grad for weight in engine.module.parameters()]
             kept = [getattr(engine.optimizer, name, None) for name in _GRADIENTS]
             masters = [each.grad for name in _MASTERS for each in _tensors(getattr(engine.optimizer, name, None))]
-            self._gradients = max(self._gradients, sum(_storages([own, kept, masters]).values()))
+            held = _storages([kept, masters])
+            # A weight's own gradient may lie in a bucket, which is a buffer and far larger.
+            apart = [each.nbytes for each in _tensors(own) if each.untyped_storage().data_ptr() not in held]
+            self._gradients = max(self._gradients, sum(held.values()) + sum(apart))
 
     def _say(self) -> None:
         sharded = self._engine.optimizer
@@ -185,28 +199,27 @@ class _MemoryCount:
         self.largest = {f"{part}_bytes": max(column) for part, column in zip(_PARTS, zip(*rows))}
 
 
-def load_in_turns(load: Callable[[], tuple[PreTrainedModel, list[str]]]) -> tuple[PreTrainedModel, list[str]]:
-    """For stage 3, where only rank 0's values count: a host loads as many copies at once as it has room for."""
-    ranks, loaded = Ranks(), None
+def load_once(load: Callable[[], Start], outline: Callable[[list[str]], Start]) -> Start:
+    """For stage 3, where only rank 0's values count: no other rank downloads, reads or draws a weight."""
+    ranks, start, refusal = Ranks(), None, None
+    if ranks.rank == 0:
+        try:
+            start = load()
+        except UsageError as error:
+            refusal = str(error)
+    refusal, found = ranks.gather([refusal, start and [start.untrained, len(list(start.model.parameters()))]])[0]
+    if refusal:
+        raise UsageError(refusal)
+    untrained, count = found
+    start = start or outline(untrained)
+    # Transformers unties weights that its files hold apart, whatever the configuration says.
+    return start if len(list(start.model.parameters())) == count else load()
 
-    def take_turn() -> tuple[PreTrainedModel, list[str]]:
-        model, remarks = load()
-        for weight in model.parameters() if ranks.rank else ():
-            weight.data = torch.empty_like(weight)  # Pages that are never written take no memory.
-        return model, remarks
 
-    at_once = None
-    if ranks.local_rank == 0:
-        loaded = take_turn()
-        size = sum(weight.numel() * weight.element_size() for weight in loaded[0].parameters())
-        at_once = max(1, psutil.virtual_memory().available // (2 * size))
-    at_once = min(filter(None, ranks.gather(at_once)))
-    for first in range(1, max(ranks.gather(int(os.environ.get("LOCAL_RANK", "0")))) + 1, at_once):
-        if first <= ranks.local_rank < first + at_once:
-            loaded = take_turn()
-        ranks.wait()
-    assert loaded
-    return loaded
+def _skips_parts(model: PreTrainedModel) -> bool:
+    """Whether workers may get gradients for different weights, which they then cannot exchange as they come."""
+    has_experts = any(name.endswith(".experts.0") for name, _ in model.named_modules())
+    return has_experts or bool(getattr(model.config, "layerdrop", 0))
 
 
 def _storages(nested: object) -> dict[int, int]:

@@ -26,7 +26,7 @@ from sm_launch.entry_points.shared import fingerprints
 from sm_launch.entry_points.shared.tasks import TASKS
 
 # They give the saved weights and the optimizer's state their shape and meaning.
-_SHAPING = ("inner_size", "num_positions", "freeze_below", "lora_r", "lora_alpha", "lora_target_modules")
+_SHAPING = "inner_size num_positions freeze_below lora_r lora_alpha lora_target_modules quantization".split()
 _SIZES = ("model_type", "num_hidden_layers", "hidden_size", "num_attention_heads")
 # Tokenizers with one vocabulary can still differ in how they treat case, accents, digits and spaces.
 _PROBE = "The Café's  naïve résumé, No. 12345-B:\n\tÜBER 東京 don't!"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Iterable, Sequence
+from typing import Callable, Iterable, Sequence
 
 import torch
 import transformers
@@ -71,6 +71,11 @@ def _is_linear(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
 
 
+def frozen_linear(layers: torch.nn.ModuleList) -> list[str]:
+    """The names of the linear parts whose matrix is not trained."""
+    return [name for name, part in layers.named_modules() if _is_linear(part) and not part.weight.requires_grad]
+
+
 def inject(model: PreTrainedModel, targets: Sequence[str], first: int, rank: int, alpha: float, dropout: float) -> None:
     """Add adapters to the layers from `first` on, and freeze everything else."""
     peft = import_for("--lora_r", "peft", "peft")
@@ -91,12 +96,13 @@ def adapted(module: torch.nn.Module) -> list[str]:
     return [name for name, part in module.named_modules() if hasattr(part, "lora_A")]
 
 
-def merge(model: PreTrainedModel) -> int:
-    """Add each adapter to its weight and put the stock part back. Returns how many there were."""
+@torch.no_grad()
+def merge(model: PreTrainedModel, add: Callable[[torch.Tensor, torch.Tensor], object] = torch.Tensor.add_) -> int:
+    """`add` each adapter to its weight and put the stock part back. Returns how many there were."""
     names = adapted(model)
     for name in names:
         part, (owner, _, attribute) = model.get_submodule(name), name.rpartition(".")
-        part.merge()
+        add(part.get_base_layer().weight, part.get_delta_weight("default"))
         setattr(model.get_submodule(owner), attribute, part.get_base_layer())
     vars(model).pop("peft_config", None)
     return len(names)

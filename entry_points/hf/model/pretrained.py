@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import importlib
 import tarfile
 import tempfile
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from sm_launch.entry_points.shared.tasks import TASKS, Task
 
 # These releases can neither download from the present hub nor read safetensors, so we do both for them.
 _OLD_LOADER = release(transformers.__version__) < (4, 30)
+# The keywords with which from_pretrained casts nothing. Transformers 5 needs none.
+AS_STORED = {} if _OLD_LOADER or release(transformers.__version__) >= (5,) else {"torch_dtype": "auto"}
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,12 @@ def open_source(name: str, task: Task, with_weights: bool = True) -> Source:
     with _loading(name):
         folder = _download(name, with_weights) if _OLD_LOADER and not Path(name).is_dir() else name
         config = AutoConfig.from_pretrained(folder)
+        method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+        if with_weights and method in ("bitsandbytes", "gptq", "awq"):
+            raise UsageError(
+                f"{name} is quantised already ({method}), so no training can be merged into it. "
+                "Give --model the model that it was made from, with --lora_r 16 --quantization 4bit."
+            )
         # An encoder has a causal class too, in which each token would see the answer.
         sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
         if type(config) not in getattr(transformers, task.model_class.mapping) or (task.generates and sees_ahead):
@@ -183,8 +192,8 @@ def sequence_length(wanted: int | None, source: Source, task: Task) -> int:
     limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 30)
     if not task.generates:
         with torch.device("meta") if hasattr(torch.device, "__enter__") else contextlib.nullcontext():
-            outline = transformers.AutoModel.from_config(copy.deepcopy(config))
-        table: torch.nn.Embedding = getattr(getattr(outline, "embeddings", None), "position_embeddings", None)
+            empty = transformers.AutoModel.from_config(copy.deepcopy(config))
+        table: torch.nn.Embedding = getattr(getattr(empty, "embeddings", None), "position_embeddings", None)
         if getattr(table, "padding_idx", None) is not None:  # RoBERTa's positions start after that row
             limit = min(limit, table.num_embeddings - table.padding_idx - 1)
     least = max(tokenizer.num_special_tokens_to_add() + 1, 2)
@@ -196,12 +205,11 @@ def sequence_length(wanted: int | None, source: Source, task: Task) -> int:
 def load(
     source: Source, task: Task, label_names: Sequence[str], from_scratch: bool = False
 ) -> tuple[PreTrainedModel, list[str]]:
-    """The model in fp32, and the names of the weights that had to start at random."""
-    config = copy.deepcopy(source.config)
-    if label_names:
-        config.id2label = dict(enumerate(label_names))
-        config.label2id = {name: number for number, name in enumerate(label_names)}
-    auto_class = getattr(transformers, task.model_class.auto_class)
+    """The model in the precision that it is stored in, and the names of the weights that had to start at random.
+
+    Weights that keep their type stay mapped from their files, so a host's workers share them and read them only on use.
+    """
+    config, auto_class = _labelled(source, label_names), getattr(transformers, task.model_class.auto_class)
     if from_scratch:
         model = auto_class.from_config(config, torch_dtype=torch.float32)
         found = {"missing_keys": [name for name, _ in model.named_parameters()]}
@@ -214,25 +222,53 @@ def load(
                 output_loading_info=True,
                 ignore_mismatched_sizes=bool(label_names),  # The saved head may be for other labels.
                 **({"state_dict": weights} if weights else {}),
+                **AS_STORED,
             )
+        if _OLD_LOADER:  # It has widened them.
+            stored = max(weights.values(), key=torch.numel).dtype if weights else source.config.torch_dtype
+            for weight in model.parameters():
+                weight.data = weight.data.to(stored or torch.float32)
     rows = model.get_input_embeddings().weight.shape[0]
     if len(source.tokenizer) > rows:
         raise UsageError(
             f"the tokenizer of {source.name} has {len(source.tokenizer)} tokens and the model only {rows}. "
             "Call resize_token_embeddings before you save the model."
         )
+    _configure(model, source, task)
+    # A tied weight is saved under one of its names, and 4.21 misses the other.
+    distinct = dict(model.named_parameters())
+    # Some releases give each name with its shapes.
+    resized = (each if isinstance(each, str) else each[0] for each in found.get("mismatched_keys", ()))
+    untrained = {*found["missing_keys"], *resized}
+    return model, sorted(untrained & set(distinct))
+
+
+def outline(source: Source, task: Task, label_names: Sequence[str]) -> PreTrainedModel:
+    """The model with weights that were neither read nor written, and so take no memory."""
+    skipping = getattr(transformers.modeling_utils, "no_init_weights", None)
+    with (skipping or importlib.import_module("transformers.initialization").no_init_weights)():
+        auto_class = getattr(transformers, task.model_class.auto_class)
+        model = auto_class.from_config(_labelled(source, label_names), torch_dtype=torch.float32)
+    model.tie_weights()
+    _configure(model, source, task)
+    return model
+
+
+def _labelled(source: Source, label_names: Sequence[str]) -> PretrainedConfig:
+    config = copy.deepcopy(source.config)
+    if label_names:
+        config.id2label = dict(enumerate(label_names))
+        config.label2id = {name: number for number, name in enumerate(label_names)}
+    return config
+
+
+def _configure(model: PreTrainedModel, source: Source, task: Task) -> None:
     if task.head == "example":  # A decoder finds an example's end by the padding token.
         model.config.problem_type = "single_label_classification"
         model.config.pad_token_id = source.tokenizer.pad_token_id
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = False
     _mend_generation_config(model)
-    # A tied weight is saved under one of its names, and 4.21 misses the other.
-    distinct = dict(model.named_parameters())
-    # Some releases give each name with its shapes.
-    resized = (each if isinstance(each, str) else each[0] for each in found.get("mismatched_keys", ()))
-    untrained = {*found["missing_keys"], *resized}
-    return model.float(), sorted(untrained & set(distinct))
 
 
 def _mend_generation_config(model: PreTrainedModel) -> None:

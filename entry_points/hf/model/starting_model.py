@@ -4,27 +4,40 @@ from __future__ import annotations
 
 import inspect
 import shutil
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Sequence
+from typing import Callable, Sequence
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from sm_launch.entry_points.hf.dataset import chat_template
 from sm_launch.entry_points.hf.dataset.answers import Dialect
-from sm_launch.entry_points.hf.model import adapters, pretrained, weights
+from sm_launch.entry_points.hf.model import adapters, precision, pretrained, quantization, weights
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.shared.tasks import Task
 
 _SAMPLED = 64
+# Saving holds a copy of each file's weights while it writes them.
+_LARGEST_FILE = "2GB"
 
 
-def build(
-    source: Source, options: Options, task: Task, label_names: Sequence[str]
-) -> tuple[PreTrainedModel, list[str]]:
-    """A model of the stock class, with any adapters put into it and layers frozen, and lines to say about it."""
+@dataclass(frozen=True)
+class Start:
+    """A model of the stock class, with any adapters put into it and layers frozen."""
+
+    model: PreTrainedModel
+    # The weights that start at random.
+    untrained: list[str]
+    # The type that each weight and buffer came in, and is saved in.
+    types: dict[str, torch.dtype]
+    remarks: list[str]
+
+
+def build(source: Source, options: Options, task: Task, label_names: Sequence[str]) -> Start:
     loaded, untrained = pretrained.load(source, task, label_names, from_scratch=options.from_scratch)
     if task.generates:
         _stop_where_answers_end(loaded, source.tokenizer, task)
@@ -48,7 +61,21 @@ def build(
         )
     elif untrained:
         lines.append(f"The model lacks {len(untrained)} weights, which start at random: {_first_few(untrained)}.")
-    return loaded, lines + adapters.restrict(loaded, options, task.head, untrained)
+    lines += adapters.restrict(loaded, options, task.head, untrained)
+    types = {name: tensor.dtype for name, tensor in (*loaded.named_parameters(), *loaded.named_buffers())}
+    if options.checkpoint:  # It may have replaced only some weights, and a folder opens in one precision.
+        sizes: Counter[torch.dtype] = Counter()
+        for weight in loaded.parameters():
+            sizes[weight.dtype] += weight.numel()
+        types.update(dict.fromkeys(dict(loaded.named_parameters()), sizes.most_common(1)[0][0]))
+    return Start(loaded, untrained, types, lines)
+
+
+def outline(source: Source, options: Options, task: Task, label_names: Sequence[str], untrained: list[str]) -> Start:
+    """What `build` gives, without values, for a worker that is sent its share of them."""
+    model = pretrained.outline(source, task, label_names)
+    adapters.restrict(model, options, task.head, untrained)
+    return Start(model, untrained, {}, [])
 
 
 def _stop_where_answers_end(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, task: Task) -> None:
@@ -70,19 +97,64 @@ def _stop_where_answers_end(model: PreTrainedModel, tokenizer: PreTrainedTokeniz
             settings._from_model_config = False
 
 
-def save(model: PreTrainedModel, source: Source, folder: Path) -> list[str]:
-    """On rank 0, given whole weights: merge any adapters, save, and verify by loading. Returns lines to say.
+def finish(
+    trained: PreTrainedModel, start: Start, reload: Callable[[], PreTrainedModel], args: TrainingArguments
+) -> tuple[PreTrainedModel, int]:
+    """A stock model on the host, in the precision that it came in, and how many adapters were merged into it.
+
+    Each weight is put together in fp32 on the device, and rounded once. `trained` is used up.
+    """
+    device, half = args.device, precision.half_of(args)
+    if device.type == "xla":  # Its tensors cannot be read elsewhere.
+        device = torch.device("cpu")
+        trained.to(device)
+        trained.tie_weights()  # A move from XLA gives shared weights a copy each.
+    held = dict(trained.named_parameters())
+    # Frozen weights that were rounded for training are read again.
+    frozen = ((weight.dtype, start.types[name]) for name, weight in held.items() if not weight.requires_grad)
+    model = trained if all(now in (torch.float32, stored) for now, stored in frozen) else reload()
+    names = {weight: name for name, weight in model.named_parameters()}
+    turned = {part.weight for part in model.modules() if type(part).__name__ == "Conv1D"}
+
+    def settle(weight: torch.nn.Parameter, change: torch.Tensor | None = None) -> None:
+        name = names.pop(weight)
+        dtype, values = start.types[name], (held[name] if weight.requires_grad else weight).data
+        if quantization.is_packed(held[name]):
+            # The adapters have learnt to go with these values, and the scores are of these.
+            values = quantization.unpacked(held[name])
+            values = values.T if weight in turned else values
+        if change is not None:
+            values = precision.rounded(values.to(device, torch.float32) + change, dtype)
+        elif weight.requires_grad and dtype == half:
+            values = values.to(dtype)  # The passes rounded it so too.
+        elif values.dtype != dtype:
+            values = precision.rounded(values.to(device), dtype)
+        is_mapped = values.data_ptr() == weight.data_ptr() and values.device.type == "cpu"
+        weight.data, weight.grad = values if is_mapped else precision.on_host(values.contiguous()), None
+
+    for weight, name in names.items():
+        if ".lora_" in name:
+            weight.data = held[name].data.to(device, torch.float32)
+    buffers = dict(trained.named_buffers())
+    for name, buffer in model.named_buffers():
+        buffer.data = buffers[name].data.to("cpu", start.types[name])
+    merged = adapters.merge(model, settle)
+    for weight in model.parameters():
+        if weight in names:
+            settle(weight)
+    return model, merged
+
+
+def save(model: PreTrainedModel, merged: int, source: Source, folder: Path) -> list[str]:
+    """On rank 0, given what `finish` returns: save, and verify by loading. Returns lines to say.
 
     `model` is left without weights, so that memory never holds two copies.
     """
-    merged = adapters.merge(model)
     tokenizer = source.tokenizer
     if hasattr(source.config, "use_cache"):
         model.config.use_cache = source.config.use_cache
     folder.mkdir(parents=True, exist_ok=True)
-    model.to("cpu")  # XLA's tensors cannot be read elsewhere
-    model.tie_weights()  # A move from XLA gives shared weights a copy each.
-    model.save_pretrained(str(folder))
+    model.save_pretrained(str(folder), max_shard_size=_LARGEST_FILE)
     for file in folder.glob("*.safetensors"):  # They are private, and another user may serve them.
         shutil.copymode(folder / "config.json", file)
     # Transformers 5 saves DistilBERT's tokenizer as BERT's, whose token_type_ids stop the serving image's pipeline.
@@ -108,7 +180,7 @@ def verify(model_class: type[PreTrainedModel], folder: Path, samples: dict[str, 
         )
 
     try:
-        loaded, found = model_class.from_pretrained(str(folder), output_loading_info=True)
+        loaded, found = model_class.from_pretrained(str(folder), output_loading_info=True, **pretrained.AS_STORED)
         AutoTokenizer.from_pretrained(str(folder))
     except Exception as error:  # Whatever stops it here would stop the endpoint.
         raise failure(f"loading it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}") from error

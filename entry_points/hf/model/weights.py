@@ -38,7 +38,7 @@ def load_into(model: PreTrainedModel, path: Path) -> tuple[set[str], list[str]]:
                 if target is None:
                     unused.append(name)
                 elif isinstance(target, torch.nn.Parameter):
-                    _copy(value, target, f"{name} in the checkpoint {path}")
+                    _set(value, target, f"{name} in the checkpoint {path}")
                     filled.add(target)
     if not filled:
         holds = f"it has {unused[0]}" if unused else "it has no tensors"
@@ -49,13 +49,14 @@ def load_into(model: PreTrainedModel, path: Path) -> tuple[set[str], list[str]]:
     return {name for name, weight in model.named_parameters() if weight in filled}, unused
 
 
-def _copy(value: torch.Tensor, target: torch.nn.Parameter, what: str) -> None:
+def _set(value: torch.Tensor, target: torch.nn.Parameter, what: str) -> None:
     if value.shape != target.shape:
         raise UsageError(
             f"{what} has the shape {list(value.shape)}, and the model's has {list(target.shape)}. "
             "Give the --model, sizes and labels that it was trained with."
         )
-    target.data.copy_(value)
+    # The weight takes the checkpoint's precision, and stays mapped from its file.
+    target.data = value if value.dtype in (torch.bfloat16, torch.float16) else value.float()
 
 
 def _files(path: Path, scratch: Path) -> list[Path]:
@@ -120,4 +121,8 @@ def _read(file: Path) -> dict[str, torch.Tensor]:
         if isinstance(found, dict) and isinstance(found.get(key), dict):
             found = found[key]
     items = found.items() if isinstance(found, dict) else ()
-    return {str(name): value for name, value in items if isinstance(value, torch.Tensor)}
+    tensors = {str(name): value.detach() for name, value in items if isinstance(value, torch.Tensor)}
+    if not is_safetensors:  # A pickle's tensors may be views of one another.
+        for value in tensors.values():
+            value.data = value.clone(memory_format=torch.contiguous_format)
+    return tensors

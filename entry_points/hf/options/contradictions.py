@@ -27,6 +27,8 @@ def refuse(values: dict[str, Any]) -> None:
         # An explicit rank of 0 turns off a preset's adapters, whose other settings remain.
         if get(name) and "lora_r" not in values:
             raise UsageError(f"--{name} does nothing without adapters. Add --lora_r 16, or leave it out.")
+    if get("quantization") and not get("lora_r"):
+        raise UsageError("--quantization freezes the weights, so it needs adapters. Add --lora_r 16, or leave it out.")
     if get("lora_r") and get("from_scratch"):
         raise UsageError("--lora_r would freeze the random weights of --from_scratch. Leave one of them out.")
     if "hidden_size" in values and "num_heads" in values:

@@ -60,6 +60,7 @@ class Options(Columns):
     lora_alpha: float | None = None
     lora_dropout: float = 0.0
     lora_target_modules: list[str] | None = None
+    quantization: str | None = None
     # The name is that of Transformers 5. It works on every release, since our trainer orders the batches itself.
     train_sampling_strategy: str = "random"
     # We take these over from the Trainer, which would compile again for each new shape of batch.
@@ -79,6 +80,7 @@ _CHOICES = {
     "task": tuple(TASKS),
     "minus_one": MINUS_ONE,
     "fast_path": ("auto", "on", "off"),
+    "quantization": ("4bit",),
     "train_sampling_strategy": ("random", "sequential", "group_by_length"),
 }
 _POSITIVE = (

@@ -32,6 +32,11 @@ def findings(job: Draft) -> Iterator[Finding]:
     if extra_packages.wants_lora(job.plan.options) and (obstacle := extra_packages.lora_obstacle(release.version)):
         message, fix = f"{obstacle}{job.where('hyperparameters.lora_r')}.", "Choose a newer image, or set lora_r to 0."
         yield Finding("error" if release.is_sure else "warning", message, fix, "options")
+    image = None if job.plan.sagemaker.image_uri else job.plan.image
+    obstacle = extra_packages.quantization_obstacle(image.torch) if image else None
+    if obstacle and extra_packages.wants_quantization(job.plan.options):
+        message = f"{obstacle}{job.where('hyperparameters.quantization')}."
+        yield Finding("error", message, "Choose a newer image or instance, or set quantization to null.", "options")
 
 
 def _refusal(words: list[str], release: Release, where: str, whole: bool = False) -> Finding | None:

@@ -2,6 +2,7 @@
 
 import json
 
+from sm_launch.entry_points.hf.options.extra_packages import wants_quantization
 from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.worker.deepspeed_hooks import VARIABLE
 from sm_launch.errors import refusal
@@ -49,6 +50,9 @@ def configuration(plan: Plan) -> dict[str, object]:
     on_cpu = plan.is_rehearsed_on_cpu
     bucket = _REHEARSED_BUCKET if on_cpu else _BUCKET
     zero: dict[str, object] = {"stage": plan.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    # Overlap needs all workers to use the same weights. Later stages need that anyway, and our trainer sees to it.
+    if plan.zero in (2, 3) or (plan.zero == 1 and plan.task):
+        zero["overlap_comm"] = True
     if plan.zero == 3:
         zero.update(
             stage3_prefetch_bucket_size=bucket,
@@ -89,6 +93,11 @@ def _refuse_conflicts(plan: Plan, stage: int) -> None:
     if stage < least:
         fix = f"Use --zero {least}{' or higher' if least < 3 else ''}, or drop --offload."
         raise refusal(f"ZeRO stage {stage} has no --offload {plan.offload}.", fix)
+    if plan.task and wants_quantization(plan.options):
+        raise refusal(
+            f"{flag} cannot be combined with quantization: DeepSpeed cannot shard packed weights.",
+            "Drop one of them. The adapters' optimizer is too small to be worth sharding.",
+        )
     optimizer = str(plan.options.get("optim", ""))
     if optimizer.lower().startswith(_BY_LAYER):
         raise refusal(

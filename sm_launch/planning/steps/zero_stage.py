@@ -1,7 +1,8 @@
 """Which ZeRO stage a job gets, and whether the memory estimate agrees with one that was named."""
 
+from sm_launch.entry_points.hf.options.extra_packages import wants_quantization
 from sm_launch.errors import refusal
-from sm_launch.plan import Plan
+from sm_launch.plan import Offload, Plan
 from sm_launch.planning.survey import Survey
 from sm_launch.planning.workload import (
     GIB,
@@ -15,6 +16,7 @@ from sm_launch.planning.workload import (
 )
 from sm_launch.spec import JobSpec
 
+_PLAIN = Sharding(stage=None)
 _OFFLOADING = {"none": "", "optimizer": " with the optimizer offloaded", "all": " with everything offloaded"}
 
 
@@ -30,22 +32,28 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     if spec.script:
         raise refusal(f"{what} cannot tell the size of a script's model.", "Name a stage: --zero 0, 1, 2 or 3.")
     if not uses_gpus(plan):
-        note = "ZeRO stage 0: without a GPU instance there is nothing to fit. Name another with --zero."
-        return _with(plan, Sharding(0)).adding(notes=[note])
+        note = "No ZeRO: without a GPU instance there is nothing to fit. Name a stage with --zero to rehearse it."
+        return _with(plan, _PLAIN).adding(notes=[note])
+    if wants_quantization(plan.options):
+        return _with(plan, _PLAIN).adding(notes=["No ZeRO: DeepSpeed cannot shard quantised weights."])
     if not (work and work.shape.layers):
         raise refusal(
             f"{what} needs the shape of {plan.options.get('model')}, which is not known here.",
             "Name a stage with --zero 0..3, or fetch its config.json: hf download MODEL config.json.",
         )
-    choices = choices_with(offload)
-    if lowest := work.lowest(choices):
-        note = (
-            f"ZeRO stage {lowest.stage}{_OFFLOADING[lowest.offload]} is the lowest that fits: {_parts(work, lowest)}."
-        )
-        return _with(plan, lowest).adding(notes=[note])
+    choices = _by_speed(offload)
+    if quickest := work.lowest(choices):
+        note = f"ZeRO stage {quickest.stage}{_OFFLOADING[quickest.offload]} is the quickest that fits"
+        note = note if quickest.stage else "No ZeRO, since the job fits without DeepSpeed"
+        return _with(plan, quickest).adding(notes=[f"{note}: {_parts(work, quickest)}."])
     # If the check is skipped, the job runs with the most sparing choice.
     message = f"no ZeRO stage fits. At stage 3{_OFFLOADING[choices[-1].offload]}, {_parts(work, choices[-1])}."
     return _with(plan, choices[-1]).with_error(message, work.advice(choices), "zero")
+
+
+def _by_speed(offload: Offload) -> tuple[Sharding, ...]:
+    """Stage 0 is left out: it shards nothing, and its 16-bit optimizer goes through the weights one at a time."""
+    return (_PLAIN, *(choice for choice in choices_with(offload) if choice.stage))
 
 
 def _with(plan: Plan, choice: Sharding) -> Plan:
@@ -59,12 +67,14 @@ def _with_doubts(plan: Plan, work: Workload, choice: Sharding) -> Plan:
     if not work.fits(choice):
         message = f"{choice.flags} may run out of memory: {_parts(work, choice)}."
         return plan.with_warning(message, work.advice((choice,)), "zero")
-    lowest = work.lowest(choices_with(choice.offload))
+    lowest = work.lowest(_by_speed(choice.offload))
     if not (lowest and work.shape.layers and (lowest.stage or 0) < stage):
         return plan
-    message = f"{choice.flags} is more than this job needs. At stage {lowest.stage}, {_parts(work, lowest)}."
+    where = f"At stage {lowest.stage}" if lowest.stage else "Without DeepSpeed"
+    message = f"{choice.flags} is more than this job needs. {where}, {_parts(work, lowest)}."
+    flags = lowest.flags if lowest.stage else "--zero auto"
     off = " --offload none" if lowest.offload == "none" and choice.offload != "none" else ""
-    return plan.with_warning(message, f"Try {lowest.flags}{off}: lower stages communicate less.", "zero")
+    return plan.with_warning(message, f"Try {flags}{off}: lower stages communicate less.", "zero")
 
 
 def _parts(work: Workload, choice: Sharding) -> str:

@@ -33,22 +33,23 @@ def decide(model, instance, zero="auto", hp=None, **keys):
 @pytest.mark.parametrize(
     ("model", "instance", "keys", "choice"),
     [
-        (None, A10G, {}, (0, "none")),
-        ("facebook/opt-1.3b", A100S, {"offload": "all"}, (0, "none")),
+        (None, A10G, {}, (None, "none")),
+        ("facebook/opt-1.3b", A100S, {"offload": "all"}, (None, "none")),
         ("facebook/opt-2.7b", A100S, {}, (1, "none")),
         ("facebook/opt-6.7b", A100S, {}, (2, "none")),
-        ("facebook/opt-6.7b", A100S, {"hp": {"lora_r": 16}}, (0, "none")),
+        ("facebook/opt-6.7b", A100S, {"hp": {"lora_r": 16}}, (None, "none")),
         ("facebook/opt-66b", A100S, {"nodes": 16}, (3, "none")),
         ("facebook/opt-2.7b", L40S, {"offload": "optimizer"}, (2, "optimizer")),
-        ("me/unknown", None, {"offload": "all"}, (0, "none")),
-        ("facebook/opt-66b", "ml.c5.xlarge", {}, (0, "none")),
+        ("me/unknown", A10G, {"hp": {"lora_r": 16, "quantization": "4bit"}}, (None, "none")),
+        ("me/unknown", None, {"offload": "all"}, (None, "none")),
+        ("facebook/opt-66b", "ml.c5.xlarge", {}, (None, "none")),
     ],
 )
-def test_auto_takes_the_lowest_stage_that_fits(model, instance, keys, choice):
+def test_auto_takes_the_quickest_way_that_fits(model, instance, keys, choice):
     plan = decide(model, instance, **keys)
     assert (plan.zero, plan.offload, plan.findings) == (*choice, ())
     (note,) = plan.notes
-    assert note.startswith(f"ZeRO stage {choice[0]}")
+    assert note.startswith(f"ZeRO stage {choice[0]}" if choice[0] else "No ZeRO")
 
 
 @pytest.mark.parametrize(
