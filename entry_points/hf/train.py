@@ -19,7 +19,8 @@ from sm_launch.entry_points.hf.releases import OLDEST, release
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.worker import deepspeed_hooks, transformers_hooks
 
-if __name__ == "__main__":
+# Under XLA a worker runs this file by another name, and calls `_mp_fn`. Only a module that is imported has a spec.
+if _IS_PROGRAM := __name__ == "__main__" or __spec__ is None:
     allocator.ask_for_huge_pages()
     gc.disable()  # The imports make no garbage, and searching for it would take a third of their time.
     # The Trainer imports datasets, and pandas with it, wherever it finds it. We read our data ourselves.
@@ -42,6 +43,11 @@ if release(transformers.__version__) < OLDEST:
         f"the built-in trainer needs Transformers 4.21.1 or later, and this is {transformers.__version__}. "
         "Choose a newer image, or train with your own script."
     )
+
+if _IS_PROGRAM:
+    # Transformers imports these two, for object detection and assisted generation, which takes up to a second.
+    # They stay importable, since another library in the image may need them.
+    transformers.utils.is_scipy_available = transformers.utils.is_sklearn_available = lambda: False
 
 from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.callbacks.best_model import BestModel
@@ -180,7 +186,8 @@ def _mp_fn(index: int) -> None:
     main()
 
 
-if __name__ == "__main__":
+if _IS_PROGRAM:
     gc.freeze()
     gc.enable()
+if __name__ == "__main__":
     main()
