@@ -20,11 +20,12 @@ train: $(READY)
 		$(call switch,SMTC,--smtc) $(call switch,SPOT,--spot) $(call switch,COMPILE,--compile) $(call switch,YES,--yes) \
 		$(call option,BUDGET,--budget) $(call option,ZERO,--zero) $(call option,PRESET,--preset) $(call given,ARGS)
 
+# Many tests wait for a time-out or a scheduler, so it takes three workers to keep two cores busy.
 test: $(READY)
-	$(BIN)/pytest --ignore tests/engines -n 2 --dist worksteal
+	$(BIN)/pytest --ignore tests/engines -n 3 --dist worksteal
 
 test-engines: $(READY)
-	$(BIN)/pytest tests/engines -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest tests/engines -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -44,6 +44,7 @@ def pytest_configure(config):
         SAGEMAKER_SUPPRESS_V2_WARNING="1",
         HF_HUB_DISABLE_TELEMETRY="1",
         SM_LAUNCH_TEST_AWS_LOG=str(Path(scratch.name, "aws.log")),
+        SM_LAUNCH_TEST_SHARED=scratch.name,
         # Each test has a home of its own, and all share the environments that rehearsals build.
         SM_LAUNCH_ENVIRONMENTS=str(ROOT / ".engines" / "rehearsals"),
         PYTHONPATH=str(GUARD),
