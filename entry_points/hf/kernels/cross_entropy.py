@@ -32,7 +32,9 @@ def loss(
     cap: float | None,
 ) -> Tensor:
     """The summed loss times `scale`, for training. There is at least one row, and every row has a label."""
-    size = math.ceil(len(labels) / math.ceil(len(labels) * len(table) / CHUNK))
+    # Up to here, all the logits take no more memory than the table's gradient, which they spare until it is needed.
+    is_few = table.requires_grad and len(labels) <= 2 * table.shape[1]
+    size = len(labels) if is_few else math.ceil(len(labels) / math.ceil(len(labels) * len(table) / CHUNK))
     return _Loss.apply(hidden, table, bias, labels, scale, smoothing, cap, size)
 
 
@@ -73,13 +75,16 @@ class _Loss(torch.autograd.Function):
         hidden_grad = torch.empty_like(all_rows) if for_hidden else None
         table_grad, bias_grad = None, torch.zeros_like(bias, dtype=torch.float32) if for_bias else None
         losses = hidden.new_zeros(len(labels), dtype=torch.float32)
+        ctx.operands = None
         for start in range(0, len(labels), size):
             part = slice(start, start + size)
             slopes = F.linear(all_rows[part], weight, None if bias is None else bias.bfloat16())
             _logits_to_slopes(slopes, labels[part].contiguous(), losses[part], smoothing, cap)
             if hidden_grad is not None:
                 torch.mm(slopes, weight, out=hidden_grad[part])
-            if for_table:
+            if for_table and size == len(labels):
+                ctx.operands = slopes, all_rows  # Once the loss's factor is known, it can go into the small one.
+            elif for_table:
                 table_grad = projections.add_product(table_grad, slopes.t(), all_rows[part])
             if bias_grad is not None:
                 bias_grad += slopes.sum(0, dtype=torch.float32)
@@ -92,6 +97,9 @@ class _Loss(torch.autograd.Function):
         gradients, factor = ctx.gradients, loss_grad * ctx.scale
         del ctx.gradients  # With no other owner, a gradient becomes the weight's own instead of being copied.
         scaled = [None if each is None else each.float().mul_(factor) for each in gradients]
+        if ctx.operands:
+            (slopes, rows), ctx.operands = ctx.operands, None
+            scaled[1] = projections.add_product(None, slopes.t(), (rows.float() * factor).bfloat16())
         return (*scaled, None, None, None, None, None)
 
 

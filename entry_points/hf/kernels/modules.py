@@ -31,6 +31,8 @@ class Form(NamedTuple):
     # The shapes of the made-up weights, and what stands in for the module's parts given such weights.
     shapes: Sequence[tuple[int, ...]]
     parts: Callable[..., dict[str, object]]
+    # This is for weights that autocast does not narrow.
+    weight_type: torch.dtype | None = None
 
     def fault(self, module: nn.Module, device: torch.device, dtype: torch.dtype) -> str | None:
         # A dropout that the form lacks has to show, however rare it is.
@@ -49,9 +51,8 @@ class Form(NamedTuple):
         # A matrix is given flat, so that its gradient is judged as a whole and not by row.
         weights = [each if each.dim() == 1 else each.flatten() / each.shape[1] ** 0.5 for each in weights]
         in_fp32 = [hidden * torch.tensor(_SIZES, device=device)[:, None], *weights]
-        return agreement.fault(ours, stock, in_fp32) or agreement.fault(
-            ours, stock, [each.to(dtype) for each in (hidden, *weights)]
-        )
+        as_trained = [hidden.to(dtype), *(each.to(self.weight_type or dtype) for each in weights)]
+        return agreement.fault(ours, stock, in_fp32) or agreement.fault(ours, stock, as_trained)
 
 
 class _Linear:
@@ -77,16 +78,16 @@ def norm_forms(module: nn.Module) -> Iterator[Form]:
     if len(shape) == 1:
         for offset in (0.0, 1.0):
             forward = functools.partial(_rms_norm, eps=eps, offset=offset)
-            yield Form(forward, shape[0], [tuple(shape)], lambda weight: {"weight": weight})
+            yield Form(forward, shape[0], [tuple(shape)], lambda weight: {"weight": weight}, module.weight.dtype)
 
 
 def _rms_norm(module: nn.Module, hidden: Tensor, eps: float, offset: float) -> Tensor:
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
-    # In place, the kernel would overwrite a gradient that a residual connection may share.
-    output = LigerRMSNormFunction.apply(hidden, module.weight, eps, offset, "gemma" if offset else "llama", False)
     # Otherwise each projection that reads the output casts it for itself, and keeps its copy for the backward pass.
-    return output.bfloat16() if projections.autocasts_to_bf16(hidden.device) else output
+    hidden = hidden.bfloat16() if projections.autocasts_to_bf16(hidden.device) else hidden
+    # In place, the kernel would overwrite a gradient that a residual connection may share.
+    return LigerRMSNormFunction.apply(hidden, module.weight, eps, offset, "gemma" if offset else "llama", False)
 
 
 def mlp_forms(module: nn.Module) -> Iterator[Form]:

@@ -138,17 +138,21 @@ def test_on_a_t4_nothing_is_tried_and_the_log_says_that_attention_is_padded(monk
     assert liger.endswith("since Triton needs an A10G, an A100 or a later GPU.")
 
 
-@pytest.mark.parametrize(("smoothing", "cap"), [(0.0, None), (0.1, 3.0)])
-def test_the_loss_in_chunks(monkeypatch, smoothing, cap):
+@pytest.mark.parametrize(("smoothing", "cap", "rows", "chunks"), [(0.0, None, 11, 1), (0.1, 3.0, 19, 5)])
+def test_the_loss_in_chunks(monkeypatch, smoothing, cap, rows, chunks):
     assert cross_entropy.fault(CPU, 40_000, smoothing, cap) is None
     monkeypatch.setattr(cross_entropy, "CHUNK", 200)
     torch.manual_seed(0)
-    hidden, table, labels = torch.randn(11, 8).requires_grad_(), torch.randn(50, 8).requires_grad_(), torch.arange(11)
+    hidden, table, labels = (
+        torch.randn(rows, 8).requires_grad_(),
+        torch.randn(50, 8).requires_grad_(),
+        torch.arange(rows),
+    )
     logits = hidden @ table.T
     stock = F.cross_entropy((logits / cap).tanh() * cap if cap else logits, labels, label_smoothing=smoothing)
     stand_ins.calls.clear()
-    ours = cross_entropy.loss(hidden, table, None, labels, torch.tensor(1 / 11), smoothing, cap)
-    assert stand_ins.calls == {"loss": 3}
+    ours = cross_entropy.loss(hidden, table, None, labels, torch.tensor(1 / rows), smoothing, cap)
+    assert stand_ins.calls == {"loss": chunks}
     assert_near(ours, stock, 0.01)
     for found, expected in zip(
         *(torch.autograd.grad(loss / 4, [hidden, table]) for loss in (ours, stock)), strict=True
