@@ -67,7 +67,7 @@ def assert_near(found, expected, tolerance):
     ],
 )
 def test_a_model_gets_the_kernels_for_what_it_computes(install, family, calls):
-    model = make_model(family)
+    model = make_model(family, num_local_experts=2)  # With more experts than a token gets, rounding would reroute it.
     expected, names = gradients(model), list(model.state_dict())
     assert "left out" not in install(model)
     assert_near(gradients(model), expected, 1e-4)
