@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.ledger_counts import Ledger, size
+from sm_launch.entry_points.hf.fast.verdict import Verdict
 
 # The releases of the default training image.
 _RELEASES = {"triton": "3.5.0", "flash_attn": "2.8.3"}
@@ -148,7 +149,7 @@ class _Flash(torch.autograd.Function):
 def checks_passed() -> Iterator[None]:
     """Our trainer compares numbers at start-up, and meta tensors have none."""
     with (
-        mock.patch("sm_launch.entry_points.hf.fast.twin_check.difference", return_value=None),
+        mock.patch("sm_launch.entry_points.hf.fast.twin_check.verdict", return_value=Verdict(uses_every_weight=True)),
         mock.patch("sm_launch.entry_points.hf.kernels.agreement.fault", return_value=None),
     ):
         yield

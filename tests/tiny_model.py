@@ -59,6 +59,8 @@ def make_family_model(folder, family, auto_class, labels=(), dropout=0.0) -> Pat
         }
     inner = {"distilbert": "hidden_dim", "gpt2": "n_inner", "opt": "ffn_dim"}.get(family, "intermediate_size")
     settings.update({"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, inner: 24})
+    if family in ("qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "mixtral"):
+        settings.update(num_key_value_heads=1, head_dim=8, sliding_window=5)
     if labels:
         settings.update(id2label=dict(enumerate(labels)), label2id={name: at for at, name in enumerate(labels)})
     config = transformers.AutoConfig.for_model(family, max_position_embeddings=MAX_LENGTH + 2, **settings)

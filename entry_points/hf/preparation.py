@@ -25,7 +25,7 @@ from sm_launch.entry_points.hf.dataset.corpus import Corpus, LabelledExamples, M
 from sm_launch.entry_points.hf.dataset.encoder import Encoded, Encoder
 from sm_launch.entry_points.hf.dataset.scores import Sentence
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
-from sm_launch.entry_points.hf.model.families import FAMILIES
+from sm_launch.entry_points.hf.model.families import is_decoder
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.trainer_log import Report
@@ -83,9 +83,8 @@ def readers_for(options: Options, task: Task, job: JobEnvironment) -> dict[str, 
 
 
 def encoder_for(options: Options, task: Task, source: Source, length: int, first_split: bool = False) -> Encoder:
-    family = FAMILIES.get(source.config.model_type)
     longest = sys.maxsize if context_length(options, task, length) else length
-    return Encoder(source.tokenizer, longest, bool(family and family.causal), first_split)
+    return Encoder(source.tokenizer, longest, is_decoder(source.config), first_split)
 
 
 def context_length(options: Options, task: Task, length: int) -> int | None:

@@ -69,8 +69,6 @@ from sm_launch.entry_points.shared.tasks import TASKS
 for _name, _change in transformers_hooks.changes().items():
     _change(importlib.import_module(_name))
 
-_SHARDED = "it reads the weights directly, and ZeRO 3 keeps them in shards"
-
 
 def train(argv: Sequence[str], scratch: Path) -> None:
     options, given, translated = parsing.parse(argv)
@@ -120,13 +118,13 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     if not job.zero:
         precision.place(model, args.device, precision.half_of(args))
     static_shapes = job.static_shapes or args.device.type == "xla"
-    if sharded and options.fast_path == "on":
-        raise UsageError(f"--fast_path on cannot be met: {_SHARDED}. Use --fast_path auto, or --zero 2.")
-    obstacle = _SHARDED if sharded else eligibility.obstacle(model, task.head, options.fast_path, args, static_shapes)
-    report.say(f"Fast path off: {obstacle}." if obstacle else "Fast path on: it matches the stock code on a tiny twin.")
-    facts["fast_path"] = not obstacle
+    verdict = eligibility.verdict(model, task.head, options.fast_path, args, static_shapes)
+    report.say(verdict.line)
+    facts["fast_path"] = fast = not verdict.obstacle
+    if verdict.uses_every_weight and args.ddp_find_unused_parameters is None:
+        args.ddp_find_unused_parameters = False  # The search costs time at each step.
     wrap = compiler(options, args.device, static_shapes, report)
-    forward = ForwardPass(model, task.head, not obstacle, args.device, wrap, options.max_predictions_per_seq)
+    forward = ForwardPass(model, task.head, fast, args.device, wrap, options.max_predictions_per_seq, verdict.loss_only)
     trainer = trainer_class(model, args, options, data, forward, report, static_shapes)
     trainer_arguments.fit_to_run(args, given, job, trainer.last_step)
     trainer.start()

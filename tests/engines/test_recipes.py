@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from sm_launch.entry_points.hf.model.families import FAMILIES
+from sm_launch.entry_points.hf.model.families import ENCODERS, INNER_SIZES
 from tests.entry_points.hf.running import SGD, Materials, assert_same_weights, run_cases
 
 SIZES = {"num_layers": 3, "hidden_size": 24, "num_heads": 3, "inner_size": 40, "max_seq_length": 12}
@@ -20,6 +20,7 @@ SCRATCH = {"from_scratch": True, **SIZES, **SGD}
 COMPARED = {
     "lora-opt": ("sft", "opt", LORA),
     "lora-llama": ("sft", "llama", {**LORA, "lora_target_modules": "q_proj,v_proj", "freeze_below": 1}),
+    "lora-gemma2": ("sft", "gemma2", LORA),
     "lora-gpt2": ("causal-lm", "gpt2", LORA),
     "lora-bert": ("classification", "bert", LORA),
     "scratch-llama": ("causal-lm", "llama", SCRATCH),
@@ -44,8 +45,8 @@ def alone(materials, tmp_path_factory):
         model = folder / name / "host-0" / "model"
         cases[f"{name}-again"] = materials.case(task, family, **QUIET, model=model, max_steps=1)
     del cases["scratch-llama-again"]
-    for name, family in FAMILIES.items():
-        task = "causal-lm" if family.causal else "mlm"
+    for name in INNER_SIZES:
+        task = "mlm" if name in ENCODERS else "causal-lm"
         cases[name] = materials.case(task, name, **SCRATCH, **QUIET, max_steps=2, fast_path="on")
     cases["best"] = materials.case(
         "sft", **LORA, **QUIET, eval_steps=1, load_best_model_at_end=True, greater_is_better=True
@@ -85,6 +86,7 @@ def test_the_merged_model_has_the_adapted_models_loss_and_differs_only_where_it_
     trained = {
         "lora-opt": r".*layers\.\d\.(self_attn\.\w+_proj|fc\d)\.weight",
         "lora-llama": r".*layers\.1\.self_attn\.[qv]_proj\.weight",
+        "lora-gemma2": r".*_proj\.weight",
         "lora-gpt2": r".*\.c_\w+\.weight",
         "lora-bert": r".*layer\.\d\..*(query|key|value|dense)\.weight|classifier\..*",
     }[name]
@@ -105,10 +107,10 @@ def test_adapters_go_back_to_the_best_step_and_to_the_start(alone):
     assert "Verified" in alone["diverges"].outputs[0]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", INNER_SIZES)
 def test_each_family_trains_from_scratch_in_the_sizes_given(alone, name):
     config = transformers.AutoConfig.from_pretrained(alone[name].model_dir)
-    inner = getattr(config, FAMILIES[name].inner_size)
+    inner = getattr(config, INNER_SIZES[name])
     assert (config.num_hidden_layers, config.hidden_size, config.num_attention_heads, inner) == (3, 24, 3, 40)
     assert alone[name].metrics["eval_loss"] != alone[name].metrics["eval_loss_before"]
 

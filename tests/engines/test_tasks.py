@@ -4,16 +4,20 @@ import re
 
 import pytest
 
-from sm_launch.entry_points.hf.model.families import FAMILIES
+from sm_launch.entry_points.hf.model.families import ENCODERS
 from sm_launch.entry_points.shared.tasks import TASKS
 from tests.entry_points.hf.running import SGD, Materials, assert_same_weights, flags, run_cases, run_workers, sync
 
 PAIRS = [
     (task.name, name)
     for task in TASKS.values()
-    for name, family in FAMILIES.items()
-    if (task.head != "vocabulary" or task.generates == family.causal) and (task.head, name) != ("token", "opt")
+    for name in (*ENCODERS, "gpt2", "opt", "llama")
+    if (task.head != "vocabulary" or task.generates != (name in ENCODERS)) and (task.head, name) != ("token", "opt")
 ]
+PAIRS += [
+    ("sft", name) for name in ("qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "gpt_neox", "mixtral")
+]
+PAIRS += [("classification", "qwen3"), ("token-classification", "gemma2")]
 EPOCH = {**SGD, "num_train_epochs": 1, "report_to": "none"}
 SPLIT = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 3}
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sm_launch.entry_points.hf.model.families import FAMILIES
+from sm_launch.entry_points.hf.model.families import ENCODERS
 from sm_launch.entry_points.shared.tasks import TASKS
 from tests.engines.environments import python_for
 from tests.entry_points.hf.running import (
@@ -62,18 +62,17 @@ import json, sys, transformers
 print(json.dumps(transformers.pipeline("fill-mask", sys.argv[1])(sys.argv[2])[0]["token_str"]))
 """
 TWINS = """
-import json, torch, transformers
+import json, sys, torch, transformers
 from sm_launch.entry_points.hf.fast import twin_check
-from sm_launch.entry_points.hf.model import families
 from sm_launch.entry_points.shared.tasks import TASKS
 differences = {}
-for name, family in families.FAMILIES.items():
-    for task in TASKS.values():
-        if (task.head != "vocabulary" or task.generates == family.causal) and (task.head, name) != ("token", "opt"):
-            config = transformers.AutoConfig.for_model(name, pad_token_id=1, use_cache=False)
-            with torch.device("meta"):
-                model = getattr(transformers, task.model_class.auto_class).from_config(config)
-            differences[f"{name} {task.head}"] = twin_check.difference(model, task.head, torch.device("cpu"))
+for name, task in json.loads(sys.argv[1]):
+    if name in transformers.CONFIG_MAPPING:
+        config = transformers.AutoConfig.for_model(name, pad_token_id=1, use_cache=False, num_hidden_layers=2)
+        with torch.device("meta"):
+            model = getattr(transformers, TASKS[task].model_class.auto_class).from_config(config)
+        found = twin_check.verdict(model, TASKS[task].head, torch.device("cpu"))
+        differences[f"{name} {task}"] = found.obstacle and ("loss only" if found.loss_only else found.obstacle)
 print(json.dumps(differences))
 """
 
@@ -186,8 +185,27 @@ def test_every_releases_models_answer_on_the_serving_image_as_todays_do_here(run
 
 @pytest.mark.parametrize("image", IMAGES[1:])
 def test_every_family_and_head_passes_the_twin_check(image):
-    pairs = {f"{name} {head}" for name in FAMILIES for head in ("vocabulary", "example", "token")}
-    assert evaluate(python_for(image), TWINS) == dict.fromkeys(pairs - {"opt token"})
+    decoders = (
+        "gpt2",
+        "opt",
+        "llama",
+        "qwen2",
+        "qwen3",
+        "mistral",
+        "gemma2",
+        "gemma3_text",
+        "phi3",
+        "gpt_neox",
+        "mixtral",
+    )
+    pairs = [(name, "mlm") for name in ENCODERS] + [(name, "sft") for name in decoders]
+    pairs += [
+        (name, task) for name in (*ENCODERS, "gpt2", "llama") for task in ("classification", "token-classification")
+    ]
+    found = evaluate(python_for(image), TWINS, json.dumps(pairs))
+    assert len(found) >= len(pairs) - 2  # 4.49 has neither Qwen3 nor Gemma 3.
+    # Nor can its OPT be given another attention function.
+    assert {name: why for name, why in found.items() if why} == ({"opt sft": "loss only"} if "4.49" in image else {})
 
 
 @pytest.mark.parametrize("image", [COMPILER, None], ids=[COMPILER, "today"])

@@ -82,7 +82,7 @@ def test_each_stage_trains_as_stage_0_and_plain_ddp_do(runs, optimizer, stage):
     assert ("with fused AdamW" in run.outputs[0]) == (optimizer == "adam")
     assert ("overlapped communication" in run.outputs[0]) == (stage > 0)
     assert run.metrics["eval_loss"] < run.metrics["eval_loss_before"] - 0.01
-    assert run.metrics["fast_path"] == (stage < 3)
+    assert run.metrics["fast_path"]
     assert_alike(run, runs[f"{optimizer}-0"])
     assert_alike(run, runs[f"{optimizer}-None"])
 

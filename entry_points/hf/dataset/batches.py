@@ -5,14 +5,18 @@ from __future__ import annotations
 import heapq
 import math
 from dataclasses import dataclass
-from typing import Callable, Iterator, NamedTuple, Protocol, Sequence
+from typing import Any, Callable, Dict, Iterator, NamedTuple, Protocol, Sequence
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
+from sm_launch.entry_points.hf.dataset.packed_rows import PackedRows
+
 IGNORED = -100
+# Tensors, and under "rows" their `PackedRows`, unless shapes are fixed.
+Batch = Dict[str, Any]
 _STEPS_SORTED_TOGETHER = 50  # as in the Trainer's own length grouping
 
 
@@ -47,7 +51,7 @@ class Batches:
     def __len__(self) -> int:
         return len(self.examples.lengths)
 
-    def __getitem__(self, share: Share) -> dict[str, torch.Tensor]:
+    def __getitem__(self, share: Share) -> Batch:
         rows = [self.examples.example(index, share.epoch) for index in share.indices]
         shape = self.static_shape or (max(len(rows), 1), max((len(inputs) for inputs, _ in rows), default=8))
         input_ids = np.full(shape, self.examples.pad_id, dtype=np.int64)
@@ -58,12 +62,15 @@ class Batches:
             input_ids[row, : len(inputs)] = inputs
             labels[row, : len(inputs)] = targets
             attention_mask[row, : len(inputs)] = 1
-        return {
+        batch = {
             "input_ids": torch.from_numpy(input_ids),
             "attention_mask": torch.from_numpy(attention_mask),
             "labels": torch.from_numpy(labels),
             "loss_scale": torch.tensor([share.loss_scale], dtype=torch.float32),  # XLA would compile a number in
         }
+        if self.static_shape:
+            return batch
+        return {**batch, "rows": PackedRows.of(batch["attention_mask"].bool(), batch["labels"] != IGNORED)}
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,8 @@ class Schedule:
     seed: int = 0
     strategy: str = "sequential"
     drop_last: bool = False
+    # Whether a pass costs as much as if all its examples were as long as its longest.
+    padded: bool = False
 
     @property
     def step_size(self) -> int:
@@ -114,9 +123,12 @@ class Schedule:
         if passes == 1:
             return [step.tolist()]
         lengths = self.examples.lengths
+        longest_first = step[np.argsort(-lengths[step], kind="stable")]
+        if self.padded:  # Like lengths stay together, and passes that run side by side are neighbours.
+            return [hand.tolist() for hand in np.array_split(longest_first, passes)]
         hands: list[list[int]] = [[] for _ in range(passes)]
         lightest = [(0, number) for number in range(passes)]
-        for index in step[np.argsort(-lengths[step], kind="stable")].tolist():
+        for index in longest_first.tolist():
             tokens, number = heapq.heappop(lightest)
             hands[number].append(index)
             if len(hands[number]) < self.batch_size:
@@ -173,5 +185,5 @@ class _CurrentEpoch:
             yield [share]
 
 
-def _only(batches: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+def _only(batches: list[Batch]) -> Batch:
     return batches[0]

@@ -12,57 +12,57 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from transformers.pytorch_utils import Conv1D
 
+from sm_launch.entry_points.hf.fast.torch_releases import autocast_dtype, is_compiling
+
 _LEVELS = 1 << 16
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 # On AMD's processors that have AVX-512, MKL, which is torch's choice, is a fifth slower than oneDNN at most shapes.
 _MKL_LAGS = (
     _HAS_ONEDNN
+    and hasattr(torch.backends, "cpu")
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and Path("/proc/cpuinfo").is_file()
     and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 )
 
 
-def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
+def suits_onednn(rows: Tensor, weight: Tensor) -> bool:
     """Elsewhere too, MKL loses up to half its rate where a result is much wider than its input."""
     plain = rows.device.type == "cpu" and rows.dtype == weight.dtype == torch.float32
     wide = weight.is_contiguous() and weight.shape[0] >= max(2 * weight.shape[1], 1024)
     large = min(weight.shape) >= 128  # oneDNN prepares a kernel for each new shape.
     quicker = wide or (_MKL_LAGS and large)
-    return _HAS_ONEDNN and plain and quicker and rows.numel() > 0 and not torch.is_autocast_enabled("cpu")
+    return _HAS_ONEDNN and plain and quicker and rows.numel() > 0 and not autocast_dtype(rows.device)
 
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for where no gradient is recorded."""
     # oneDNN has fast kernels only for a weight that is dense in one order or the other.
-    if _suits_onednn(rows, weight) and (weight.is_contiguous() or weight.t().is_contiguous()):
+    if suits_onednn(rows, weight) and (weight.is_contiguous() or weight.t().is_contiguous()):
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return F.linear(rows, weight, bias)
 
 
 def apply(module: torch.nn.Module, rows: Tensor) -> Tensor:
     """`module(rows)`, by a quicker way if it is a kind that has one."""
-    on_cpu = rows.device.type == "cpu" and not torch.compiler.is_compiling()
-    if type(module).__name__ == "NewGELUActivation":  # The stock module takes eight passes over memory.
-        return _TanhGelu.apply(rows) if on_cpu else F.gelu(rows, approximate="tanh")
-    if on_cpu and (is_plain_linear(module) or _is_plain(module, Conv1D)):
-        weight = module.weight.t() if type(module) is Conv1D else module.weight
-        if _suits_onednn(rows, weight):
-            return _Linear.apply(rows, weight, module.bias)
+    on_cpu = rows.device.type == "cpu" and not is_compiling()
+    if on_cpu and is_plain_linear(module) and suits_onednn(rows, module.weight):
+        return Linear.apply(rows, module.weight, module.bias)
     return module(rows)
 
 
+def weight_of(module: torch.nn.Module) -> Tensor:
+    """A dense layer's weight, with a row for each output."""
+    return module.weight.t() if type(module) is Conv1D else module.weight
+
+
 def is_plain_linear(module: torch.nn.Module) -> bool:
-    return _is_plain(module, torch.nn.Linear)
-
-
-def _is_plain(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
     """Whether its weight may be read directly: an adapter or a hook would be passed over."""
-    return type(module) is kind and not (module._forward_hooks or module._forward_pre_hooks)
+    return type(module) is torch.nn.Linear and not (module._forward_hooks or module._forward_pre_hooks)
 
 
-class _Linear(torch.autograd.Function):
+class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
@@ -71,10 +71,14 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
-        weight_grad = None
+        shape, rows, grad, weight_grad = rows.shape, rows.flatten(0, -2), grad.flatten(0, -2), None
         if needed[1]:  # The gradient gets the weight's memory layout, which saves a copy.
             weight_grad = _outer_products(grad, rows) if weight.is_contiguous() else _outer_products(rows, grad).t()
-        return product(grad, weight.t()) if needed[0] else None, weight_grad, grad.sum(0) if needed[2] else None
+        return (
+            product(grad, weight.t()).view(shape) if needed[0] else None,
+            weight_grad,
+            grad.sum(0) if needed[2] else None,
+        )
 
 
 def _outer_products(left: Tensor, right: Tensor) -> Tensor:
@@ -82,7 +86,7 @@ def _outer_products(left: Tensor, right: Tensor) -> Tensor:
     return product(left.t(), right.t()) if left.shape[1] < right.shape[1] else left.t() @ right
 
 
-class _TanhGelu(torch.autograd.Function):
+class TanhGelu(torch.autograd.Function):
     """As x times a sigmoid, which takes a third of a tanh's time. Only the derivative is kept for later."""
 
     @staticmethod
@@ -103,7 +107,7 @@ class _TanhGelu(torch.autograd.Function):
 
 def dropout(values: Tensor, probability: float) -> Tensor:
     """`F.dropout`, with 16 random bits for each value, so that one draw of the generator serves four."""
-    if torch.compiler.is_compiling() or values.device.type != "cpu" or not 1 / _LEVELS < probability < 0.999:
+    if is_compiling() or values.device.type != "cpu" or not 1 / _LEVELS < probability < 0.999:
         return F.dropout(values, probability) if probability else values
     dropped = round(probability * _LEVELS)
     count = values.numel()
@@ -111,24 +115,3 @@ def dropout(values: Tensor, probability: float) -> Tensor:
     words = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(count // 4 + 1)
     kept = np.multiply(words.view(np.uint16)[:count] >= dropped, np.float32(_LEVELS / (_LEVELS - dropped)))
     return values * torch.from_numpy(kept).view(values.shape).to(values.dtype)
-
-
-class TiedLookup(torch.autograd.Function):
-    """Rows of an embedding table, and the table itself for the one projection that shares it.
-
-    Autograd would give the look-up a gradient of the table's size, nearly all zeros, and add it to the
-    projection's. Here the few rows are added straight into that one.
-    """
-
-    @staticmethod
-    def forward(ctx: FunctionCtx, table: Tensor, ids: Tensor, padding_id: int | None) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(ids)
-        ctx.padding_id = padding_id
-        return table.index_select(0, ids), table.view_as(table)
-
-    @staticmethod
-    def backward(ctx: FunctionCtx, rows_grad: Tensor, table_grad: Tensor) -> tuple[Tensor, None, None]:
-        (ids,) = ctx.saved_tensors
-        if ctx.padding_id is not None:
-            rows_grad = rows_grad.masked_fill((ids == ctx.padding_id)[:, None], 0)
-        return table_grad.index_add_(0, ids, rows_grad), None, None

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from sm_launch.entry_points.hf.fast import cpu_ops
+from sm_launch.entry_points.hf.fast.torch_releases import autocast_dtype
 
 # Logits in a chunk. Each chunk reads the whole table three times, so smaller ones would wait for memory.
 CHUNK = {"cpu": 1 << 25, "cuda": 1 << 27}
@@ -18,15 +19,20 @@ _NEARLY_ZERO = 1e-30
 
 
 def vocabulary_loss(
-    hidden: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor, scale: Tensor | float, smoothing: float
+    hidden: Tensor,
+    table: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    scale: Tensor | float,
+    smoothing: float,
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss times `scale`, and each row's likeliest word unless gradients are being recorded."""
-    kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+    dtype = autocast_dtype(hidden.device) or hidden.dtype
     dtype = torch.float64 if hidden.dtype == torch.float64 else dtype  # Autocast leaves doubles alone.
     training = torch.is_grad_enabled()
-    with torch.autocast(kind, enabled=False):
-        return _Loss.apply(hidden, table, bias, labels, scale, smoothing, dtype, training)
+    with torch.autocast("cpu" if hidden.device.type == "cpu" else "cuda", enabled=False):
+        return _Loss.apply(hidden, table, bias, labels, scale, smoothing, cap, dtype, training)
 
 
 class _Float16Gradients:
@@ -67,6 +73,7 @@ class _Loss(torch.autograd.Function):
         labels: Tensor,
         scale: Tensor | float,
         smoothing: float,
+        cap: float | None,
         dtype: torch.dtype,
         training: bool,
     ) -> tuple[Tensor, Tensor]:
@@ -85,6 +92,10 @@ class _Loss(torch.autograd.Function):
             part = slice(start, start + size)
             rows, answers = hidden[part].to(dtype), labels[part, None]
             logits = cpu_ops.product(rows, weight, None if bias is None else bias.to(dtype)).to(wide)
+            if cap:
+                logits.div_(cap).tanh_()
+                flatness = logits.square() if training else None
+                logits.mul_(cap)
             if not training:
                 predictions[part] = logits.argmax(1)
             top = logits.amax(1, keepdim=True)
@@ -100,6 +111,9 @@ class _Loss(torch.autograd.Function):
             if smoothing:
                 logits.sub_(totals * (smoothing / words))
             logits.scatter_add_(1, answers, totals * (smoothing - 1))
+            if cap:
+                logits.addcmul_(logits, flatness, value=-1)
+                del flatness
             if in_fp16:
                 slopes = logits.div_(totals)
                 if hidden_grad is not None:
@@ -135,4 +149,4 @@ class _Loss(torch.autograd.Function):
         del ctx.gradients  # With no other owner, a gradient becomes the weight's own instead of being copied.
         if loss_grad.device.type != "cpu" or loss_grad != 1:
             gradients = [None if gradient is None else gradient.mul_(loss_grad) for gradient in gradients]
-        return (*gradients, None, None, None, None, None)
+        return (*gradients, None, None, None, None, None, None)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from sm_launch.entry_points.hf.dataset.batches import IGNORED
+from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batch
 from sm_launch.entry_points.hf.fast import allocator
 from sm_launch.entry_points.hf.model import padded_forward
 from sm_launch.entry_points.hf.options.parsing import Options
@@ -25,27 +25,34 @@ class ForwardPass:
     """`wrap` is torch.compile or the identity. The `model` of each call may be DDP's wrapper around this one."""
 
     def __init__(
-        self, model: PreTrainedModel, head: str, fast: bool, device: torch.device, wrap: Wrap, most_labels: int | None
+        self,
+        model: PreTrainedModel,
+        head: str,
+        fast: bool,
+        device: torch.device,
+        wrap: Wrap,
+        most_labels: int | None,
+        loss_only: bool = False,
     ) -> None:
-        self.unpadded = None
+        """With `loss_only`, a decoder that is not `fast` still gets the fast path's loss."""
+        self.unpadded, self.packs = None, fast
+        fast = fast or loss_only
         self._labelled = padded_forward.LabelledOnly(model, most_labels) if most_labels and not fast else None
         if fast:
-            from sm_launch.entry_points.hf.fast.unpadded import Unpadded
+            from sm_launch.entry_points.hf.fast.twin_check import fast_forward
 
             if device.type == "cpu":
-                for weight in model.parameters():  # This moves them out of the mapped file into huge pages.
-                    weight.data = weight.data.clone()
                 allocator.keep_freed()
-            unpadded = self.unpadded = Unpadded(model, head, wrap)
+            unpadded = self.unpadded = fast_forward(model, head, wrap, self.packs)
             # A method of the model itself, since Accelerate rebinds it when it adds autocast.
             model.forward = types.MethodType(lambda _, *batch: unpadded.forward(*batch), model)
         elif (compiled := wrap(type(model).forward)) is not type(model).forward:
             model.forward = types.MethodType(compiled, model)
 
-    def loss(self, model: nn.Module, batch: dict[str, Tensor], smoothing: float) -> Tensor:
+    def loss(self, model: nn.Module, batch: Batch, smoothing: float) -> Tensor:
         return self._forward(model, batch, batch["loss_scale"][0], smoothing)[0]
 
-    def predict(self, model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss, and predictions on the device. `at_labels` picks from them once they are on the host."""
         loss, outcome = self._forward(model, batch, 1.0, 0.0)
         if self._labelled:
@@ -58,11 +65,11 @@ class ForwardPass:
         return predictions[labels != IGNORED if predictions.dim() == 2 else (labels != IGNORED).any(1)]
 
     def _forward(
-        self, model: nn.Module, batch: dict[str, Tensor], scale: Tensor | float, smoothing: float
+        self, model: nn.Module, batch: Batch, scale: Tensor | float, smoothing: float
     ) -> tuple[Tensor, Tensor]:
         labels = self._labelled.choose(batch["labels"]) if self._labelled else batch["labels"]
         arguments = (batch["input_ids"], batch["attention_mask"], labels, scale, smoothing)
-        return model(*arguments) if self.unpadded else padded_forward.forward(model, *arguments)
+        return model(*arguments, batch["rows"]) if self.unpadded else padded_forward.forward(model, *arguments)
 
 
 def compiler(options: Options, device: torch.device, static_shapes: bool, report: Report) -> Wrap:

@@ -18,7 +18,6 @@ from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batches, Examples
 from sm_launch.entry_points.hf.dataset.scores import Scores
 from sm_launch.entry_points.hf.loop.forward import ForwardPass
 from sm_launch.entry_points.hf.loop.optimization import OptimizingTrainer, clip_in_step, tokens_to_steps
-from sm_launch.entry_points.hf.model.families import FAMILIES
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.preparation import Prepared
 from sm_launch.entry_points.hf.releases import FAST_PATH_SINCE, release
@@ -51,12 +50,6 @@ class BuiltinTrainer(OptimizingTrainer):
             length = min(math.ceil(examples.lengths.max() / 8) * 8, data.max_length)
             return Batches(examples, (rows, length) if static_shapes else None)
 
-        # An untied BERT keeps a bias that nothing reads.
-        config, family = model.config, FAMILIES.get(model.config.model_type)
-        has_unused_bias = family and head == "vocabulary" and not (family.causal or config.tie_word_embeddings)
-        drops_layers = getattr(config, "layerdrop", 0)
-        if family and not (has_unused_bias or drops_layers) and args.ddp_find_unused_parameters is None:
-            args.ddp_find_unused_parameters = False  # The search costs time at each step.
         super().__init__(
             model=model,
             args=args,
@@ -71,7 +64,7 @@ class BuiltinTrainer(OptimizingTrainer):
         self._forward, self._scores = forward, functools.partial(Scores, head, data.label_names, data.pieced)
         self._has_stepped = False
         self._evaluated: tuple[int, Metrics] = (-1, {})
-        group = {"workers": args.world_size, "rank": args.process_index}
+        group = {"workers": args.world_size, "rank": args.process_index, "padded": not forward.packs}
         self.eval_schedule = Schedule(validation, args.per_device_eval_batch_size, strategy="group_by_length", **group)
         self.schedule = Schedule(
             train,

@@ -21,13 +21,25 @@ def forward(
     smoothing: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The summed loss times `scale`, and the logits: one row for each position, or for each example."""
-    logits = model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True)["logits"]
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    outputs = model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True)
+    logits = outputs["logits"].to(torch.promote_types(outputs["logits"].dtype, torch.float32))
     # An example's class stands at one of its positions, and what marks the others is negative.
     labels = labels.max(1).values if logits.dim() == 2 else labels
     # A sum is zero for a batch with no label, where a mean is NaN.
     loss = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum", label_smoothing=smoothing)
+    balancing = balancing_loss(getattr(model, "module", model), outputs)
+    if balancing is not None:
+        loss = loss + balancing * (labels != IGNORED).sum()
     return loss * scale, logits
+
+
+def balancing_loss(model: PreTrainedModel, outputs: ModelOutput) -> torch.Tensor | None:
+    """What a mixture of experts adds to the mean loss. It depends on the batch, so evaluation leaves it out."""
+    loss = outputs.get("aux_loss")
+    if not (isinstance(loss, torch.Tensor) and torch.is_grad_enabled()):
+        return None
+    owners, names = (model, model.config.get_text_config()), ("router_aux_loss_coef", "aux_loss_coef")
+    return loss * next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), 0.0)
 
 
 class LabelledOnly:

@@ -15,7 +15,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from sm_launch.entry_points.hf.model.families import FAMILIES
+from sm_launch.entry_points.hf.model.families import INNER_SIZES
 from sm_launch.entry_points.hf.options import contradictions
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.releases import release
@@ -153,24 +153,24 @@ def reshape(source: Source, options: Options) -> None:
 
 
 def _resize(source: Source, options: Options) -> None:
-    config, family = source.config, FAMILIES.get(source.config.model_type)
-    if family is None:
+    config, inner = source.config, INNER_SIZES.get(source.config.model_type)
+    if inner is None:
         raise UsageError(
-            f"--from_scratch knows {', '.join(FAMILIES)}, and {source.name} is {config.model_type}. "
+            f"--from_scratch knows {', '.join(INNER_SIZES)}, and {source.name} is {config.model_type}. "
             "Choose a --model such as openai-community/gpt2."
         )
     old_width, old_heads = config.hidden_size, config.num_attention_heads
     width, heads = options.hidden_size or old_width, options.num_heads or old_heads
     contradictions.check_heads(width, heads)
-    old_inner = getattr(config, family.inner_size) or 4 * old_width
+    old_inner = getattr(config, inner) or 4 * old_width
     sizes = {
         "num_hidden_layers": options.num_layers or config.num_hidden_layers,
         "hidden_size": width,
         "num_attention_heads": heads,
-        family.inner_size: options.inner_size or max(old_inner * width // old_width, 1),
+        inner: options.inner_size or max(old_inner * width // old_width, 1),
     }
     if (width, heads) != (old_width, old_heads):
-        if family.rotary and width // heads % 2:
+        if config.model_type == "llama" and width // heads % 2:
             raise UsageError(
                 f"rotary positions need heads of an even size, and {width} / {heads} is {width // heads}. "
                 "Change --hidden_size or --num_heads."

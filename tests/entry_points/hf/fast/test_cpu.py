@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from sm_launch.entry_points.hf.fast import cpu_ops
+from sm_launch.entry_points.hf.fast import cpu_modules, cpu_ops
 from sm_launch.entry_points.hf.fast.cpu_step import LeanAdamW
 
 
@@ -22,7 +22,7 @@ def test_dropout_drops_its_share_and_keeps_the_mean(probability):
 
 def test_gelu_and_its_slope_are_the_stock_ones_far_from_zero_too():
     x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-3e3, 3e3])]).requires_grad_()
-    ours, right = cpu_ops.apply(NewGELUActivation(), x), NewGELUActivation()(x.double()).float()
+    ours, right = cpu_ops.TanhGelu.apply(x), NewGELUActivation()(x.double()).float()
     torch.testing.assert_close(ours, right)
     torch.testing.assert_close(torch.autograd.grad(ours.sum(), x), torch.autograd.grad(right.sum(), x))
 
@@ -37,7 +37,9 @@ def test_a_dense_layer_is_the_same_by_either_library(monkeypatch, kind, sizes, c
     layer, rows = kind(*sizes), torch.randn(count, sizes[0], requires_grad=True)
     torch.nn.init.normal_(layer.bias)
     slopes, inputs = torch.randn(count, sizes[1]), [rows, *layer.parameters()]
-    ours, right = cpu_ops.apply(layer, rows), layer(rows)
+    right = layer(rows)
+    cpu_modules.quicken(layer)
+    ours = layer(rows[None])[0]
     torch.testing.assert_close(ours, right, rtol=1e-4, atol=1e-4)
     gradients = (torch.autograd.grad(result, inputs, slopes) for result in (ours, right))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)

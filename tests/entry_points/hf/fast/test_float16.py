@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from sm_launch.entry_points.hf.fast import attention, vocabulary
-from sm_launch.entry_points.hf.fast.unpadded import Unpadded
+from sm_launch.entry_points.hf.fast.twin_check import fast_forward
 from tests.entry_points.hf.fast.models import make_batch, make_model, stock_loss
 
 
@@ -94,6 +94,7 @@ def test_a_real_scaler_skips_no_more_steps_than_with_the_stock_code(family, monk
         pytest.fail("every step was skipped")
 
     stock_scale, right = first_step(lambda: stock_loss(model, *batch)[0].float() / 1024)
-    scale, found = first_step(lambda: Unpadded(model, "vocabulary").forward(*batch, 1 / 1024, 0.0)[0])
+    fast = fast_forward(model, "vocabulary")
+    scale, found = first_step(lambda: fast.forward(*batch, 1 / 1024, 0.0)[0])
     assert scale >= stock_scale
     assert (found - right).norm() < 0.02 * right.norm()

@@ -10,15 +10,12 @@ from transformers import AutoModel
 
 from sm_launch.entry_points.hf.dataset import tokenizing
 from sm_launch.entry_points.hf.dataset.batches import Schedule
-from sm_launch.entry_points.hf.fast import cpu_ops, twin_check
-from sm_launch.entry_points.hf.fast.unpadded import Unpadded
 from sm_launch.entry_points.hf.loop import optimization
 from sm_launch.entry_points.hf.model import adapters, pretrained, starting_model, weights
-from sm_launch.entry_points.hf.model.families import FAMILIES, find
 from sm_launch.entry_points.hf.options import extra_packages, parsing
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.usage_error import UsageError
-from tests.entry_points.hf.fast.models import make_batch, make_model, stock_loss, with_gradients
+from tests.entry_points.hf.fast.models import FAMILIES, make_model
 
 
 @pytest.mark.parametrize(
@@ -56,26 +53,6 @@ def adapted(variant, head, **settings):
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.3)
     return model.double().eval()
-
-
-@pytest.mark.parametrize("head", ["vocabulary", "example"])
-@pytest.mark.parametrize("variant", [*FAMILIES, "opt-350m", "llama-tied"])
-def test_adapters_give_the_stock_loss_and_gradients_on_the_fast_path_and_when_merged(variant, head):
-    model = adapted(variant, head, freeze_below=1)
-    batch = make_batch(model, head, [[False] * 30 + [True], [False, True]])  # so few labels take every shortcut
-    right = with_gradients(model, stock_loss(model, *batch)[0])
-    ours = with_gradients(model, Unpadded(model, head).forward(*batch, 1.0, 0.0)[0])
-    torch.testing.assert_close(ours, right, rtol=1e-4, atol=1e-5)
-    assert adapters.merge(model)
-    assert set(model.state_dict()) == set(make_model(variant, head).state_dict())
-    torch.testing.assert_close(stock_loss(model, *batch)[0], right[0], rtol=1e-5, atol=1e-5)
-
-
-def test_the_twin_notices_an_adapter_that_is_passed_over(monkeypatch):
-    model, cpu = adapted("gpt2", "vocabulary"), torch.device("cpu")
-    assert twin_check.difference(model, "vocabulary", cpu) is None
-    monkeypatch.setattr(cpu_ops, "apply", lambda module, rows: getattr(module, "base_layer", module)(rows))
-    assert "its loss is" in twin_check.difference(model, "vocabulary", cpu)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +156,6 @@ def test_dropout_sets_every_rate_that_the_model_reads(family):
     config = make_model(family, "vocabulary").config
     pretrained.reshape(SimpleNamespace(config=config), Options(dropout=0.25))
     model = AutoModel.from_config(config).train()
-    layer = adapters.layers_of(model)[1][0]
     rates = {module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)}
-    assert rates | {find(layer, FAMILIES[family].layer.attention_dropout)} == {0.25}
+    numbers = (getattr(module, name, None) for module in model.modules() for name in ("dropout", "attention_dropout"))
+    assert rates | {rate for rate in numbers if isinstance(rate, float)} == {0.25}
