@@ -8,7 +8,7 @@ from sm_launch.analysis.program import read_program
 from sm_launch.analysis.script_facts import ScriptFacts, read_script
 from sm_launch.backends.local import local_backend
 from sm_launch.entry_points.shared import failure_reasons
-from sm_launch.entry_points.worker.deepspeed_hooks import changes
+from sm_launch.entry_points.worker.deepspeed_hooks import changes, thread_variables
 from sm_launch.planning.resolve import resolve
 from sm_launch.planning.steps import deepspeed_config
 from sm_launch.planning.survey import Survey
@@ -33,13 +33,18 @@ def test_a_job_without_a_stage_gets_nothing_of_deepspeed():
     ("stage", "offload", "offloaded"),
     [(0, "none", []), (2, "optimizer", ["offload_optimizer"]), (3, "all", ["offload_optimizer", "offload_param"])],
 )
-def test_the_built_in_trainer_gets_the_file_and_the_package(stage, offload, offloaded):
+def test_the_built_in_trainer_gets_the_file_and_the_package(stage, offload, offloaded, tmp_path, monkeypatch):
     made = plan(task="mlm", zero=stage, offload=offload, **CLOUD)
     written = json.loads(made.generated[made.environment["SM_LAUNCH_ZERO"]])["zero_optimization"]
     assert written["stage"] == stage
     assert [key for key in written if key.startswith("offload")] == offloaded
     assert any(line.startswith("deepspeed==") for line in made.requirements)
     assert "--deepspeed" not in made.arguments
+    assert written.get("overlap_comm", False) == (stage > 0)
+    (tmp_path / "zero.json").write_text(made.generated[made.environment["SM_LAUNCH_ZERO"]])
+    monkeypatch.setenv("SM_LAUNCH_ZERO", str(tmp_path / "zero.json"))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(48), raising=False)
+    assert thread_variables(workers=4) == ({"OMP_NUM_THREADS": "12"} if offloaded else {})
 
 
 def test_a_script_that_parses_training_arguments_gets_the_option():
@@ -90,6 +95,7 @@ def test_weights_that_are_in_shards_are_not_saved_empty(tmp_path, monkeypatch):
         (ScriptFacts(), {"smtc": True}, "--smtc"),
         (ScriptFacts(), {"smddp": True, "instance": "ml.p4d.24xlarge", "nodes": 2}, "combined with --smddp"),
         (ScriptFacts(), {"hyperparameters": {"optim": "lamb"}}, "flat pieces"),
+        (ScriptFacts(), {"hyperparameters": {"lora_r": 8, "quantization": "4bit"}}, "cannot shard packed"),
         (ScriptFacts(), {"zero": 0, "offload": "optimizer"}, "--zero [1-3]"),
         (ScriptFacts(), {"offload": "all"}, "--zero 3"),
     ],
