@@ -21,6 +21,8 @@ from sm_launch.entry_points.worker import deepspeed_hooks, transformers_hooks
 
 # Under XLA a worker runs this file by another name, and calls `_mp_fn`. Only a module that is imported has a spec.
 if _IS_PROGRAM := __name__ == "__main__" or __spec__ is None:
+    # Our folders would hide the packages of their names, such as `kernels`, which Transformers imports.
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
     allocator.ask_for_huge_pages()
     gc.disable()  # The imports make no garbage, and searching for it would take a third of their time.
     # The Trainer imports datasets, and pandas with it, wherever it finds it. We read our data ourselves.
