@@ -116,11 +116,9 @@ class Checkpoints:
                 self._on_each_host(shutil.rmtree, folder, True)
                 self._on_each_host(seals.begin, folder)
                 yield folder
-                self._ranks.wait()
-                size = self._seal(folder)
-            self._good.add(step)
-            self._prune()
-            self._measured = max(self._measured or (0.0, 0), (time.monotonic() - began, size))
+                if self._provenance:
+                    self._provenance.write(folder)
+                self._complete(step, began)
         self._saved, self._step = time.monotonic(), step
         self._tell()
         if self._stopping:
@@ -186,24 +184,38 @@ class Checkpoints:
             self._say("warning: there is no whole checkpoint, so training starts from the beginning")
         return None
 
-    def _seal(self, folder: Path) -> int:
-        """Returns the most bytes that a host has written."""
-        if self._provenance:
-            self._provenance.write(folder)
-        listings = [listing for _, listing in self._on_each_host(seals.list_files, folder)]
-        if not any(listing.keys() - {provenance.FILE} for listing in listings):
+    def _complete(self, step: int, began: float) -> None:
+        """This rank has left the block of ``saving``."""
+        self._ranks.wait()
+        listing = seals.list_files(self._path(step)) if self._keeps_folder else {}
+        self._seal(step, listing, time.monotonic() - began)
+        self._remove(self._outdated())
+
+    def _seal(self, step: int, listing: seals.Listing, seconds: float) -> None:
+        """Make the checkpoint count. Each rank gives the files that it has checksummed, and how long it has taken."""
+        folder = self._path(step)
+        hosts, listings, times = zip(*self._ranks.gather([self._host, listing, seconds]))
+        if not any(each.keys() - {provenance.FILE} for each in listings):
             raise RuntimeError(f"No rank wrote anything into {folder}. Save the state inside the with block.")
         self._on_each_host(seals.write_seal, folder, listings)
-        return max(sum(prints[0][0] for prints in listing.values()) for listing in listings)
+        self._good.add(step)
+        sizes = dict.fromkeys(hosts, 0)
+        for host, each in zip(hosts, listings):
+            sizes[host] += sum(prints[0][0] for prints in each.values())
+        self._measured = max(self._measured or (0.0, 0), (max(times), max(sizes.values())))
 
-    def _prune(self) -> None:
-        """Remove what is older than the newest few that are known to be good. All hosts come to the same list."""
+    def _outdated(self) -> list[Path]:
+        """What is older than the newest few that are known to be good. All hosts come to the same list."""
         if self._keep is None or len(self._good) < self._keep or not self._keeps_folder:
-            return
+            return []
         oldest_kept = sorted(self._good)[-self._keep]
-        for step in self._steps():
-            if step < oldest_kept and step != self._spared and (self._path(step) / seals.BEGUN).exists():
-                shutil.rmtree(self._path(step), ignore_errors=True)
+        older = (self._path(step) for step in self._steps() if step < oldest_kept and step != self._spared)
+        return [folder for folder in older if (folder / seals.BEGUN).exists()]
+
+    @staticmethod
+    def _remove(folders: list[Path]) -> None:
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _on_each_host(self, action: Callable[..., object], *arguments: object) -> list[tuple[str, Any]]:
         """Have one rank a host do something. Every rank waits for that, and gets each host's name and result."""

@@ -225,5 +225,10 @@ class Probe:
                     raise
                 # In a job that is being stopped, the model is saved as the block ends.
                 self._enter("train")
+            # The built-in trainer goes on while it writes. The kill at its next step has to find a seal.
+            if getattr(checkpoints, "unsealed_step", None):
+                self._broken_stage = "checkpoint"
+                checkpoints.finish()
+                self._broken_stage = ""
 
         module.Checkpoints.due, module.Checkpoints.saving = due_early, watched_saving

@@ -19,7 +19,7 @@ STAGES = (0, 1, 2, 3)
 # Two passes a step, with unequal numbers of tokens, and a last step in which some pass has no example.
 STEPS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
 ADAM = {"learning_rate": 0.003, "adam_epsilon": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.5, "save_steps": 2}
-LORA = {**SGD, "lora_r": 2, "gradient_checkpointing": True}
+LORA = {**SGD, "lora_r": 2, "gradient_checkpointing": True, "save_steps": 2}
 BEST = {**SGD, "eval_steps": 1, "early_stopping_patience": 2, "greater_is_better": True}
 DIVERGING = {**SGD, "learning_rate": 1e30, "eval_steps": 1}
 
@@ -60,6 +60,8 @@ def runs(tmp_path_factory, case):
         cases[f"best-{stage}"] = case(stage, BEST)
         cases[f"diverging-{stage}"] = case(stage, DIVERGING)
         cases[f"lora-{stage}"] = case(stage, LORA)
+        if stage:
+            cases[f"lora-resumed-{stage}"] = case(stage, LORA, resumes=(f"lora-{stage}", 2))
     cases["finished"] = case(3, ADAM, resumes=("adam-3", 6))
     cases["other-stage"] = case(2, ADAM, resumes=("adam-3", 2))
     cases["no-stage"] = case(None, ADAM, resumes=("adam-3", 2))
@@ -154,6 +156,16 @@ def test_adapters_train_with_gradient_checkpointing(runs, stage):
     assert run.metrics["eval_loss"] < run.metrics["eval_loss_before"]
     assert run.metrics["gradients_bytes"] < runs[f"adam-{stage}"].metrics["gradients_bytes"] / 2
     assert_alike(run, runs["lora-None"])
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_checkpoint_of_adapters_holds_no_base_and_resumes(runs, stage):
+    run, resumed = runs[f"lora-{stage}"], runs[f"lora-resumed-{stage}"]
+    (file,) = run.folder.glob("host-0/checkpoints/checkpoint-2/*/*model_states.pt")
+    saved = torch.load(file, weights_only=False)
+    assert all(".lora_" in name for name in saved["module"]) and not saved["frozen_param_fragments"]
+    assert "resuming from checkpoint-2" in resumed.outputs[0]
+    assert_alike(resumed, run, 1e-7)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -10,14 +10,14 @@ import dataclasses
 import shutil
 import time
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Callable, ContextManager, Iterator
 
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sm_launch.entry_points.checkpoints import seals
-from sm_launch.entry_points.checkpoints.saving import Checkpoints
-from sm_launch.entry_points.hf.loop import trained_on
+from sm_launch.entry_points.checkpoints.background import BackgroundCheckpoints
+from sm_launch.entry_points.hf.loop import snapshots, trained_on
 from sm_launch.entry_points.hf.options.renames import eval_strategy
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.shared import write_errors
@@ -65,7 +65,7 @@ class Stopped(Exception):
     """The job is being stopped, and has saved a checkpoint. Every worker raises it at the same step."""
 
 
-class TrainerCheckpoints(Checkpoints, TrainerCallback):
+class TrainerCheckpoints(BackgroundCheckpoints, TrainerCallback):
     """Made before the data is read, so that a checkpoint that cannot be resumed costs little."""
 
     def __init__(self, args: TrainingArguments, seconds: float | None, spot: bool, saves: bool) -> None:
@@ -75,6 +75,8 @@ class TrainerCheckpoints(Checkpoints, TrainerCallback):
         # The Trainer's own pruning would count a half-written checkpoint as one to keep.
         args.save_total_limit = None
         self._named = str(args.resume_from_checkpoint or "false")
+        self._on_cpu = args.device.type == "cpu"
+        self._workers_here = self._ranks.gather(self._host).count(self._host)
         self.was_stopped = False
 
     def resume_point(self) -> Path | None:
@@ -127,10 +129,24 @@ class TrainerCheckpoints(Checkpoints, TrainerCallback):
             control.should_evaluate |= by_epoch and state.global_step % self._steps_per_epoch == 0
 
     def save_once(self, step: int, best: int | None, write: Callable[[], None]) -> None:
+        """Returns once the state is copied aside. The files are written while training goes on."""
+        if step in self._good or step == self.unsealed_step:
+            return
+        # The checkpoint before still needs the best one of its own time.
+        self.finish()
         self._spared = best
-        if step not in self._good:
-            with _explaining(f"checkpoint-{step}", self._path(step)), self.saving(step):
-                write()
+        aside = snapshots.instead_of_writing(self._path(step), self._room(step), self.write_later)
+        with self._explained(step), self.saving(step), aside:
+            write()
+
+    def _room(self, step: int) -> int:
+        """The bytes that this rank may copy aside. A copy gains nothing when no step follows."""
+        if self._stopping or step >= self._last_step:
+            return 0
+        return snapshots.room(self._workers_here, self._on_cpu)
+
+    def _explained(self, step: int) -> ContextManager[None]:
+        return _explaining(f"checkpoint-{step}", self._path(step))
 
     def exit_if_stopped(self) -> None:
         if self.was_stopped:
@@ -147,8 +163,8 @@ class TrainerCheckpoints(Checkpoints, TrainerCallback):
         return self._state_bytes / BYTES_A_SECOND, self._state_bytes
 
     def _seconds_after(self, checkpoint_seconds: float) -> float:
-        """The model is written, and read again to verify it."""
-        return float(self._evaluation_seconds + 2 * self._model_bytes / BYTES_A_SECOND)
+        """The model is written, and read again to verify it. An earlier checkpoint may still be under way, too."""
+        return float(checkpoint_seconds + self._evaluation_seconds + 2 * self._model_bytes / BYTES_A_SECOND)
 
     def _defer_sigterm(self) -> None:
         """Until `begin` there is nothing to save, and SIGTERM ends the process at once."""

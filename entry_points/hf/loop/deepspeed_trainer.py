@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from pathlib import Path
 from typing import Callable, Iterable, Iterator
 
 import deepspeed
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import deepspeed_init, deepspeed_load_checkpoint, unset_hf_deepspeed_config
 
 from sm_launch.entry_points.checkpoints.collectives import Ranks
+from sm_launch.entry_points.hf.loop import snapshots
+from sm_launch.entry_points.hf.loop.saved_state import TRAINED
 from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer
 from sm_launch.entry_points.hf.model import precision
 from sm_launch.entry_points.hf.model.starting_model import Start
 from sm_launch.entry_points.hf.trainer_log import Report
 from sm_launch.entry_points.hf.usage_error import UsageError
 
-# Rank 0's whole copy of what is trained, from which the best model is taken without any other host's shards.
-_TRAINED = "trained.safetensors"
 _LAYOUT = "zero.json"
 _PARTS = ("weights", "gradients", "optimizer")
 # Where DeepSpeed's optimizers, which differ by stage and precision, keep their fp32 weights and their gradients.
@@ -62,6 +61,7 @@ class ZeroTrainer(BuiltinTrainer):
         optimizer, _ = deepspeed_init(self, self.total_steps)
         self._engine, self._sharded_optimizer = prepared = accelerator.prepare(model, optimizer)
         self.optimizer = self._sharded_optimizer
+        self.leave_base_out_of(self._engine)
         accelerator.prepare, accelerator.free_memory = lambda *_: prepared, lambda *_: None
         for module, frequencies in rotary:
             module.inv_freq = frequencies
@@ -97,7 +97,7 @@ class ZeroTrainer(BuiltinTrainer):
     def save_model(self, output_dir: str, *_: object, **__: object) -> None:
         weights = self.trained_weights()
         if self.args.process_index == 0:
-            save_file(weights, os.path.join(output_dir, _TRAINED))
+            snapshots.save_weights(weights, Path(output_dir, TRAINED))
             Path(output_dir, _LAYOUT).write_text(json.dumps(self._layout()))
 
     def check_resumable(self, checkpoint: Path) -> None:
@@ -114,7 +114,7 @@ class ZeroTrainer(BuiltinTrainer):
         deepspeed_load_checkpoint(self._engine, str(checkpoint))
 
     def load_checkpoint_weights(self, folder: Path) -> None:
-        self.load_weights(lambda: load_file(str(folder / _TRAINED)))
+        self.load_weights(lambda: load_file(str(folder / TRAINED)))
 
     def load_weights(self, read: Callable[[], dict[str, torch.Tensor]]) -> None:
         weights = read() if self.args.process_index == 0 else {}

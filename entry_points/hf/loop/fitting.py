@@ -53,7 +53,9 @@ def fit(
         if resume_from and (timer.is_over(trainer.state) or best.out_of_patience(trainer.state)):
             trainer.restore(resume_from)  # Resumed at its last step, the Trainer would take one step too many.
         else:
-            runtime = trainer.train(resume_from_checkpoint=resume_from and str(resume_from)).metrics["train_runtime"]
+            with checkpoints.finishing(shared=Diverged):
+                done = trainer.train(resume_from_checkpoint=resume_from and str(resume_from))
+            runtime = done.metrics["train_runtime"]
         timer.stop_clock(trainer.state)
         if best.load_at_end:
             _load_best(trainer, checkpoints, best)

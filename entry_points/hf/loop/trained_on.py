@@ -19,6 +19,7 @@ from sm_launch.entry_points.checkpoints import provenance, seals
 from sm_launch.entry_points.data.columns import Columns
 from sm_launch.entry_points.hf.dataset import chat_template
 from sm_launch.entry_points.hf.dataset.corpus import LabelledExamples
+from sm_launch.entry_points.hf.loop import saved_state
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.preparation import Prepared
@@ -87,12 +88,15 @@ def describe(
         "--dataloader_drop_last": args.dataloader_drop_last,
     }
     is_random = options.from_scratch and not options.checkpoint
+    # A LoRA checkpoint does not hold these weights, so a sample of them is not enough.
+    base = {saved_state.BASE: saved_state.base_digest(model)} if options.lora_r else {}
     tokenizer = source.tokenizer
     columns = {f"--{field.name}": getattr(options, field.name) for field in dataclasses.fields(Columns)}
     training = TrainingRecord(
         settings=settings,
         digests={
             "the starting model's weights": "" if is_random else _weights(model),
+            **base,
             "the tokenizer's vocabulary": _digest(sorted(tokenizer.get_vocab().items())),
         },
         labels=data.label_names,

@@ -17,7 +17,8 @@ from sm_launch.entry_points.hf.callbacks.non_finite import DivergenceGuard, Skip
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batches, Examples, Schedule, train_loader
 from sm_launch.entry_points.hf.dataset.scores import Scores
 from sm_launch.entry_points.hf.loop.forward import ForwardPass
-from sm_launch.entry_points.hf.loop.optimization import OptimizingTrainer, clip_in_step, tokens_to_steps
+from sm_launch.entry_points.hf.loop.optimization import clip_in_step, tokens_to_steps
+from sm_launch.entry_points.hf.loop.saved_state import SavingTrainer
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.preparation import Prepared
 from sm_launch.entry_points.hf.releases import FAST_PATH_SINCE, release
@@ -26,11 +27,10 @@ from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.shared.tasks import TASKS
 
 
-class BuiltinTrainer(OptimizingTrainer):
+class BuiltinTrainer(SavingTrainer):
     # Whoever runs the trainer sets these. A throughput run neither evaluates nor saves, and sets only the guard.
     guard: DivergenceGuard
     before_evaluation: Callable[[TrainerState], None]
-    save_with: Callable[[Callable[[], None]], None]
 
     def __init__(
         self,
@@ -133,27 +133,6 @@ class BuiltinTrainer(OptimizingTrainer):
                 f"{checkpoint.name} was saved with --zero. Resume it as it was started, or start a new run."
             )
 
-    def restore(self, checkpoint: Path) -> None:
-        """Take the weights from a checkpoint that every host has."""
-        self._load_from_checkpoint(str(checkpoint))
-
-    def load_checkpoint_weights(self, folder: Path) -> None:
-        """Give every rank the weights of a checkpoint that only rank 0 needs to have."""
-        if self.args.process_index == 0:
-            self._load_from_checkpoint(str(folder))
-        devices.broadcast_weights(self.model, self.args)
-
-    def load_weights(self, read: Callable[[], dict[str, torch.Tensor]]) -> None:
-        """Give every rank the weights that rank 0 reads."""
-        if self.args.process_index == 0:
-            self.model.load_state_dict(read())
-        devices.broadcast_weights(self.model, self.args)
-
-    def trained_weights(self) -> dict[str, torch.Tensor]:
-        """On rank 0, what `load_weights` needs to bring back the present model. Every rank calls this."""
-        weights = self.model.state_dict() if self.args.process_index == 0 else {}
-        return {name: weight.cpu() for name, weight in weights.items()}
-
     def whole_model(self, starting_model: Callable[[], PreTrainedModel]) -> PreTrainedModel:
         """On rank 0, the model to save. Every rank calls this."""
         return self.model
@@ -176,9 +155,6 @@ class BuiltinTrainer(OptimizingTrainer):
         ):  # A loss scaler sets the same divisor.
             self.accelerator.clip_grad_norm_ = functools.partial(clip_in_step, optimizer)
         return optimizer
-
-    def _save_checkpoint(self, *args: object, **keywords: object) -> None:
-        self.save_with(functools.partial(super()._save_checkpoint, *args, **keywords))
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
         has_accelerate = hasattr(self, "accelerator")

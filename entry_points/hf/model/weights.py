@@ -69,7 +69,7 @@ def _files(path: Path, scratch: Path) -> list[Path]:
             return [path]
         unpack(path, scratch / "unpacked")
         folder = scratch = scratch / "unpacked"
-    for pattern in ("model*.safetensors", "pytorch_model*.bin"):
+    for pattern in ("model*.safetensors", "pytorch_model*.bin", "trained.safetensors"):
         files = sorted(folder.glob(pattern))
         if files:
             return _shards(folder / f"{pattern.replace('*', '')}.index.json", path) or files

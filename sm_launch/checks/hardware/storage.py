@@ -92,13 +92,15 @@ def _model_bytes(job: Draft) -> tuple[int, int]:
     shape = model_shape(options, job.model.place) or shape_of(job.hub_config)
     if not shape:
         return 0, 0
-    # A checkpoint has 4 bytes a weight, and Adam's 8 for each that trains. ZeRO shares the latter among the hosts.
-    optimizer = 0 if options.number("lora_r") else 8 / (job.plan.nodes if job.plan.zero else 1)
+    # A checkpoint has 4 bytes for each weight that trains, and Adam's 8, which ZeRO shares among the hosts.
+    each = 4 + 8 / (job.plan.nodes if job.plan.zero else 1)
     # The oldest checkpoint is removed only once the newest is whole.
     checkpoints = (options.number("save_total_limit") or _KEPT_CHECKPOINTS) + 1
     # The download and the result take 2 or 4 bytes a weight each.
     weights = shape.parameters(with_language_head=True)
-    return 2 * shape.body, int(weights * (8 + checkpoints * (4 + optimizer)))
+    rank = int(options.number("lora_r") or 0)
+    trained = rank * shape.edges * shape.layers if rank else weights
+    return 2 * shape.body, int(8 * weights + checkpoints * each * trained)
 
 
 def local_bytes(plan: Plan) -> int:

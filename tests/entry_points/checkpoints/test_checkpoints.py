@@ -1,10 +1,12 @@
 import os
 import shutil
 import signal
+import zlib
 
 import pytest
 
 from sm_launch import Checkpoints
+from sm_launch.entry_points.checkpoints import seals
 from tests.support import make_hosts, write
 
 
@@ -37,6 +39,14 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(tmp_path, capsys, da
     damage(tmp_path / "checkpoint-20")
     assert Checkpoints(tmp_path).latest() == tmp_path / "checkpoint-10"
     assert f"warning: checkpoint-20 cannot be used: {warning}" in capsys.readouterr().out
+
+
+def test_a_file_that_is_checksummed_in_pieces_has_the_plain_crc(tmp_path, monkeypatch):
+    monkeypatch.setattr(seals, "_PIECE_BITS", 10)
+    contents = {str(size): os.urandom(size) for size in (0, 1, 1023, 1024, 1025, 4096, 50_001)}
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+    assert seals.list_files(tmp_path) == {name: [[len(each), zlib.crc32(each)]] for name, each in contents.items()}
 
 
 def test_a_save_that_fails_does_not_count_and_prunes_nothing(tmp_path):

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from sm_launch.entry_points.checkpoints import provenance, seals
-from sm_launch.entry_points.hf.loop import trained_on
+from sm_launch.entry_points.hf.loop import saved_state, trained_on
 from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer
 from tests.entry_points.hf.running import assert_same_weights, records, write_records
 from tests.entry_points.shared.test_write_errors import file_size_limit
@@ -78,6 +79,40 @@ def test_anything_else_is_refused_before_an_evaluation_and_the_checkpoints_stay(
     assert contents(tmp_path / "checkpoints") == before
 
 
+def test_lora_saves_no_base_and_resumes_only_on_the_same_one(train, materials, tmp_path, monkeypatch):
+    lora = {**STEPS, "lora_r": 2, "learning_rate": 0.1, "max_steps": 3}
+    unbroken = train(job(tmp_path), **lora)
+    saved = tmp_path / "checkpoints" / "checkpoint-1"
+    (file,) = saved.glob("*.safetensors")
+    assert {name.split(".")[0] for name in load_file(file) if ".lora_" not in name} == {"classifier"}
+    with monkeypatch.context() as patch:  # Earlier releases saved the base too, and had no digest of it.
+        patch.delattr(saved_state.SavingTrainer, "save_model")
+        patch.setattr(saved_state, "BASE", "another name")
+        train(job(tmp_path / "earlier"), **{**lora, "max_steps": 1})
+    whole = tmp_path / "earlier" / "checkpoints" / "checkpoint-1"
+    assert (whole / "model.safetensors").exists()
+
+    # One value that no sample takes in.
+    other = shutil.copytree(materials.model("classification"), tmp_path / "other")
+    weights = load_file(other / "model.safetensors")
+    weights["bert.embeddings.position_embeddings.weight"][0, 1] += 1e-6
+    save_file(weights, other / "model.safetensors", {"format": "pt"})
+    for name, checkpoint in (("adapter", saved), ("whole", whole)):
+        resuming = {**lora, "resume_from_checkpoint": checkpoint}
+        train(job(tmp_path / name), **resuming, model=other, fails="something else: the frozen base changed")
+        assert_same_weights(train(job(tmp_path / name), **resuming), unbroken, 0)
+    train(job(tmp_path / "new"), **STEPS, checkpoint=saved, fails="unmerged adapters. Give that run's finished model")
+
+
+def test_lora_goes_back_to_its_best_adapter(train, tmp_path):
+    lora = {**STEPS, "lora_r": 2, "learning_rate": 0.01, "eval_steps": 1}
+    worst_is_best = {"load_best_model_at_end": True, "greater_is_better": True}
+    run = train(job(tmp_path), **lora, **worst_is_best, max_steps=4)
+    *during, kept = run.printed("eval_loss")
+    assert "Keeping the best model" in run.outputs[0]
+    assert kept == max(during) != during[-1]
+
+
 def test_more_steps_other_paths_and_another_split_of_the_batch_resume(train, materials, tmp_path):
     unbroken = train(job(tmp_path / "unbroken"), **STEPS, max_steps=4, optim="sgd")
     train(job(tmp_path), **STEPS, max_steps=2, optim="sgd")
@@ -143,11 +178,21 @@ def test_a_checkpoint_without_the_record_keeps_its_hold_out_and_its_labels(train
 
 @pytest.mark.parametrize(
     ("saves", "room", "what", "file"),
-    [(1, 1.5, "checkpoint-1", "optimizer.pt"), (1, 0.5, "checkpoint-1", "safetensors"), (0, 0.5, "the model", "")],
+    [
+        # Only a checkpoint that another step follows is written in the background.
+        *((saves, 1.5, "checkpoint-1", "optimizer.pt") for saves in (1, 2)),
+        *((saves, 0.5, "checkpoint-1", "safetensors") for saves in (1, 2)),
+        (0, 0.5, "the model", ""),
+    ],
 )
 def test_a_file_that_is_too_large_is_named_and_no_half_of_a_model_is_left(train, materials, saves, room, what, file):
     size = (materials.model("causal-lm") / "model.safetensors").stat().st_size
-    options = {"task": "causal-lm", "max_steps": 1, "save_strategy": "steps" if saves else "no", "save_steps": 1}
+    options = {
+        "task": "causal-lm",
+        "max_steps": saves or 1,
+        "save_strategy": "steps" if saves else "no",
+        "save_steps": 1,
+    }
     with file_size_limit(int(size * room)):
         run = train(**options, fails=rf"^{what} cannot be written: File too large \(.*{file}\)\. .*ulimit -f")
     assert not list(run.model_dir.glob("*"))
