@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: train test test-engines lint bench clean
+.PHONY: train test test-engines lint bench bench-gpu ledger clean
 
 # A variable given on the command line, as one quoted word. Those of the environment are ignored: names such as
 # DATA and NODES mean other things there.
@@ -22,7 +22,7 @@ train: $(READY)
 
 # Many tests wait for a time-out or a scheduler, so it takes three workers to keep two cores busy.
 test: $(READY)
-	$(BIN)/pytest --ignore tests/engines -n 3 --dist worksteal
+	$(BIN)/pytest --ignore tests/engines --ignore tests/gpu -n 3 --dist worksteal
 
 test-engines: $(READY)
 	$(BIN)/pytest tests/engines -n 3 --dist loadfile --no-loadscope-reorder
@@ -37,6 +37,14 @@ bench: $(READY)
 	status=0; for name in launcher training preparation quality; do \
 		$(BIN)/python -m benchmarks.$$name || status=1; \
 	done; exit $$status
+
+# A GPU machine may have no network, so this builds nothing. It takes .venv if that is there, or else $(PYTHON).
+bench-gpu:
+	$(if $(call given,PYTHON),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON))) -m benchmarks.gpu $(call given,ARGS)
+
+ledger: $(READY)
+	"$$($(BIN)/python -c 'from tests.engines.environments import python_for; print(python_for("liger"))')" \
+		-m benchmarks.ledger $(call given,ARGS)
 
 clean:
 	rm -rf $(VENV) .engines build dist *.egg-info

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
 import math
 import os
@@ -18,6 +19,8 @@ from unittest import mock
 OURS, OURS_STOCK, TRAINER, TRL, TRL_LIGER = "ours", "ours-stock", "trainer", "trl", "trl-liger"
 CONTENDERS = (OURS, OURS_STOCK, TRAINER, TRL, TRL_LIGER)
 BATCHES = (8, 32)
+# The tokens of each example's question and answer.
+Examples = list[list[list[int]]]
 # The median and the spread of the logarithm of GSM8K's lengths in tokens.
 _QUESTION, _ANSWER = (52, 0.36), (89, 0.45)
 _WORDS, _LONGEST = 200, 1024
@@ -100,13 +103,14 @@ def train(contender: str, job: Job, steps: int, device: str, between_steps: Call
         mock.patch.object(transformers.trainer_callback.CallbackHandler, "on_step_begin", on_step_begin),
         contextlib.suppress(_Enough),
     ):
-        _write_model(job, Path(scratch, "start"))
+        write_tokenizer(Path(scratch, "start"))
+        transformers.AutoConfig.for_model(**job.config).save_pretrained(Path(scratch, "start"))
         run = _ours if contender in (OURS, OURS_STOCK) else _peer
         run(contender, job, examples, options, Path(scratch))
         raise RuntimeError(f"{contender} ended before step {steps}")
 
 
-def _write_model(job: Job, folder: Path) -> None:
+def write_tokenizer(folder: Path) -> None:
     import tokenizers
     import transformers
 
@@ -115,7 +119,6 @@ def _write_model(job: Job, folder: Path) -> None:
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]", eos_token="[EOS]")
     wrapped.save_pretrained(folder)
-    transformers.AutoConfig.for_model(**job.config).save_pretrained(folder)
 
 
 @contextlib.contextmanager
@@ -135,7 +138,15 @@ def _random_weights(device: str) -> Iterator[None]:
         yield
 
 
-def _ours(contender: str, job: Job, examples: list[list[list[int]]], options: dict[str, Any], scratch: Path) -> None:
+def _ours(contender: str, job: Job, examples: Examples, options: dict[str, Any], scratch: Path) -> None:
+    options |= {"fast_path": "on" if contender == OURS else "off", "max_seq_length": max(job.length, _LONGEST)}
+    if job.lora_r:
+        options |= {"lora_r": job.lora_r, "lora_alpha": 2 * job.lora_r, "lora_dropout": 0}
+    train_ours(examples, options, scratch)
+
+
+def train_ours(examples: Examples, options: dict[str, Any], scratch: Path) -> None:
+    """A job of the built-in trainer in this process, from the model in the folder `start`."""
     from sm_launch.entry_points.hf import train
 
     def text(tokens: list[int]) -> str:
@@ -144,7 +155,7 @@ def _ours(contender: str, job: Job, examples: list[list[list[int]]], options: di
     # The trainer ends each answer with a token of its own.
     rows = [json.dumps({"prompt": text(question), "completion": text(answer[:-1])}) for question, answer in examples]
     (scratch / "train.jsonl").write_text("\n".join(rows))
-    (scratch / "validation.jsonl").write_text(json.dumps({"prompt": "w2 w3", "completion": "w4"}))
+    (scratch / "validation.jsonl").write_text(rows[0])
     places = {
         "SM_CHANNEL_TRAIN": "train.jsonl",
         "SM_CHANNEL_VALIDATION": "validation.jsonl",
@@ -153,15 +164,12 @@ def _ours(contender: str, job: Job, examples: list[list[list[int]]], options: di
         "SM_LAUNCH_CHECKPOINT_DIR": "checkpoints",
         "SM_LAUNCH_CACHE_DIR": "cache",
     }
-    options |= {"task": "sft", "model": scratch / "start", "max_seq_length": max(job.length, _LONGEST)}
-    options |= {"fast_path": "on" if contender == OURS else "off", "report_to": "none"}
-    if job.lora_r:
-        options |= {"lora_r": job.lora_r, "lora_alpha": 2 * job.lora_r, "lora_dropout": 0}
+    options = {"task": "sft", "model": scratch / "start", "report_to": "none", **options}
     with mock.patch.dict(os.environ, {name: str(scratch / place) for name, place in places.items()}):
         train.train([f"--{name}={value}" for name, value in options.items()], scratch)
 
 
-def _peer(contender: str, job: Job, examples: list[list[list[int]]], options: dict[str, Any], scratch: Path) -> None:
+def _peer(contender: str, job: Job, examples: Examples, options: dict[str, Any], scratch: Path) -> None:
     """With the quickest of their usual settings: no recomputation, no filter of losses, copies that do not wait."""
     import datasets
     import peft
@@ -169,7 +177,8 @@ def _peer(contender: str, job: Job, examples: list[list[list[int]]], options: di
     import transformers
 
     on_gpu = "bf16" in options
-    attention = "flash_attention_2" if on_gpu and contender != TRAINER else "sdpa"
+    has_flash = on_gpu and importlib.util.find_spec("flash_attn")
+    attention = "flash_attention_2" if has_flash and contender != TRAINER else "sdpa"
     dtype = torch.bfloat16 if on_gpu and job.lora_r else torch.float32
     tokenizer = transformers.AutoTokenizer.from_pretrained(scratch / "start")
     model = transformers.AutoModelForCausalLM.from_pretrained(

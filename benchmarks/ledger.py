@@ -110,7 +110,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the raw results here")
     given = parser.parse_args()
     if not importlib.util.find_spec("liger_kernel"):
-        sys.exit("The ledger runs Liger's own Python, which is missing. Type: pip install --no-deps liger-kernel")
+        sys.exit("The ledger runs Liger's own Python, which is missing. Type: make ledger")
     jobs = {
         f"{name}, batch {batch}": replace(JOBS[name], batch=batch, length=given.length)
         for name in given.jobs

@@ -45,6 +45,8 @@ ENVIRONMENTS = {
     # v3's parts for serving and pipelines would bring MLflow and much more, and the rest needs only what v2 does.
     "sdk-v3": Environment(("--no-deps", "sagemaker==3.27.0", "sagemaker-core==2.27.0", "sagemaker-train==1.27.0")),
     "sdk-v3.15": Environment(("--no-deps", "sagemaker==3.15.0", "sagemaker-core==2.15.0", "sagemaker-train==1.15.0")),
+    # The ledger runs Liger's Python over its own stand-in for Triton.
+    "liger": Environment(("--no-deps", "liger-kernel==0.8.7")),
     "toolkit-5.1.2": Environment(("sagemaker-training==5.1.2", "sagemaker-pytorch-training==3.0.0")),
     "toolkit-newest": Environment(("sagemaker-training>=5.1.4", "sagemaker-pytorch-training==3.0.0")),
     # torch-xla needs the torch that it was built for, and PyPI's build of that brings gigabytes of CUDA.
