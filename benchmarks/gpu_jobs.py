@@ -9,6 +9,7 @@ import math
 import os
 import random
 import statistics
+import string
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -23,7 +24,9 @@ BATCHES = (8, 32)
 Examples = list[list[list[int]]]
 # The median and the spread of the logarithm of GSM8K's lengths in tokens.
 _QUESTION, _ANSWER = (52, 0.36), (89, 0.45)
-_WORDS, _LONGEST = 200, 1024
+_LONGEST = 1024
+# One letter is one token, also where Transformers puts a family's own tokenizer over this vocabulary.
+LETTERS = dict(enumerate(string.ascii_letters, 2))
 _SIZES = """model_type num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim
     vocab_size tie_word_embeddings""".split()
 
@@ -85,7 +88,7 @@ def train(contender: str, job: Job, steps: int, device: str, between_steps: Call
     # Two more are read ahead, and the last step of an epoch or a run is unlike the others.
     batches = [job.lengths(number) for number in range((steps + 2) * job.accumulation)]
     draw = random.Random(0)
-    examples = [[draw.choices(range(2, _WORDS), k=count) for count in pair] for batch in batches for pair in batch]
+    examples = [[draw.choices(list(LETTERS), k=count) for count in pair] for batch in batches for pair in batch]
     options = {
         "per_device_train_batch_size": job.batch,
         "gradient_accumulation_steps": job.accumulation,
@@ -114,9 +117,8 @@ def write_tokenizer(folder: Path) -> None:
     import tokenizers
     import transformers
 
-    vocabulary = {"[PAD]": 0, "[EOS]": 1} | {f"w{token}": token for token in range(2, _WORDS)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="[PAD]"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    vocabulary = {"[PAD]": 0, "[EOS]": 1} | {letter: token for token, letter in LETTERS.items()}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]", eos_token="[EOS]")
     wrapped.save_pretrained(folder)
 
@@ -150,7 +152,7 @@ def train_ours(examples: Examples, options: dict[str, Any], scratch: Path) -> No
     from sm_launch.entry_points.hf import train
 
     def text(tokens: list[int]) -> str:
-        return " ".join(f"w{token}" for token in tokens)
+        return "".join(LETTERS[token] for token in tokens)
 
     # The trainer ends each answer with a token of its own.
     rows = [json.dumps({"prompt": text(question), "completion": text(answer[:-1])}) for question, answer in examples]

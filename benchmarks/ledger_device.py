@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from benchmarks.ledger_counts import Ledger
 
@@ -127,6 +128,8 @@ def h100(ledger: Ledger) -> Iterator[None]:
         mock.patch.object(torch, "clear_autocast_cache", mode.casts.clear),
         mock.patch.object(torch.autograd, "_engine_run_backward", run_backward),
         mock.patch.object(torch._C, "_group_tensors_by_device_and_dtype", by_device),
+        # A recomputed layer is compared with the first, and within an operation a tensor still says that it is meta.
+        mock.patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=Tensor.size),
         mode,
         ledger,
     ):

@@ -17,6 +17,11 @@ _GATED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "g
 _PLAIN = ("gpt2", "opt", "bloom", "gpt_neo", "gpt_neox", "gptj", "phi")
 _UNTIED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "phi3", "granite", "olmo2", "gpt_neox", "gptj", "phi")
 _FUSED_ATTENTION = ("gpt2", "bloom", "gpt_neox", "phi3")
+_FOUR_NORMS, _NORMED_HEADS = ("gemma2", "gemma3_text"), ("qwen3", "gemma3_text", "olmo2")
+# The stock code of these writes out attention's scores.
+_OWN_ATTENTION = ("bloom", "gpt_neo", "gptj", "deberta-v2", "mpnet")
+# ReLU keeps only its result, and a GELU that is written out in Python keeps its terms in fp32.
+_INNER_COPIES = {"opt": 1, **dict.fromkeys(("gpt2", "gpt_neo", "gptj", "phi"), 8), **dict.fromkeys(_GATED, 4)}
 _MOST_CONFIG_BYTES = 1 << 20
 _KEYS = """model_type num_hidden_layers hidden_size vocab_size intermediate_size num_attention_heads
     num_key_value_heads tie_word_embeddings head_dim""".split()
@@ -45,6 +50,7 @@ _WELL_KNOWN: dict[str, tuple[object, ...]] = {
     "opt-66b": ("opt", 64, 9216, 50272),
     **dict.fromkeys(["llama-7b", "llama-2-7b"], ("llama", 32, 4096, 32000, 11008)),
     **dict.fromkeys(["llama-13b", "llama-2-13b"], ("llama", 40, 5120, 32000, 13824)),
+    "llama-3.2-1b": ("llama", 16, 2048, 128256, 8192, 32, 8, True),
     "qwen2.5-0.5b": ("qwen2", 24, 896, 151936, 4864, 14, 2, True),
     "qwen2.5-1.5b": ("qwen2", 28, 1536, 151936, 8960, 12, 2, True),
     "qwen3-0.6b": ("qwen3", 28, 1024, 151936, 3072, 16, 8, True, 128),
@@ -68,7 +74,7 @@ class ModelShape:
     body: int
     layers: int = 0
     hidden: int = 0
-    # What a layer's feed-forward part keeps of each token.
+    # The width of a token in a layer's feed-forward part, with all the experts that it goes to.
     inner: int = 0
     vocabulary: int = 0
     # The parameters of a language head that does not share the word table.
@@ -76,6 +82,29 @@ class ModelShape:
     # The parameters of one layer, and the inputs and outputs of its linear maps, which is LoRA's size at rank 1.
     block: int = 0
     edges: int = 0
+    # Numbers of one token in one layer: its queries; those with its keys, values and attention's output; what goes into
+    # the norms of the stream, and into those of queries and keys.
+    queries: int = 0
+    projected: int = 0
+    normed: int = 0
+    normed_heads: int = 0
+    # How many tensors of the inner width the stock feed-forward part keeps.
+    inner_copies: int = 2
+    kind: str = ""
+
+    @property
+    def is_gated(self) -> bool:
+        return self.kind in _GATED
+
+    @property
+    def has_own_attention(self) -> bool:
+        """Such a model's examples cannot lie end to end."""
+        return self.kind in _OWN_ATTENTION
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether a layer keeps much that these sizes do not tell: attention's scores, or the routing to experts."""
+        return self.has_own_attention or self.kind == "mixtral"
 
     def parameters(self, with_language_head: bool) -> int:
         return self.body + self.head if with_language_head else self.body
@@ -102,19 +131,37 @@ def shape_of(config: Mapping[str, object]) -> ModelShape | None:
     inner = size(*INNER) or 4 * hidden
     heads = size(*HEADS) or 1
     head_size = size("head_dim") or hidden // heads
-    projected = 2 * head_size * (heads + (size("num_key_value_heads") or heads))
+    queries, keys = head_size * heads, head_size * (size("num_key_value_heads") or heads)
+    projected = 2 * (queries + keys)
     matrices = 3 if kind in _GATED else 2
     feed_forward = matrices * hidden * inner * (size("num_local_experts") or 1)
     words = vocabulary * (size("word_embed_proj_dim", "embedding_size") or hidden)
     has_positions = kind in (*_BERTS, "gpt2", "opt", "gpt_neo") and config.get("position_biased_input", True)
     positions = hidden * size("max_position_embeddings", "n_positions") if has_positions else 0
     is_tied = config.get("tie_word_embeddings", kind not in _UNTIED)
-    # ReLU keeps only its result.
-    kept = inner if kind == "opt" else matrices * inner
     block = hidden * projected + feed_forward
     edges = projected + (2 if kind in _FUSED_ATTENTION else 4) * hidden + matrices * (hidden + inner)
-    body = words + positions + layers * block
-    return ModelShape(body, layers, hidden, kept, vocabulary, 0 if is_tied else words, block, edges)
+    return ModelShape(
+        body=words + positions + layers * block,
+        layers=layers,
+        hidden=hidden,
+        inner=inner * (size("num_experts_per_tok") or 1),
+        vocabulary=vocabulary,
+        head=0 if is_tied else words,
+        block=block,
+        edges=edges,
+        queries=queries,
+        projected=projected,
+        normed=hidden * (4 if kind in _FOUR_NORMS else 2),
+        normed_heads=queries + keys if kind in _NORMED_HEADS else 0,
+        inner_copies=_INNER_COPIES.get(str(kind), 2),
+        kind=str(kind),
+    )
+
+
+def stored_width(config: Mapping[str, object]) -> int:
+    """The bytes of one weight in the model's files."""
+    return 2 if (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16") else 4
 
 
 def known_config(model: str) -> dict[str, object]:

@@ -81,7 +81,7 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: boo
         if not (is_read or plan.options.get("encoding")):
             lines += guessing_packages(python)
     lines += extra_packages.requirements(plan.options, image.torch)
-    if _installs_liger(plan):
+    if installs_liger(plan):
         lines.append(LIGER_PIN)
     if plan.zero is not None:
         lines.append("deepspeed" if plan.sagemaker.image_uri else DEEPSPEED_PIN)
@@ -91,7 +91,7 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: boo
     return plan.model_copy(update={"requirements": tuple(lines)})
 
 
-def _installs_liger(plan: Plan) -> bool:
+def installs_liger(plan: Plan) -> bool:
     """Unasked, only where it is sure to help and pip is sure to find it: a failed installation would end the job."""
     instance, image = INSTANCES.get(plan.instance or ""), plan.image
     if not (plan.task and image and instance and instance.gpu):

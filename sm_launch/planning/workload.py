@@ -8,12 +8,24 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sm_launch.catalog.endpoint_sizes import Weights
-from sm_launch.catalog.model_shapes import HEADS, INNER, WIDTH, ModelShape, config_of, shape_by_name, shape_of, size_of
+from sm_launch.catalog.model_shapes import (
+    HEADS,
+    INNER,
+    WIDTH,
+    ModelShape,
+    config_of,
+    shape_by_name,
+    shape_of,
+    size_of,
+    stored_width,
+)
+from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.shared.arguments import FALSE_WORDS, TRUE_WORDS
 from sm_launch.entry_points.shared.instances import A100, INSTANCES, Instance
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.plan import MODEL_CHANNEL, Offload, Plan
-from sm_launch.planning.memory_estimate import Estimate, Step, estimate
+from sm_launch.planning.builtin_trainer import installs_liger
+from sm_launch.planning.memory_estimate import Estimate, Precision, Step, estimate
 
 GIB = 1 << 30
 # The share of a GPU's memory, and of a host's, that is left for what the estimate does not count.
@@ -24,6 +36,7 @@ DEFAULT_BATCH = 8
 LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
 _ADVISED_RANK = 16
 _MOST_ADVISED_NODES = 64
+_NEWEST = (99,)
 
 
 class Sharding(NamedTuple):
@@ -74,6 +87,7 @@ class Workload:
     hardware: Instance
     nodes: int
     workers: int
+    from_scratch: bool = False
 
     def need(self, choice: Sharding) -> Estimate:
         tokens, world = self.batch * self.length, self.nodes * self.workers
@@ -81,9 +95,12 @@ class Workload:
         return estimate(self.shape, step)
 
     def host_need(self, choice: Sharding) -> int:
-        """Each worker first loads the model in fp32. At stage 3 they take turns, while the first keeps its copy."""
-        copies = min(self.workers, 2) if choice.stage == 3 else self.workers
-        loading = 4 * self.shape.parameters(self.step.language_head) * copies
+        """Weights go from their files to the GPU one at a time. A model from scratch is first built on the host."""
+        count = self.shape.parameters(self.step.language_head)
+        if self.from_scratch:
+            loading = 4 * count * (1 if choice.stage == 3 else self.workers)
+        else:
+            loading = 2 * count if choice.stage == 3 else 0
         return max(loading, self.need(choice).offloaded * self.workers)
 
     def fits_host(self, choice: Sharding) -> bool:
@@ -94,12 +111,14 @@ class Workload:
         return self.need(choice).likely <= self.hardware.gpu_memory_gb * GIB * (1 - HEADROOM) and self.fits_host(choice)
 
     def lowest(self, choices: tuple[Sharding, ...]) -> Sharding | None:
-        return next(filter(self.fits, choices), None)
+        # DeepSpeed cannot hold quantised weights.
+        possible = (choice for choice in choices if choice.stage is None or not self.step.quantized)
+        return next(filter(self.fits, possible), None)
 
     def advice(self, choices: tuple[Sharding, ...], with_zero: bool = True) -> str:
         """What to type so that the job fits, when none of these choices does."""
-        ways = self._remedies(choices)
-        if with_zero and (other := self.lowest(_SHARDINGS)):
+        ways, with_zero = self._remedies(choices), with_zero and not self.step.quantized
+        if with_zero and (other := self.lowest(_SHARDINGS[1:])):
             ways.insert(0, other.flags)
         if with_zero and not ways:
             sparing, stage_3 = replace(self, batch=1, step=replace(self.step, checkpointing=True)), Sharding(3)
@@ -115,8 +134,11 @@ class Workload:
 
     def _changes(self) -> Iterator[list[tuple[str, Workload]]]:
         yield list(self._smaller_steps())
-        if self.shape.edges and not self.step.lora_r:
-            yield [(f"--hp lora_r={_ADVISED_RANK}", replace(self, step=replace(self.step, lora_r=_ADVISED_RANK)))]
+        if self.shape.edges:
+            lora = "" if self.step.lora_r else f"--hp lora_r={_ADVISED_RANK}"
+            adapted = replace(self.step, lora_r=self.step.lora_r or _ADVISED_RANK)
+            steps = {lora: adapted, f"{lora} --hp quantization=4bit".lstrip(): replace(adapted, quantized=True)}
+            yield [(flags, replace(self, step=step)) for flags, step in steps.items()]
         counts = range(self.nodes + 1, _MOST_ADVISED_NODES + 1)
         yield [(f"--nodes {count}", replace(self, nodes=count)) for count in counts]
         current = [each for each in INSTANCES.values() if each.gpu and each.gpu.capability >= A100.capability]
@@ -146,21 +168,35 @@ def workload_of(plan: Plan, shape: ModelShape | None) -> Workload | None:
     if not (shape and plan.task and plan.hardware and uses_gpus(plan)):
         return None
     options, task = GivenOptions(plan.options), TASKS[plan.task]
-    is_stock = plan.launcher == "smtc" or options.text("fast_path").lower() in FALSE_WORDS
+    torch = release(plan.image.torch) if plan.image else _NEWEST
+    is_stock = plan.launcher == "smtc" or options.text("fast_path").lower() in FALSE_WORDS or torch < (2, 0)
+    is_stock = is_stock or options.text("neftune_noise_alpha").strip("0.") != ""
+    is_modern = bool(plan.hardware.gpu and plan.hardware.gpu.capability >= A100.capability)
     step = Step(
         tokens=0,
         language_head=task.head == "vocabulary",
-        whole_logits=task.generates and is_stock,
-        half_precision=options.is_on("fp16", "bf16") or not {"fp16", "bf16"} & options.texts.keys(),
+        fast=not (is_stock or shape.has_own_attention),
+        whole_logits=is_stock or (shape.has_own_attention and not task.generates),
+        kernels=installs_liger(plan),
+        precision=_precision(options, is_modern),
         checkpointing=options.is_on("gradient_checkpointing", "activation_checkpointing"),
-        keeps_gradients=plan.nodes * plan.workers > 1 or options.number("gradient_accumulation_steps") > 1,
+        accumulates=options.number("gradient_accumulation_steps") > 1,
         optimizer_bytes=_optimizer_bytes(options.text("optim").lower() or "adamw"),
+        fused_update=options.text("optim") != "adamw_torch" and torch >= (2, 4),
         lora_r=options.number("lora_r"),
+        lora_dropout=options.text("lora_dropout").strip("0.") != "",
+        quantized=options.text("quantization") == "4bit",
         frozen_layers=options.number("freeze_below"),
     )
     batch = options.number("per_device_train_batch_size", "per_gpu_train_batch_size") or DEFAULT_BATCH
     length = options.number("max_seq_length") or (1024 if task.generates else 512)
-    return Workload(shape, step, batch, length, plan.hardware, plan.nodes, plan.workers)
+    return Workload(shape, step, batch, length, plan.hardware, plan.nodes, plan.workers, options.is_on("from_scratch"))
+
+
+def _precision(options: GivenOptions, has_bf16: bool) -> Precision:
+    if not {"fp16", "bf16"} & options.texts.keys():
+        return "bf16" if has_bf16 else "fp16"
+    return "bf16" if options.is_on("bf16") else "fp16" if options.is_on("fp16") else "fp32"
 
 
 def _optimizer_bytes(name: str) -> int:
@@ -182,8 +218,10 @@ def planned_weights(plan: Plan) -> Weights:
     """What the built-in trainer will save, as far as the plan tells."""
     if not plan.task:
         return Weights()
-    shape = model_shape(GivenOptions(plan.options), plan.channels.get(MODEL_CHANNEL))
-    return Weights(shape.parameters(TASKS[plan.task].head == "vocabulary") if shape else 0)
+    options, folder = GivenOptions(plan.options), plan.channels.get(MODEL_CHANNEL)
+    shape = model_shape(options, folder)
+    width = 4 if options.is_on("from_scratch") else stored_width(config_of(options.text("model"), folder))
+    return Weights(shape.parameters(TASKS[plan.task].head == "vocabulary") if shape else 0, width)
 
 
 def _resized(config: dict[str, object], options: GivenOptions) -> dict[str, object]:

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from sm_launch.catalog.endpoint_sizes import Weights
-from sm_launch.catalog.model_shapes import shape_of
+from sm_launch.catalog.model_shapes import shape_of, stored_width
 from sm_launch.entry_points.shared import saved_releases
 from sm_launch.entry_points.shared.model_files import File
 from sm_launch.entry_points.shared.tasks import TASKS
@@ -46,7 +46,7 @@ def of_files(files: Iterable[File], config: Mapping[str, object], plan: Plan) ->
     saved = [file for file in files if not _NOT_WEIGHTS.match(file.name)]
     # The same weights may be there in two formats.
     size = max(sum(file.size for file in saved if file.name.endswith(ending)) for ending in _FORMATS)
-    width = _width(config)
+    width = stored_width(config)
     return SavedModel(
         Weights(max(size // width, _stated(config, plan)), width),
         _takes(config, plan),
@@ -67,13 +67,9 @@ def of_start(start: bytes, size: int, plan: Plan) -> tuple[SavedModel, bool]:
                     config = config_in(content.read(_HEAD_BYTES))
                 else:
                     width = 2 if re.search(rb'"dtype": ?"B?F16"', content.read(1 << 12)) else 4
-    has_its_files, width = bool(config or width), width or _width(config)
+    has_its_files, width = bool(config or width), width or stored_width(config)
     parameters = _stated(config, plan) or int(size / _COMPRESSED[width] / width)
     return SavedModel(Weights(parameters, width), _takes(config, plan), saved_releases.in_config(config)), has_its_files
-
-
-def _width(config: Mapping[str, object]) -> int:
-    return 2 if (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16") else 4
 
 
 def _stated(config: Mapping[str, object], plan: Plan) -> int:

@@ -28,6 +28,9 @@ def make_model(case):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**case["config"]))
     if case["lora_r"]:
         peft.inject_adapter_in_model(peft.LoraConfig(r=case["lora_r"], target_modules="all-linear"), model)
+    for weight in model.parameters():
+        if case["half"] and not weight.requires_grad:
+            weight.data = weight.data.bfloat16()
     return model
 
 

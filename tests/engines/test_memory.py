@@ -44,7 +44,7 @@ def measured(tmp_path_factory):
 
 @pytest.mark.parametrize(("kind", "stage", "half", "lora_r"), CASES)
 def test_the_estimate_is_within_15_percent(measured, kind, stage, half, lora_r):
-    step = Step(0, half_precision=half, lora_r=lora_r, world=RANKS, stage=stage)
+    step = Step(0, precision="bf16" if half else "fp32", lora_r=lora_r, world=RANKS, stage=stage)
     expected, real = estimate(shape_of(config(kind)), step).state, measured[kind, stage, half, lora_r]
     print(
         f"\n{kind} stage={stage} half={half} r={lora_r}: {expected / 1e6:.2f} MB estimated, {real / 1e6:.2f} measured"

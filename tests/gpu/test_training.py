@@ -32,7 +32,7 @@ FAMILIES = {
 }
 LORA = {"lora_r": 8, "lora_alpha": 16, "lora_dropout": 0}
 draw = random.Random(0)
-EXAMPLES = [[draw.choices(range(2, 200), k=draw.randint(3, 30)) for _ in range(2)] for _ in range(8)]
+EXAMPLES = [[draw.choices(list(gpu_jobs.LETTERS), k=draw.randint(3, 30)) for _ in range(2)] for _ in range(8)]
 
 
 def train(family, folder, **options):
@@ -89,7 +89,7 @@ def test_a_step_has_the_loss_and_gradients_of_the_stock_model_in_fp32(family, op
     [
         {},
         {"fp16": True},
-        {"use_liger_kernel": True},
+        pytest.param({"use_liger_kernel": True}, marks=needs_a_gpu),
         LORA,
         pytest.param(
             {**LORA, "quantization": "4bit"},

@@ -113,7 +113,7 @@ def test_the_parameter_count_is_just_under_the_real_models(kind):
 
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "opt", "llama"])
-def test_activations_are_no_more_than_a_real_model_keeps(kind):
+def test_activations_are_at_least_what_a_real_model_keeps(kind):
     import torch
     import transformers
 
@@ -130,7 +130,8 @@ def test_activations_are_no_more_than_a_real_model_keeps(kind):
         model.eval()(torch.ones(8, 32, dtype=torch.long))
     weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
     real = sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
-    assert real / 3 <= estimate(shape_of(config.to_dict()), Step(8 * 32, half_precision=False)).activations <= real
+    step = Step(8 * 32, language_head=False, fast=False, precision="fp32", accumulates=True)
+    assert real <= estimate(shape_of(config.to_dict()), step).likely_activations <= 1.7 * real
 
 
 def test_memory_is_warned_of_once_and_knows_lora_and_zero(found):
@@ -147,6 +148,27 @@ def test_memory_is_warned_of_once_and_knows_lora_and_zero(found):
 @pytest.mark.parametrize("word", ["off", "no", "0"])
 def test_without_the_fast_path_whole_logits_count(found, tmp_path, word):
     data = {"train": str(write(tmp_path / "long.txt", f"{'word ' * 1100}\n" * 20))}
-    job, options = {"task": "causal-lm", "model": "distilgpt2", "data": data}, {"per_device_train_batch_size": 48}
+    job, options = {"task": "causal-lm", "model": "distilgpt2", "data": data}, {"per_device_train_batch_size": 24}
     assert not found("gpu-memory", instance=T4, hyperparameters=options, **job)
     assert found("gpu-memory", instance=T4, hyperparameters={**options, "fast_path": word}, **job)
+
+
+def test_qwen_on_an_a10g_is_judged_by_the_path_that_will_run(found, tmp_path):
+    data = {"train": str(write(tmp_path / "long.txt", f"{'word ' * 800}\n" * 20))}
+
+    def warnings(model, **options):
+        return found("gpu-memory", instance=A10G, task="causal-lm", model=model, data=data, hyperparameters=options)
+
+    assert not warnings("Qwen/Qwen2.5-0.5B")
+    (finding,) = warnings("Qwen/Qwen2.5-0.5B", fast_path="off")
+    assert re.search(r"8 examples of 1024 tokens needs about 3[34]\.\d GiB", finding.message)
+    # Its state is under the nominal 24 GiB, and over what the GPU can give.
+    (finding,) = warnings("Qwen/Qwen2.5-1.5B", per_device_train_batch_size=1)
+    assert "at least 23.0 GiB" in finding.message
+
+
+def test_a_base_that_is_too_large_in_16_bits_is_advised_to_take_4(found):
+    job = {"task": "sft", "model": "meta-llama/Llama-2-13b-hf", "data": IN_S3, "instance": A10G}
+    (finding,) = found("gpu-memory", hyperparameters={"lora_r": 16}, **job)
+    assert "--hp quantization=4bit" in finding.fix
+    assert not found("gpu-memory", hyperparameters={"lora_r": 16, "quantization": "4bit"}, **job)

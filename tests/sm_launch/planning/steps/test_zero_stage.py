@@ -72,7 +72,8 @@ def test_each_way_out_of_a_refusal_fits(model, instance, hp, expected):
 
 
 def test_the_host_has_to_hold_what_is_loaded_and_offloaded():
-    (finding,) = decide("facebook/opt-6.7b", A10G, hp={"lora_r": 8}).findings
+    assert not decide("facebook/opt-6.7b", A10G, hp={"lora_r": 8}).findings
+    (finding,) = decide("facebook/opt-6.7b", A10G, hp={"lora_r": 8, "from_scratch": True}).findings
     assert "each host needs 25 GiB" in finding.message
     (finding,) = decide("facebook/opt-2.7b", A10G, offload="all").findings
     assert "each host needs" in finding.message
@@ -118,7 +119,8 @@ def test_a_model_from_scratch_has_the_sizes_asked_for_and_frozen_layers_only_wei
     shape = shape_for(make_spec({"task": "causal-lm", "hyperparameters": sizes}))
     assert shape.body == pytest.approx(54 * 12 * 1024**2 + 50257 * 1024, rel=0.005)
     whole, frozen = estimate(shape, Step(0)), estimate(shape, Step(0, frozen_layers=18))
-    assert (frozen.weights, whole.state - frozen.state) == (whole.weights, 12 * 18 * 12 * 1024**2)
+    count = 18 * 12 * 1024**2
+    assert (whole.weights - frozen.weights, whole.state - frozen.state) == (2 * count, 14 * count)
 
 
 def test_offload_without_a_stage_is_refused():
