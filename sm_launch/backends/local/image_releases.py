@@ -122,9 +122,7 @@ def _pins(plan: Plan, image: Image) -> dict[str, str]:
     lines = plan.requirements if image == plan.rehearsal.image else ()
     installed = ((match[1], match[2]) for line in lines if (match := re.fullmatch(r"(\w+)==(\S+)", line)))
     pins = {**pinned_packages(image), **dict(installed)}
-    # The trainer keeps Transformers from importing Datasets only as the main module, which under XLA it is not.
-    used = (*_OF_THE_TRAINER, "datasets") if plan.launcher == "smtc" else _OF_THE_TRAINER
-    return {name: version for name, version in pins.items() if name in used or not plan.task}
+    return {name: version for name, version in pins.items() if name in _OF_THE_TRAINER or not plan.task}
 
 
 def _requirements(plan: Plan, image: Image) -> tuple[str, ...]:
