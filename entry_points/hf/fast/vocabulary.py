@@ -10,6 +10,7 @@ from torch.autograd.function import FunctionCtx
 
 from sm_launch.entry_points.hf.fast import cpu_ops
 from sm_launch.entry_points.hf.fast.torch_releases import autocast_dtype
+from sm_launch.entry_points.hf.kernels import cross_entropy
 
 # Logits in a chunk. Each chunk reads the whole table three times, so smaller ones would wait for memory.
 CHUNK = {"cpu": 1 << 25, "cuda": 1 << 27}
@@ -32,6 +33,8 @@ def vocabulary_loss(
     dtype = torch.float64 if hidden.dtype == torch.float64 else dtype  # Autocast leaves doubles alone.
     training = torch.is_grad_enabled()
     with torch.autocast("cpu" if hidden.device.type == "cpu" else "cuda", enabled=False):
+        if training and len(labels) and dtype == torch.bfloat16 and hidden.device.type in cross_entropy.in_use:
+            return cross_entropy.loss(hidden, table, bias, labels, scale, smoothing, cap), torch.zeros_like(labels)
         return _Loss.apply(hidden, table, bias, labels, scale, smoothing, cap, dtype, training)
 
 

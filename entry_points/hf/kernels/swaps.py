@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from sm_launch.entry_points.hf.kernels import agreement, cross_entropy, flash, modules, projections, rotary
+from sm_launch.entry_points.hf.options.parsing import Options
 
 
 class Wanted(NamedTuple):
@@ -23,6 +24,14 @@ class Wanted(NamedTuple):
     # LoRA's adapters and the other linear layers, which need no Liger.
     linear: bool = True
     smoothing: float = 0.0
+
+    @classmethod
+    def by(cls, options: Options, packs: bool, has_own_loss: bool, smoothing: float) -> Wanted:
+        tuned = options.fast_path != "off"
+        liger = tuned if options.use_liger_kernel is None else options.use_liger_kernel
+        # The compiler fuses a layer's operations itself, and across modules.
+        eager = not (options.torch_compile or options.torch_compile_backend or options.torch_compile_mode)
+        return cls(packs, liger and has_own_loss, liger and eager, tuned and eager, smoothing)
 
 
 class Installed:

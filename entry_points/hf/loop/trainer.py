@@ -93,22 +93,12 @@ class BuiltinTrainer(SavingTrainer):
             self._install_kernels(head)
 
     def _install_kernels(self, head: str) -> None:
-        options, args, packed = self.options, self.args, bool(self._forward.unpadded)
         if release(transformers.__version__) < FAST_PATH_SINCE:
             return
         from sm_launch.entry_points.hf.kernels import swaps
 
-        tuned = options.fast_path != "off"
-        liger = tuned if options.use_liger_kernel is None else options.use_liger_kernel
-        # The compiler fuses a layer's operations itself, and across modules.
-        eager = not (options.torch_compile or options.torch_compile_backend or options.torch_compile_mode)
-        wanted = swaps.Wanted(
-            attention=packed,
-            loss=liger and packed and head == "vocabulary",
-            layers=liger and eager,
-            linear=tuned and eager,
-            smoothing=args.label_smoothing_factor,
-        )
+        args, has_own_loss = self.args, head == "vocabulary" and bool(self._forward.unpadded)
+        wanted = swaps.Wanted.by(self.options, self._forward.packs, has_own_loss, args.label_smoothing_factor)
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
         self.report.say(*swaps.install(self.model, args.device, dtype, wanted).lines)
 

@@ -7,8 +7,12 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from sm_launch.entry_points.hf.fast import attention, cpu_modules
+from sm_launch.entry_points.hf.fast.decoder import Decoder
+from sm_launch.entry_points.hf.fast.ends import Logits
 from sm_launch.entry_points.hf.kernels import cross_entropy, flash, swaps
-from sm_launch.entry_points.hf.model import adapters
+from sm_launch.entry_points.hf.model import adapters, padded_forward
+from sm_launch.entry_points.hf.options.parsing import Options
 from tests.entry_points.hf.kernels import stand_ins
 
 CPU = torch.device("cpu")
@@ -74,6 +78,44 @@ def test_a_model_gets_the_kernels_for_what_it_computes(install, family, calls):
     assert stand_ins.calls == calls
     assert_near(gradients(model, autocast=True), expected, 0.1)
     assert list(model.state_dict()) == names
+
+
+def test_the_fast_path_with_every_kernel_keeps_the_stock_gradients(install, monkeypatch):
+    model = make_model("gemma2", sliding_window=3, attn_logit_softcapping=2.0, attn_implementation="eager")
+    ids, mask = torch.arange(2, 20).view(2, 9), (torch.arange(9) < torch.tensor([[9], [5]])).long()
+    batch = (ids, mask, ids.masked_fill((mask == 0) | (ids % 9 == 2), -100), 0.1, 0.0)
+
+    def gradients_of(loss):
+        return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])
+
+    expected = gradients_of(padded_forward.forward(model, *batch)[0])
+    fast = Decoder(model, "vocabulary", logits=Logits(cap=model.config.final_logit_softcapping))
+    monkeypatch.setattr(attention, "method_for", lambda _: attention.VariableLength)
+    monkeypatch.setattr(flash, "kernel_for", lambda *case: flash.choose(*case).kernel)
+    monkeypatch.setattr(cpu_modules, "quicken", lambda _: None)
+    assert "left out" not in install(model, swaps.Wanted())
+    with torch.autocast("cpu"):
+        fast.forward(*batch)  # A layer without a window has its kernel checked at its first call.
+        stand_ins.calls.clear()
+        loss, _ = fast.forward(*batch)
+    assert stand_ins.calls == {"attention": 2, "loss": 1, "norm": 9, "gate": 2, "rotary": 2}
+    assert_near(gradients_of(loss), expected, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("options", "layers", "linear"),
+    [
+        ({}, True, True),
+        ({"use_liger_kernel": False}, False, True),
+        ({"fast_path": "off"}, False, False),
+        ({"fast_path": "off", "use_liger_kernel": True}, True, False),
+        ({"torch_compile": True}, False, False),
+    ],
+)
+def test_the_options_decide_what_is_wanted(options, layers, linear):
+    wanted = swaps.Wanted.by(Options(**options), packs=True, has_own_loss=True, smoothing=0.0)
+    assert (wanted.layers, wanted.linear) == (layers, linear)
+    assert wanted.loss == (layers or "torch_compile" in options)
 
 
 def test_what_only_looks_alike_stays_stock(install):
