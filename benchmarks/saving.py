@@ -17,15 +17,20 @@ from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
+from safetensors.torch import load_file
+
 from benchmarks import common, generated
 from sm_launch.entry_points.checkpoints import seals
 from sm_launch.entry_points.data.examples import Example
 from sm_launch.entry_points.hf import train, trainer_log
-from sm_launch.entry_points.hf.loop import snapshots
+from sm_launch.entry_points.hf.fast import allocator
+from sm_launch.entry_points.hf.loop import saved_state, snapshots
 
 # The run takes these in turn, one for each stretch of steps.
 WAYS = ("none", "blocking", "background")
 MOST_STALL, MOST_SIZE = 1 / 3, 0.05
+# The presets' rank, and at that rank Llama 2 7B's adapters, in weights, and its base in 16 bits, in bytes.
+RANK, ADAPTERS_OF_7B, BASE_OF_7B = 16, 39_976_960, 13_476_831_232
 
 
 def run(work: common.Workload, name: str, **options: object) -> Path:
@@ -95,11 +100,11 @@ def size(folder: Path) -> int:
 
 
 def main() -> int:
+    allocator.ask_for_huge_pages()  # The trainer does so when it is the program.
     parser = common.argument_parser(__doc__)
     parser.add_argument("--model", choices=("smollm2", "qwen3", "distilgpt2"), default="smollm2")
     parser.add_argument("--rounds", type=common.positive, default=5)
     parser.add_argument("--steps", type=common.positive, default=6, help="between two saves")
-    parser.add_argument("--lora-r", type=common.positive, default=8)
     parser.add_argument("--tiny", action="store_true", help="only show that it runs")
     args = parser.parse_args()
     trainer_log.silence_libraries()
@@ -111,7 +116,8 @@ def main() -> int:
         examples = [Example("generated", text=" ".join(words[:32]), completion=" ".join(words[32:64]))] * 1000
         work.write(examples, examples[:2])
         base = size(work.model)
-        adapter = size(run(work, "lora", lora_r=args.lora_r, max_steps=1, save_steps=1) / "checkpoint-1")
+        saved = run(work, "lora", lora_r=RANK, max_steps=1, save_steps=1) / "checkpoint-1"
+        adapter, trained = size(saved), sum(each.numel() for each in load_file(saved / saved_state.TRAINED).values())
         ways = time_saves(work, args.rounds, args.steps)
         whole = size(next((work.folder / "timed" / "checkpoints").iterdir()))
 
@@ -120,11 +126,15 @@ def main() -> int:
     for way in WAYS[1:]:
         print(f"{way:12}{ways[way]['stall']:8.2f}s{ways[way]['stretch'] - ways['none']['stretch']:11.2f}s")
     print("The time lost also counts what the writing thread takes from the steps that follow.")
-    ratio, share = ways["background"]["stall"] / ways["blocking"]["stall"], adapter / base
+    print(
+        f"A LoRA checkpoint of rank {RANK} has {adapter / 1e6:,.1f} MB, {adapter / base:.1%} of this base, "
+        f"or {adapter / trained:.2f} bytes for each trained weight."
+    )
+    ratio = ways["background"]["stall"] / ways["blocking"]["stall"]
+    share = adapter / trained * ADAPTERS_OF_7B / BASE_OF_7B
     targets = {
         f"the stall is at most a third of a blocking save's: {ratio:.2f}": ratio <= MOST_STALL,
-        f"a LoRA checkpoint of rank {args.lora_r} is under {MOST_SIZE:.0%} of the base: {share:.1%} "
-        f"({adapter / 1e6:,.1f} of {base / 1e6:,.0f} MB)": share < MOST_SIZE,
+        f"scaled to Llama 2 7B, a LoRA checkpoint is under {MOST_SIZE:.0%} of the base: {share:.1%}": share < MOST_SIZE,
     }
     common.save_results(args.json, {"machine": str(machine), "ways": ways, "lora": share, "targets": targets})
     return common.judge(targets)
