@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from types import ModuleType
-
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -18,7 +16,8 @@ def quantize(model: PreTrainedModel, device: torch.device, half: torch.dtype | N
     obstacle = "--quantization needs a GPU or a CPU, and this is XLA" if device.type == "xla" else None
     if obstacle := obstacle or extra_packages.quantization_obstacle(torch.__version__):
         raise UsageError(f"{obstacle}. Choose another image, or leave out --quantization.")
-    library, layers, dtype = _library(), adapters.layers_of(model)[1], half or torch.float32
+    library = import_for("--quantization", "bitsandbytes", "bitsandbytes")
+    layers, dtype = adapters.layers_of(model)[1], half or torch.float32
     names = adapters.frozen_linear(layers)
     count = sum(layers.get_submodule(name).weight.numel() for name in names)
     frozen = sum(weight.numel() for weight in layers.parameters() if not weight.requires_grad)
@@ -36,17 +35,11 @@ def quantize(model: PreTrainedModel, device: torch.device, half: torch.dtype | N
         # Otherwise an evaluation on such a CPU repacks the weights into a form that passes no gradient.
         packed.support_avx512bf16_for_cpu = False
         setattr(layers.get_submodule(owner), attribute, packed)
-    return f"{count:,} frozen weights are held in 4 bits (NF4, by bitsandbytes {library.__version__})."
+    return (
+        f"{count:,} frozen weights are held in 4 bits (NF4, by bitsandbytes {library.__version__}). "
+        "The scores are with those, and the saved model gets the original ones."
+    )
 
 
 def is_packed(weight: Tensor) -> bool:
     return hasattr(weight, "quant_state")
-
-
-def unpacked(weight: Tensor) -> Tensor:
-    """The matrix that training computed with, with a row for each output."""
-    return _library().functional.dequantize_4bit(weight.data, weight.quant_state)
-
-
-def _library() -> ModuleType:
-    return import_for("--quantization", "bitsandbytes", "bitsandbytes")

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from sm_launch.entry_points.hf.dataset import chat_template
 from sm_launch.entry_points.hf.dataset.answers import Dialect
-from sm_launch.entry_points.hf.model import adapters, precision, pretrained, quantization, weights
+from sm_launch.entry_points.hf.model import adapters, precision, pretrained, weights
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.usage_error import UsageError
@@ -110,19 +110,14 @@ def finish(
         trained.to(device)
         trained.tie_weights()  # A move from XLA gives shared weights a copy each.
     held = dict(trained.named_parameters())
-    # Frozen weights that were rounded for training are read again.
+    # Frozen weights that were rounded or packed for training are read again.
     frozen = ((weight.dtype, start.types[name]) for name, weight in held.items() if not weight.requires_grad)
     model = trained if all(now in (torch.float32, stored) for now, stored in frozen) else reload()
     names = {weight: name for name, weight in model.named_parameters()}
-    turned = {part.weight for part in model.modules() if type(part).__name__ == "Conv1D"}
 
     def settle(weight: torch.nn.Parameter, change: torch.Tensor | None = None) -> None:
         name = names.pop(weight)
         dtype, values = start.types[name], (held[name] if weight.requires_grad else weight).data
-        if quantization.is_packed(held[name]):
-            # The adapters have learnt to go with these values, and the scores are of these.
-            values = quantization.unpacked(held[name])
-            values = values.T if weight in turned else values
         if change is not None:
             values = precision.rounded(values.to(device, torch.float32) + change, dtype)
         elif weight.requires_grad and dtype == half:

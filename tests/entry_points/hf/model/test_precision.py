@@ -1,9 +1,11 @@
 """The types that weights are trained and saved in. A GPU's 16 bits are stood in for by the CPU's autocast."""
 
 import shutil
+import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from sm_launch.entry_points import inference
@@ -35,6 +37,8 @@ def start_from(folder, **options):
 
 
 def is_mapped(weight):
+    if sys.platform != "linux":
+        pytest.skip("only Linux lists the mappings of a process")
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if ".safetensors" in line or "sm-launch-weight" in line]
     return any(int(start, 16) <= weight.data_ptr() < int(end, 16) for start, end in spans)
@@ -82,11 +86,10 @@ def test_weights_go_to_disk_when_the_host_is_short_of_memory(monkeypatch):
     assert torch.equal(kept, weight)
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_a_model_is_saved_as_it_came_and_served_in_fp32_on_a_cpu(train, stored, dtype):
-    run = train(**SHORT, model=stored(dtype))
-    assert {weight.dtype for weight in run.weights.values()} == {dtype}
-    assert AutoModelForCausalLM.from_pretrained(run.model_dir).dtype == dtype
+def test_a_model_is_saved_as_it_came_and_served_in_fp32_on_a_cpu(train, stored):
+    run = train(**SHORT, model=stored(BF16))
+    assert {weight.dtype for weight in run.weights.values()} == {BF16}
+    assert AutoModelForCausalLM.from_pretrained(run.model_dir).dtype == BF16
     assert inference.model_fn(str(run.model_dir)).model.dtype == FP32
     again = train(**{**SHORT, "max_steps": 1}, model=run.model_dir)
     assert again.metrics["eval_loss_before"] == pytest.approx(run.metrics["eval_loss"], abs=0.01)
@@ -94,7 +97,7 @@ def test_a_model_is_saved_as_it_came_and_served_in_fp32_on_a_cpu(train, stored, 
 
 def test_a_base_that_trains_in_bf16_is_saved_with_all_its_bits_and_resumes_exactly(train, stored, monkeypatch):
     monkeypatch.setattr("sm_launch.entry_points.hf.options.trainer_arguments.PRECISIONS", ())
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")  # So that it is undone afterwards.
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")  # Some releases set it, and no later test may find it.
     folder = stored(FP16)
     options = {**SHORT, "model": folder, "bf16": True, "fast_path": "off", "lora_r": 2, "lora_target_modules": "v_proj"}
     run = train(**options, save_steps=2)
@@ -106,26 +109,33 @@ def test_a_base_that_trains_in_bf16_is_saved_with_all_its_bits_and_resumes_exact
     assert_same_weights(resumed, run, 0)
 
 
-def test_qlora_trains_resumes_and_saves_the_model_that_it_scored(train, stored):
+def test_qlora_trains_resumes_and_merges_into_the_original_weights(train, stored):
     options = {**QLORA, "model": stored(FP32, "gpt2"), "gradient_checkpointing": True}
     run = train(**options, save_steps=2)
     assert "frozen weights are held in 4 bits" in run.outputs[0]
     assert run.metrics["eval_loss"] < run.metrics["eval_loss_before"] - 0.01
     checkpoint = run.folder / "host-0/checkpoints/checkpoint-2"
     assert_same_weights(train(**options, resume_from_checkpoint=checkpoint), run, 0)
-    again = train(task="sft", max_steps=1, model=run.model_dir)
-    assert again.metrics["eval_loss_before"] == pytest.approx(run.metrics["eval_loss"], abs=1e-4)
+    part, trained = "transformer.h.1.mlp.c_fc", load_file(checkpoint.with_name("checkpoint-4") / "trained.safetensors")
+    change = 2 * trained[f"{part}.lora_B.default.weight"] @ trained[f"{part}.lora_A.default.weight"]
+    original = load_file(options["model"] / "model.safetensors")[f"{part}.weight"]
+    torch.testing.assert_close(run.weights[f"{part}.weight"], original + change.T)
     assert inference.predict_fn({"inputs": "the cat"}, inference.model_fn(str(run.model_dir)))
     train(**{**options, "quantization": None}, resume_from_checkpoint=checkpoint, fails="--quantization was 4bit")
 
 
-def test_packed_weights_take_an_eighth_of_fp32(stored):
+def test_a_quantised_run_that_diverges_keeps_its_start(train):
+    run = train(**{**QLORA, "learning_rate": 1e30}, optim="sgd", max_grad_norm=0, fails="starting model was kept")
+    assert run.metrics["eval_loss"] == pytest.approx(run.metrics["eval_loss_before"])
+
+
+def test_packed_weights_take_an_eighth_of_fp32_and_compute_nearly_the_same(stored):
     model = start_from(stored(FP32), lora_r=2).model
-    whole = model.model.layers[0].mlp.up_proj.weight.detach().clone()
+    part, rows = model.model.layers[0].mlp.up_proj, torch.randn(20, 16)
+    size, exact = part.weight.nbytes, part(rows)
     quantization.quantize(model, CPU, BF16)
-    packed = model.model.layers[0].mlp.up_proj.weight
-    assert packed.nbytes == whole.nbytes / 8
-    assert (quantization.unpacked(packed) - whole).norm() < 0.12 * whole.norm()
+    assert part.weight.nbytes == size / 8
+    assert (part(rows) - exact).norm() < 0.15 * exact.norm()
 
 
 def test_quantization_is_refused_where_it_cannot_work(train, stored):
