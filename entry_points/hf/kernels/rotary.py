@@ -54,8 +54,12 @@ def replacement(stock: Rotate, device: torch.device, in_part: bool) -> Rotate:
 
 
 def _liger(query: Tensor, key: Tensor, cosines: Tensor, sines: Tensor) -> tuple[Tensor, Tensor]:
-    from liger_kernel.ops.rope import LigerRopeFunction
+    # Liger's usual function writes over its inputs, which the model may read again.
+    from liger_kernel.ops.rope import LigerStridedRopeFunction
 
-    # The kernel works in place, and the model may read its inputs again. These copies have the layout that it wants.
-    query, key = (each.transpose(1, 2).clone(memory_format=torch.contiguous_format) for each in (query, key))
-    return LigerRopeFunction.apply(query.transpose(1, 2), key.transpose(1, 2), cosines, sines)
+    # This one wants a single row of tokens.
+    heads = (each.transpose(1, 2).flatten(0, 1)[None] for each in (query, key))
+    tables = (each.expand(len(query), -1, -1).flatten(0, 1) for each in (cosines, sines))
+    turned = LigerStridedRopeFunction.apply(*heads, *tables, cosines.shape[-1], 1)
+    query, key = (each.view(len(query), -1, *each.shape[2:]).transpose(1, 2) for each in turned)
+    return query, key

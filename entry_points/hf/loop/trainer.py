@@ -153,6 +153,9 @@ class BuiltinTrainer(SavingTrainer):
         )
 
     def _wrap_model(self, *args: object, **keywords: object) -> torch.nn.Module:
+        # DDP would send these constant masks at every pass, and on torch 2.0 it cannot send their type over gloo.
+        masks = [name for name, buffer in self.model.named_buffers() if buffer.dtype == torch.bool]
+        self.model._ddp_params_and_buffers_to_ignore = masks
         model = super()._wrap_model(*args, **keywords)
         # Releases make DDP's settings at different places, and all by now.
         if settings := getattr(getattr(self, "accelerator", None), "ddp_handler", None):

@@ -50,25 +50,25 @@ def _gated(activation):
     return Product
 
 
-def _turn(heads, cos, sin):
-    half = min(cos.shape[-1], heads.shape[-1]) // 2
-    heads, cos, sin = heads.transpose(1, 2).contiguous(), cos[:, :, None, :half], sin[:, :, None, :half]
-    first, second = heads[..., :half], heads[..., half : 2 * half]
-    heads.data[..., : 2 * half] = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-    return heads.transpose(1, 2)
+def _turn(heads, cos, sin, half):
+    cos, sin = cos[:, None, :half], sin[:, None, :half]
+    first, second, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(heads.dtype)
 
 
-class LigerRopeFunction(torch.autograd.Function):
+class LigerStridedRopeFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, q, k, cos, sin, position_ids=None, unsqueeze_dim=1, rotary_dim=None):
+    def forward(ctx, q, k, cos, sin, rotary_dim=None, seq_dim=0):
         calls["rotary"] += 1
+        assert (seq_dim, cos.dim(), len(cos)) == (1, 2, q.shape[1])
         ctx.save_for_backward(cos, sin)
-        return _turn(q, cos, sin), _turn(k, cos, sin)
+        ctx.half = rotary_dim // 2
+        return _turn(q, cos, sin, ctx.half), _turn(k, cos, sin, ctx.half)
 
     @staticmethod
     def backward(ctx, dq, dk):
         cos, sin = ctx.saved_tensors
-        return _turn(dq, cos, -sin), _turn(dk, cos, -sin), None, None, None, None, None
+        return _turn(dq, cos, -sin, ctx.half), _turn(dk, cos, -sin, ctx.half), None, None, None, None
 
 
 class _CrossEntropyKernel:
@@ -118,7 +118,7 @@ def install(monkeypatch):
         "liger_kernel.ops.rms_norm": {"LigerRMSNormFunction": LigerRMSNormFunction},
         "liger_kernel.ops.swiglu": {"LigerSiLUMulFunction": _gated(F.silu)},
         "liger_kernel.ops.geglu": {"LigerGELUMulFunction": _gated(lambda a: F.gelu(a, approximate="tanh"))},
-        "liger_kernel.ops.rope": {"LigerRopeFunction": LigerRopeFunction},
+        "liger_kernel.ops.rope": {"LigerStridedRopeFunction": LigerStridedRopeFunction},
         "liger_kernel.ops.cross_entropy": {"liger_cross_entropy_kernel": _CrossEntropyKernel()},
     }
     for name, names in contents.items():

@@ -166,7 +166,7 @@ def test_without_liger_one_line_says_so(install, monkeypatch):
 
 
 def test_a_kernel_with_a_wrong_gradient_is_left_out(install, monkeypatch):
-    monkeypatch.setattr(stand_ins.LigerRopeFunction, "backward", lambda _, dq, dk: (dq, dk, None, None))
+    monkeypatch.setattr(stand_ins.LigerStridedRopeFunction, "backward", lambda _, *slopes: (*slopes, *[None] * 4))
     model = make_model("llama")
     assert "rotary embedding, since its gradient differs" in install(model)
     gradients(model)
