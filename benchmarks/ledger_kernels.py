@@ -35,6 +35,7 @@ _PASSES: dict[str, dict[str, int]] = {
     "_geglu_tanh_forward_kernel": {},
     "_geglu_tanh_backward_kernel": {"a": 2, "b": 2},
     "_triton_rope": {"q_ptr": 2, "k_ptr": 2},
+    "_triton_rope_strided": {},
     "liger_cross_entropy_kernel": {"X_ptr": 3},
     "element_mul_kernel": {"X_ptr": 2},
     "_forward_kernel": {},
