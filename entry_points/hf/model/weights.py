@@ -56,7 +56,7 @@ def _set(value: torch.Tensor, target: torch.nn.Parameter, what: str) -> None:
             "Give the --model, sizes and labels that it was trained with."
         )
     # The weight takes the checkpoint's precision, and stays mapped from its file.
-    target.data = value if value.dtype in (torch.bfloat16, torch.float16) else value.float()
+    target.data = value if value.is_floating_point() and value.element_size() > 1 else value.float()
 
 
 def _files(path: Path, scratch: Path) -> list[Path]:

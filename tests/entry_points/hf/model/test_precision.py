@@ -48,6 +48,11 @@ def test_a_loaded_model_is_only_mapped_from_its_file(stored):
     assert all(weight.dtype == BF16 and is_mapped(weight) for weight in start_from(stored(BF16)).model.parameters())
 
 
+def test_starting_weights_bring_their_own_precision(stored, materials):
+    start = start_from(stored(BF16), checkpoint=str(materials.model("sft", "llama")))
+    assert {start.types[name] for name, _ in start.model.named_parameters()} == {FP32}
+
+
 @pytest.mark.parametrize(
     ("options", "half", "types"),
     [

@@ -52,11 +52,11 @@ def test_a_folder_with_no_tokenizer_is_refused(tiny_folder, tmp_path):
         pretrained.open_source(str(tmp_path), MLM)
 
 
-def test_half_precision_weights_train_in_fp32_and_a_missing_head_is_reported(tiny_folder, tmp_path):
+def test_half_precision_weights_load_as_they_are_and_a_missing_head_is_reported(tiny_folder, tmp_path):
     shutil.copytree(tiny_folder, tmp_path, dirs_exist_ok=True)
     AutoModelForMaskedLM.from_pretrained(tiny_folder).base_model.half().save_pretrained(tmp_path)
     model, untrained = pretrained.load(pretrained.open_source(str(tmp_path), MLM), MLM, [])
-    assert {str(weight.dtype) for weight in model.parameters()} == {"torch.float32"}
+    assert {str(weight.dtype) for weight in model.parameters()} == {"torch.float16"}
     assert "vocab_transform.weight" in untrained
 
 
