@@ -39,31 +39,56 @@ def candidates(model: nn.Module) -> list[nn.Linear]:
 def fault(device: torch.device) -> str | None:
     shapes = ((5, 16), (24, 16), (24,))
     rows, weight, bias = (agreement.numbers(*shape, device=device, seed=seed) for seed, shape in enumerate(shapes))
+
+    def twice(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        first, rows = _Projection.apply(rows, weight, bias)
+        return first + _Projection.apply(rows, weight, bias)[0]
+
     return agreement.fault(
-        _Projection.apply, lambda rows, *weights: F.linear(rows.float(), *weights), [rows.bfloat16(), weight, bias]
+        twice, lambda rows, *weights: 2 * F.linear(rows.float(), *weights), [rows.bfloat16(), weight, bias]
     )
 
 
-def forward(module: nn.Linear, hidden: Tensor) -> Tensor:
-    # DeepSpeed narrows the weights themselves, and a model may turn autocast off around a layer.
-    if module.weight.dtype != torch.float32 or not autocasts_to_bf16(hidden.device):
-        return F.linear(hidden, module.weight, module.bias)
-    output = _Projection.apply(hidden.bfloat16().reshape(-1, module.in_features), module.weight, module.bias)
-    return output.view(*hidden.shape[:-1], module.out_features)
+class Projections:
+    """Runs a model's linear layers. Those that read one tensor in turn share its cast, and one gradient for it."""
+
+    def __init__(self) -> None:
+        # The last layer's input, how often that had been written to, and the rows that the layer passed on.
+        self._last: tuple[Tensor, int, Tensor] | None = None
+
+    def forward(self, module: nn.Linear, hidden: Tensor) -> Tensor:
+        last, self._last = self._last, None
+        # DeepSpeed narrows the weights themselves, and a model may turn autocast off around a layer.
+        if module.weight.dtype != torch.float32 or not (torch.is_grad_enabled() and autocasts_to_bf16(hidden.device)):
+            return F.linear(hidden, module.weight, module.bias)
+        if last and last[0] is hidden and last[1] == hidden._version:
+            rows = last[2]
+        else:
+            rows = hidden.bfloat16().reshape(-1, module.in_features)
+        output, rows = _Projection.apply(rows, module.weight, module.bias)
+        self._last = hidden, hidden._version, rows
+        return output.view(*hidden.shape[:-1], module.out_features)
 
 
 class _Projection(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: FunctionCtx, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        narrow = weight.bfloat16()
-        ctx.save_for_backward(rows, narrow)
-        return F.linear(rows, narrow, None if bias is None else bias.bfloat16())
+    """It passes its rows on, so that their next reader's gradient comes here and the product can add to it."""
 
     @staticmethod
-    def backward(ctx: FunctionCtx, slopes: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(ctx: FunctionCtx, rows: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        narrow = weight.bfloat16()
+        ctx.save_for_backward(rows, narrow)
+        ctx.set_materialize_grads(False)
+        return F.linear(rows, narrow, None if bias is None else bias.bfloat16()), rows.view_as(rows)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, slopes: Tensor | None, rows_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         (rows, narrow), (for_rows, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        if slopes is None:
+            return rows_grad, None, None
+        if for_rows:
+            rows_grad = slopes @ narrow if rows_grad is None else rows_grad.addmm_(slopes, narrow)
         return (
-            slopes @ narrow if for_rows else None,
+            rows_grad if for_rows else None,
             add_product(None, slopes.t(), rows) if for_weight else None,
             slopes.sum(0, dtype=torch.float32) if for_bias else None,
         )

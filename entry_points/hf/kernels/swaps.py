@@ -144,11 +144,11 @@ def _first_that_agrees(
 
 
 def _swap_projections(installed: Installed, model: nn.Module, device: torch.device) -> None:
-    candidates = projections.candidates(model)
+    candidates, shared = projections.candidates(model), projections.Projections()
     fault = projections.fault(device) if candidates else None
     for module in candidates:
         if not fault:
-            module.forward = types.MethodType(projections.forward, module)
+            module.forward = types.MethodType(shared.forward, module)
         installed.record("gradients straight into fp32", fault, functools.partial(vars(module).pop, "forward", None))
 
 

@@ -20,6 +20,7 @@ def count_exchanges(exchanges):
     start = DistributedDataParallel.__init__
 
     def start_counting(model, *args, **keywords):
+        assert keywords.get("gradient_as_bucket_view") or sys.modules["transformers"].__version__ == "4.21.1"
         hooks = [allreduce_hook]
 
         def exchange(group, bucket):

@@ -155,6 +155,16 @@ def test_adapters_keep_their_gradients_under_activation_checkpointing(install):
     assert_near(gradients(model, autocast=True), expected, 0.1)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_projections_that_share_an_input_survive_recomputing(install, reentrant):
+    model = make_model("starcoder2")  # Its norms stay in fp32, so its projections share a cast too.
+    expected = gradients(model)
+    assert "gradients straight into fp32" in install(model)
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    for _ in range(2):
+        assert_near(gradients(model, autocast=True), expected, 0.03)
+
+
 def test_without_liger_one_line_says_so(install, monkeypatch):
     for name in [name for name in sys.modules if name.startswith("liger_kernel")]:
         monkeypatch.setitem(sys.modules, name, None)
