@@ -144,10 +144,10 @@ def main() -> int:
     results: dict[str, dict[str, Timing]] = {}
     verdicts = {f"{_TESTS} pass": False}
     for part, packages in _NEEDS.items():
-        if lacking := _lacking(*packages):
-            print(f"Leaving out {part}. Type: pip install {lacking.replace('_', '-').replace(',', '')}", flush=True)
-        elif part == TRL_LIGER and device == "cpu":
+        if part == TRL_LIGER and device == "cpu":
             print(f"Leaving out {part}, whose kernels need a GPU.", flush=True)
+        elif lacking := _lacking(*packages):
+            print(f"Leaving out {part}. Type: pip install {lacking.replace('_', '-').replace(',', '')}", flush=True)
         elif part == _TESTS:
             verdicts[f"{_TESTS} pass"] = run_tests(deadline)
         else:

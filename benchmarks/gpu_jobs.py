@@ -18,7 +18,9 @@ from typing import Any
 from unittest import mock
 
 OURS, OURS_STOCK, TRAINER, TRL, TRL_LIGER = "ours", "ours-stock", "trainer", "trl", "trl-liger"
-CONTENDERS = (OURS, OURS_STOCK, TRAINER, TRL, TRL_LIGER)
+# TRL with Liger, within the context in which peft leaves out its casts of the adapters' inputs. TRL has no such option.
+TRL_UNCAST = "trl-uncast"
+CONTENDERS = (OURS, OURS_STOCK, TRAINER, TRL, TRL_LIGER, TRL_UNCAST)
 BATCHES = (8, 32)
 # The tokens of each example's question and answer.
 Examples = list[list[list[int]]]
@@ -128,16 +130,23 @@ def _random_weights(device: str) -> Iterator[None]:
     import torch
     import transformers
 
+    models = []
+
     def from_pretrained(kind: Any, folder: str, config: Any = None, **asked: Any) -> Any:
         config = config or transformers.AutoConfig.from_pretrained(folder)
         dtype = asked.get("dtype") or asked.get("torch_dtype") or "auto"
         attention = {name: asked[name] for name in ("attn_implementation",) if name in asked}
         with torch.device(device):
             model = kind._from_config(config, dtype=config.dtype if dtype == "auto" else dtype, **attention).eval()
+        models.append(model)
         return (model, {"missing_keys": [], "mismatched_keys": []}) if asked.get("output_loading_info") else model
 
     with mock.patch.object(transformers.PreTrainedModel, "from_pretrained", classmethod(from_pretrained)):
-        yield
+        try:
+            yield
+        finally:  # Our trainer expects its process to end, and would keep its weights during the next job.
+            while models:
+                models.pop().to("meta")
 
 
 def _ours(contender: str, job: Job, examples: Examples, options: dict[str, Any], scratch: Path) -> None:
@@ -176,7 +185,7 @@ def train_ours(examples: Examples, options: dict[str, Any], scratch: Path) -> No
 def _peer(contender: str, job: Job, examples: Examples, options: dict[str, Any], scratch: Path) -> None:
     """With the quickest of their usual settings: no recomputation, no filter of losses, copies that do not wait."""
     import datasets
-    import peft
+    import peft.helpers
     import torch
     import transformers
 
@@ -196,7 +205,7 @@ def _peer(contender: str, job: Job, examples: Examples, options: dict[str, Any],
         model = peft.get_peft_model(model, adapters)
     rows = [{"input_ids": asked + answer, "labels": [-100] * len(asked) + answer} for asked, answer in examples]
     options |= {"output_dir": str(scratch / "output"), "report_to": "none", "disable_tqdm": True, "bf16": on_gpu}
-    options |= {"logging_nan_inf_filter": False, "accelerator_config": {"non_blocking": True}}
+    options |= {"logging_nan_inf_filter": False, "accelerator_config": {"non_blocking": on_gpu}}
     if "activation_checkpointing" in transformers.TrainingArguments.__dataclass_fields__:
         options["activation_checkpointing"] = options.pop("gradient_checkpointing")
     if contender == TRAINER:
@@ -205,6 +214,7 @@ def _peer(contender: str, job: Job, examples: Examples, options: dict[str, Any],
     else:
         import trl
 
-        args = trl.SFTConfig(padding_free=True, max_length=None, use_liger_kernel=contender == TRL_LIGER, **options)
+        args = trl.SFTConfig(padding_free=True, max_length=None, use_liger_kernel=contender != TRL, **options)
         trainer = trl.SFTTrainer(model, args, None, datasets.Dataset.from_list(rows), processing_class=tokenizer)
-    trainer.train()
+    with peft.helpers.disable_input_dtype_casting(model, active=contender == TRL_UNCAST):
+        trainer.train()

@@ -20,7 +20,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from benchmarks import gpu_jobs, ledger_device, ledger_kernels
-from benchmarks.gpu_jobs import BATCHES, CONTENDERS, JOBS, OURS, TRL_LIGER, Job
+from benchmarks.gpu_jobs import BATCHES, CONTENDERS, JOBS, OURS, TRL_LIGER, TRL_UNCAST, Job
 from benchmarks.ledger_counts import Entry, Ledger, Page
 
 TARGET = 0.85
@@ -116,8 +116,9 @@ def main() -> int:
         for name in given.jobs
         for batch in given.batches
     }
-    counted = iter(count([(contender, job) for job in jobs.values() for contender in given.contenders]))
-    results = {title: {contender: next(counted) for contender in given.contenders} for title in jobs}
+    racing = {title: [name for name in given.contenders if jobs[title].lora_r or name != TRL_UNCAST] for title in jobs}
+    counted = iter(count([(name, jobs[title]) for title in jobs for name in racing[title]]))
+    results = {title: {name: next(counted) for name in racing[title]} for title in jobs}
     print(__doc__)
     verdicts = {}
     for title, counts in results.items():

@@ -116,8 +116,8 @@ def _without_deepspeed(shape: ModelShape, step: Step, count: int, trained: int) 
         casts //= shape.layers or 1
     at_the_start = casts + _layers(shape, step) + _head(shape, step) - (0 if keeps_gradients else gradients)
     at_the_start += 2 * shape.block if step.quantized else 0
-    # The word table's gradient is made last, beside the one that the head or an earlier pass has made.
-    has_another = not step.lora_r and (keeps_gradients or (step.language_head and not shape.head))
+    # The word table's gradient is made last, beside the one that an earlier pass or a stock head has made.
+    has_another = not step.lora_r and (keeps_gradients or (step.language_head and step.whole_logits and not shape.head))
     at_the_end = 4 * shape.vocabulary * shape.hidden if has_another else 0
     state, in_the_update = weights + gradients + optimizer, 0 if step.fused_update else gradients
     peak = int(_MARGIN * (state + max(at_the_start, at_the_end, in_the_update)))
@@ -165,8 +165,8 @@ def _head(shape: ModelShape, step: Step) -> int:
     table, logits = shape.vocabulary * shape.hidden, step.tokens * shape.vocabulary
     cast = step.width * table if step.stream > step.width else 0
     if step.whole_logits:
-        # The log-probabilities, their gradient and that of the logits, all in fp32.
-        return cast + 12 * logits
+        # The log-probabilities, their gradient and that of the logits, all in fp32. Gemma 2's cap keeps more.
+        return cast + (16 if shape.kind == "gemma2" else 12) * logits
     has_kernel = step.kernels and step.precision == "bf16"
     chunk = 2 * min(logits, _KERNEL_CHUNK) if has_kernel else 8 * min(logits, _PLAIN_CHUNK)
     # The fast path makes the table's gradient in the forward pass.

@@ -112,5 +112,6 @@ def test_every_kernel_is_in_use_and_a_step_never_waits_for_the_gpu(name, capsys)
         gpu_jobs.train(gpu_jobs.OURS, job, 4, "cuda", lambda done: torch.cuda.set_sync_debug_mode(2 * (done > 1)))
     finally:
         torch.cuda.set_sync_debug_mode(0)
-    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("Kernels"))
-    assert line.startswith("Kernels checked")
+    log = capsys.readouterr().out
+    assert "Kernels checked" in log
+    assert "Kernels left out" not in log
