@@ -147,13 +147,15 @@ def _layers(shape: ModelShape, step: Step) -> int:
     else:
         norms = 4 * shape.normed + 2 * hidden  # These families have dropout, which keeps a mask.
     # Where a norm's result is wider than the products, each of them casts it for itself.
-    inputs = 2 if is_fused or step.stream == width else 5
+    inputs = 2 if step.stream == width or (is_fused and step.precision == "bf16") else 5
     # Under a mask, each head gets its own copy of the keys and values that it shares.
     attention = shape.projected if step.fast else 4 * shape.queries
     # Liger's gated activation keeps one tensor less, and the fast path takes any GELU in one pass.
     copies = 3 if is_fused else min(shape.inner_copies, 2) if step.fast and not shape.is_gated else shape.inner_copies
     layer = norms + width * (inputs * hidden + attention + shape.inner * copies)
-    layer += 7 * width * step.lora_r + ((width + 1) * (6 * hidden + shape.inner) if step.lora_dropout else 0)
+    layer += 7 * width * step.lora_r
+    if step.lora_dropout:  # Each adapter keeps a mask, and no longer shares its input.
+        layer += 6 * hidden + shape.inner + 4 * width * hidden
     layer *= 2 if shape.is_rough else 1
     kept = step.stream * hidden * shape.layers + layer if step.checkpointing else layer * shape.layers
     return step.tokens * (kept + layer // 2)
