@@ -17,17 +17,16 @@ from types import ModuleType
 from typing import Any, Callable, Iterator, NamedTuple
 
 from ..shared import failure_reasons, folders
-from .short_loops import ShortLoops
+from .short_loops import SAVING_STEP, ShortLoops
 from .small_models import SmallModels
 
 EVENTS = "events.jsonl"
-_SAVING_STEP = 2
 _MOST_SAMPLE = 1 << 20
 _MOST_WAIT_SECONDS = 30.0
 _CHECKPOINT_FILE = re.compile(r"checkpoint|ckpt|state|step|epoch|last|\.(pt|pth|bin|safetensors|pkl|npz|tar)$")
 # For each stage, the names of functions that do its work, and the words that give it away in a line or a message.
 _SIGNS = {
-    "checkpoint": (r"(save|write)_\w*(checkpoint|ckpt)", r"(?<!gradient_)checkpoint"),
+    "checkpoint": (r"(save|write)_\w*(checkpoint|ckpt|state$)", r"(?<!gradient_)checkpoint|ckpt"),
     "evaluate": (r"(run_|do_)?(eval|test|predict|compute_metrics|validat(e$|ion))", r"(?<![a-z])eval|validation"),
     "save": (r"save|export", r"(?<![a-z])sav(e|ing)|model_dir"),
 }
@@ -64,9 +63,10 @@ class Probe:
         self._steps, self._stepper = 0, ""
         self._outermost: list[object] = []
         self._checkpoints, self._model = str(folders.checkpoints()), str(folders.model())
-        self._loops = ShortLoops(self._order.folder, lambda: self._steps, self._telling("cut")) if is_users else None
+        all_starts = os.path.dirname(self._order.folder)
+        self._loops = ShortLoops(all_starts, lambda: self._steps, self._telling("cut")) if is_users else None
         # A width that the script spells out, as in Linear(768, 2), has to stay.
-        self._models = SmallModels(self._loops.numbers if self._loops else (), self._telling("shrunk"))
+        self._models = SmallModels(self._loops.numbers if self._loops else (), self._telling("shrunk"), is_users)
         self._enter(self._working_stage)
         sys.addaudithook(self._on_audit)
 
@@ -117,7 +117,8 @@ class Probe:
         if self._broken_stage or self._working_stage == "resume":
             return self._broken_stage or "resume"
         frames = traceback.extract_tb(error.__traceback__)
-        for frame in frames:
+        # torch.save writes checkpoints and models alike.
+        for frame in (each for each in frames if not each.filename.endswith("/torch/serialization.py")):
             for stage, (function, _) in _SIGNS.items():
                 if re.match(function, frame.name.lstrip("_")):
                     return stage
@@ -192,7 +193,7 @@ class Probe:
         on_step_end = module.DefaultFlowCallback.on_step_end
 
         def hurried(callback: object, args: Any, state: Any, control: Any, **keywords: object) -> object:
-            if state.global_step == _SAVING_STEP:
+            if state.global_step == SAVING_STEP:
                 evaluation = getattr(args, "eval_strategy", None) or args.evaluation_strategy
                 control.should_evaluate |= evaluation != "no"
                 control.should_save |= args.save_strategy != "no"
@@ -208,7 +209,7 @@ class Probe:
             nonlocal asked
             asked += 1
             self._step("due")
-            return due(*arguments, **keywords) or (asked == _SAVING_STEP and not self._order.resumes)
+            return due(*arguments, **keywords) or (asked == SAVING_STEP and not self._order.resumes)
 
         @contextlib.contextmanager
         def watched_saving(checkpoints: Any, step: int) -> Iterator[Path]:

@@ -18,6 +18,7 @@ Config = Dict[str, Any]
 # Two workers on two cores train and save a model of up to this many weights within seconds.
 MOST_WEIGHTS = 30_000_000
 LAYERS, WIDTH, HEADS, INNER = 2, 64, 2, 128
+RANDOM = "Its weights are random, and none were read."
 _LAYERS = "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers".split()
 _WIDTHS = "hidden_size n_embd n_embed dim d_model word_embed_proj_dim embedding_size pooler_hidden_size".split()
 _HEADS = "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads".split()
@@ -27,6 +28,9 @@ _INNERS = """intermediate_size n_inner hidden_dim ffn_dim ffn_hidden_size d_ff e
 # Each of these depends on the size of a head, which then has to stay.
 _OF_A_HEAD = ("rotary_dim", "long_factor", "mrope_section")
 _WHERE_FROM = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
+_FOR_A_GPU = ("device_map", "quantization_config", "load_in_4bit", "load_in_8bit", "attn_implementation")
+_FOR_ANY_DEVICE = (None, False, "eager", "sdpa", "cpu")
+_BATCHES = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 
 
 def smaller(config: Config, kept_widths: Container[int] = ()) -> Config | None:
@@ -78,12 +82,40 @@ def _described(config: Config, small: Config) -> str:
 
 
 class SmallModels:
-    def __init__(self, kept_widths: Container[int], on_shrunk: Callable[[str], None]) -> None:
-        self._kept_widths, self._on_shrunk = kept_widths, on_shrunk
+    def __init__(self, kept_widths: Container[int], on_shrunk: Callable[[str], None], is_users: bool) -> None:
+        self._kept_widths, self._on_shrunk, self._is_users = kept_widths, on_shrunk, is_users
         self._large: set[str] = set()
 
     def changes(self) -> dict[str, Callable[[ModuleType], None]]:
-        return {"transformers.configuration_utils": self._shrink_configs, "transformers.modeling_utils": self._stand_in}
+        return {
+            "transformers.configuration_utils": self._shrink_configs,
+            "transformers.modeling_utils": self._stand_in,
+            "huggingface_hub.hf_api": self._hold_uploads,
+            "transformers.training_args": self._shorten_steps,
+        }
+
+    def _shorten_steps(self, module: Any) -> None:
+        finish = module.TrainingArguments.__post_init__
+
+        def with_small_batches(args: Any) -> None:
+            # DeepSpeed's configuration and the groups of GRPO have to agree with these sizes.
+            if self._is_users and not (args.deepspeed or hasattr(args, "num_generations")):
+                vars(args).update({name: min(getattr(args, name), 2) for name in _BATCHES})
+                self._on_shrunk("The Trainer takes batches of 2 at most, and accumulates 2 at most.")
+            finish(args)
+
+        module.TrainingArguments.__post_init__ = with_small_batches
+
+    def _hold_uploads(self, module: Any) -> None:
+        """A model of a few steps or of random weights must never take the place of the user's on the hub."""
+
+        def held(*arguments: object, run_as_future: bool = False, **keywords: object) -> object:
+            self._on_shrunk("Nothing is uploaded to the hub.")
+            return module.api.run_as_future(str) if run_as_future else None
+
+        for name in ("create_commit", "upload_file", "upload_folder", "upload_large_folder"):
+            setattr(module, name, held)
+            setattr(module.HfApi, name, held)
 
     def _shrink_configs(self, module: Any) -> None:
         read = module.PretrainedConfig.get_config_dict.__func__
@@ -94,7 +126,7 @@ class SmallModels:
             if small:
                 self._large.add(str(name))
                 called = "The model" if os.path.exists(str(name)) else str(name)
-                self._on_shrunk(f"{called} {_described(config, small)}. Its weights are random, and none were read.")
+                self._on_shrunk(f"{called} {_described(config, small)}. {RANDOM}")
             return small or config, unused
 
         module.PretrainedConfig.get_config_dict = classmethod(get_config_dict)
@@ -108,17 +140,26 @@ class SmallModels:
                 config, _ = cls.config_class.from_pretrained(name, **{**keywords, "return_unused_kwargs": True})
             if str(name) not in self._large:
                 return load(cls, name, *more, **keywords)
+            asked = {"attn_implementation": getattr(config, "_attn_implementation", None), **keywords}
+            dropped = [key for key in _FOR_A_GPU if self._is_users and asked.get(key) not in _FOR_ANY_DEVICE]
+            if dropped:
+                self._on_shrunk(f"The model is loaded without {' and '.join(dropped)}, which would need a GPU.")
+            if "attn_implementation" in dropped:
+                config._attn_implementation = None  # type: ignore[union-attr]
             # The real loader opens the stand-in, so that it still judges the script's keywords.
-            folder = _saved_at_random(cls, config, more)
-            loaded = load(cls, folder, *more, **{key: keywords[key] for key in keywords if key not in _WHERE_FROM})
+            folder = _random_weights(cls, config, more)
+            loaded = load(cls, folder, *more, **{k: keywords[k] for k in keywords if k not in (*_WHERE_FROM, *dropped)})
             model = loaded[0] if isinstance(loaded, tuple) else loaded
+            if self._is_users:
+                # Few CPUs are built for half precision, in which a step can take a minute.
+                model.float()
             model.name_or_path = model.config.name_or_path = str(name)
             return loaded
 
         module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
 
 
-def _saved_at_random(model_class: Any, config: object, more: tuple[object, ...]) -> str:
+def _random_weights(model_class: Any, config: object, more: tuple[object, ...]) -> str:
     folder, torch = tempfile.mkdtemp(prefix="sm-launch-model-"), sys.modules["torch"]
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     # Under ZeRO 3 a new model would be born in shards.

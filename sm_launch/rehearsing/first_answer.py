@@ -4,8 +4,10 @@ import contextlib
 import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from sm_launch.console import Console
+from sm_launch.entry_points.worker.small_models import RANDOM
 from sm_launch.errors import JobError
 from sm_launch.rehearsing.stages import Failed, Outcome
 from sm_launch.runs.records import Record
@@ -23,7 +25,7 @@ _MOST_SHOWN = 100
 
 def rehearse(record: Record, outcome: Outcome, given: Request | None, inputs: Sequence[str], console: Console) -> None:
     """``inputs`` are what the script gave its model in training, as JSON."""
-    plan = record.plan
+    plan, obstacle = record.plan, ""
     with contextlib.ExitStack() as stack:
         with outcome.timing("serve"):
             try:
@@ -32,8 +34,13 @@ def rehearse(record: Record, outcome: Outcome, given: Request | None, inputs: Se
                 # A script without handlers may never be meant for an endpoint.
                 if plan.task or plan.handlers or given or "has no handler" not in str(error):
                     raise
-                for name in ("serve", "answer"):
-                    outcome.note(name, None, "an endpoint needs an inference.py with model_fn to load this model")
+                obstacle = "an endpoint needs an inference.py with model_fn to load this model"
+            is_shrunk = any(RANDOM in sentence for sentence in outcome.scaled_down)
+            if is_shrunk and not plan.task and Path(record.run.model_dir, "adapter_config.json").exists():
+                obstacle = obstacle or "the handlers would load the full model, which this adapter does not fit"
+            if obstacle:
+                outcome.note("serve", None, obstacle)
+                outcome.note("answer", None, obstacle)
                 return
             model = stack.enter_context(model_process.loaded(record, console))
         outcome.note("serve", True, "the archive loads in an endpoint's handlers")

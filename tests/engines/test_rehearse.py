@@ -15,9 +15,13 @@ TRAINER_SCRIPT = """
 
     source, folder = os.environ["SM_CHANNEL_START"], os.environ["SM_LAUNCH_CHECKPOINT_DIR"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(source, num_labels=3)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        source, num_labels=3, attn_implementation="flash_attention_2", device_map={"": 0}
+    )
     rows = [{**tokenizer(text), "label": label} for label, text in enumerate(["the cat", "a dog", "red sky"])] * 50
-    args = transformers.TrainingArguments(folder, num_train_epochs=10**5, eval_strategy="steps", report_to="none")
+    args = transformers.TrainingArguments(
+        folder, num_train_epochs=10**5, eval_strategy="steps", report_to="none", gradient_accumulation_steps=64
+    )
     trainer = transformers.Trainer(model, args, train_dataset=rows, eval_dataset=rows[:6], processing_class=tokenizer)
     trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
     trainer.save_model(os.environ["SM_MODEL_DIR"])
@@ -42,7 +46,8 @@ def test_a_trainer_script_with_a_model_that_has_no_weights_here(tmp_path, nothin
     assert outcome["passed"]
     assert [each["name"] for each in outcome["not_rehearsed"]] == ["deadline"]
     assert "LABEL_" in outcome["stages"][-1]["detail"]
-    assert any("trainer.py" in sentence for sentence in outcome["scaled_down"])
+    for words in ("trainer.py", "accumulates 2", "without device_map and attn_implementation"):
+        assert any(words in sentence for sentence in outcome["scaled_down"])
 
 
 def test_an_endless_job_goes_through_every_stage_and_leaves_only_a_log(tmp_path, home, nothing_left):

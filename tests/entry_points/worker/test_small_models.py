@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
+import huggingface_hub
 import pytest
 import torch
 import transformers
 
-from sm_launch.entry_points.worker.small_models import smaller
+from sm_launch.entry_points.worker.small_models import SmallModels, smaller
 
 FAMILIES = "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gemma3_text phi3 gpt_neox gptj gpt_neo opt falcon"
 
@@ -27,3 +30,15 @@ def test_a_small_model_and_a_width_that_the_script_spells_out_stay():
     )
     small = smaller(transformers.BertConfig().to_dict(), kept_widths={768})
     assert (small["num_hidden_layers"], small["hidden_size"], small["intermediate_size"]) == (2, 768, 3072)
+
+
+def test_nothing_is_uploaded_to_the_hub(tmp_path):
+    class HfApi(huggingface_hub.HfApi):
+        pass
+
+    # This endpoint is no address, so a request would raise.
+    module, said = SimpleNamespace(HfApi=HfApi, api=HfApi(endpoint="nowhere")), []
+    SmallModels((), said.append, is_users=True).changes()["huggingface_hub.hf_api"](module)
+    module.api.create_commit("me/model", [], commit_message="trained")
+    module.upload_folder(repo_id="me/model", folder_path=tmp_path, run_as_future=True).result()
+    assert said == ["Nothing is uploaded to the hub."] * 2
