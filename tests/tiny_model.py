@@ -89,9 +89,15 @@ def _write_bytes(folder, family):
     (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges.values(), ""]), encoding="utf-8")
     settings = {"tokenizer_class": "RobertaTokenizer" if "roberta" in family else "GPT2Tokenizer"}
     settings.update(bos_token="<s>", eos_token="</s>", unk_token="<unk>", model_max_length=MAX_LENGTH)
-    if family == "opt":
+    if family in ("opt", "qwen2"):
         settings["pad_token"] = "<pad>"
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    if family in ("mistral", "mixtral", "phi3"):  # Their tokenizers are read from this file alone.
+        from tokenizers import ByteLevelBPETokenizer
+
+        ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt")).save(
+            str(folder / "tokenizer.json")
+        )
     return len(tokens)
 
 

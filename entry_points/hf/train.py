@@ -123,8 +123,8 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     verdict = eligibility.verdict(model, task.head, options.fast_path, args, static_shapes)
     report.say(verdict.line)
     facts["fast_path"] = fast = not verdict.obstacle
-    if verdict.uses_every_weight and args.ddp_find_unused_parameters is None:
-        args.ddp_find_unused_parameters = False  # The search costs time at each step.
+    if verdict.uses_every_weight is not None and args.ddp_find_unused_parameters is None:
+        args.ddp_find_unused_parameters = not verdict.uses_every_weight  # The search costs time at each step.
     wrap = compiler(options, args.device, static_shapes, report)
     forward = ForwardPass(model, task.head, fast, args.device, wrap, options.max_predictions_per_seq, verdict.loss_only)
     trainer = trainer_class(model, args, options, data, forward, report, static_shapes)

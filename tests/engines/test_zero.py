@@ -1,5 +1,6 @@
 """Real DeepSpeed on two hosts that share no folder, against plain DDP."""
 
+import itertools
 import json
 import os
 import re
@@ -21,6 +22,7 @@ STEPS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "nu
 ADAM = {"learning_rate": 0.003, "adam_epsilon": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.5, "save_steps": 2}
 LORA = {**SGD, "lora_r": 2, "gradient_checkpointing": True, "save_steps": 2}
 BEST = {**SGD, "eval_steps": 1, "early_stopping_patience": 2, "greater_is_better": True}
+HEADS = [("mlm", "bert"), ("sft", "gemma2"), ("classification", "qwen3")]
 DIVERGING = {**SGD, "learning_rate": 1e30, "eval_steps": 1}
 
 
@@ -29,8 +31,8 @@ def case(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cases")
     materials = Materials(folder / "materials")
 
-    def make(stage, options, offload="none", family=None, resumes=None):
-        made = {**materials.case("sft", family, **{**STEPS, **options}), "resumes": resumes}
+    def make(stage, options, offload="none", family=None, resumes=None, task="sft"):
+        made = {**materials.case(task, family, **{**STEPS, **options}), "resumes": resumes}
         if stage is not None:
             rehearsal = Rehearsal(hosts=2, workers=1, python=sys.executable)
             job = {"name": "z", "backend": "local", "launcher": "ddp", "script": "s", "rehearsal": rehearsal}
@@ -62,6 +64,8 @@ def runs(tmp_path_factory, case):
         cases[f"lora-{stage}"] = case(stage, LORA)
         if stage:
             cases[f"lora-resumed-{stage}"] = case(stage, LORA, resumes=(f"lora-{stage}", 2))
+    for (task, family), stage in itertools.product(HEADS, (3, None)):
+        cases[f"{family}-{stage}"] = case(stage, {**SGD, "max_steps": 3}, family=family, task=task)
     cases["finished"] = case(3, ADAM, resumes=("adam-3", 6))
     cases["other-stage"] = case(2, ADAM, resumes=("adam-3", 2))
     cases["no-stage"] = case(None, ADAM, resumes=("adam-3", 2))
@@ -87,6 +91,12 @@ def test_each_stage_trains_as_stage_0_and_plain_ddp_do(runs, optimizer, stage):
     assert run.metrics["fast_path"]
     assert_alike(run, runs[f"{optimizer}-0"])
     assert_alike(run, runs[f"{optimizer}-None"])
+
+
+@pytest.mark.parametrize("family", [family for _, family in HEADS])
+def test_the_fast_paths_heads_get_their_weights_from_shards(runs, family):
+    assert runs[f"{family}-3"].metrics["fast_path"]
+    assert_alike(runs[f"{family}-3"], runs[f"{family}-None"])
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -23,8 +23,6 @@ def quicken(module: nn.Module) -> None:
         module.forward = lambda values: cpu_ops.dropout(values, module.p if module.training else 0.0)
     elif kind.__name__ == "NewGELUActivation":
         module.forward = cpu_ops.TanhGelu.apply
-    elif kind.__name__.endswith("RMSNorm") and (offset := _offset(module)) is not None:
-        module.forward = functools.partial(_normalise, module, offset)
     elif hasattr(module, "lora_A") and type(module.base_layer) in (nn.Linear, Conv1D):
         module.forward = functools.partial(_adapted, module)
 
@@ -40,52 +38,6 @@ def _dense(module: nn.Module, hidden: Tensor) -> Tensor:
     if not cpu_ops.suits_onednn(hidden, weight):
         return type(module).forward(module, hidden)
     return cpu_ops.Linear.apply(hidden, weight, module.bias)
-
-
-def _epsilon(norm: nn.Module) -> float | None:
-    return getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None)
-
-
-def _offset(norm: nn.Module) -> int | None:
-    """What a norm adds to its weight, or None if it is not the usual RMSNorm. Its name does not tell."""
-    weight, epsilon = getattr(norm, "weight", None), _epsilon(norm)
-    if weight is None or weight.dim() != 1 or not epsilon or len(list(norm.parameters())) != 1:
-        return None
-    # The second row is small enough for the place of epsilon to show.
-    rows = torch.stack([size * torch.arange(len(weight)).sqrt().sin() for size in (1, epsilon**0.5)]).to(weight.dtype)
-    with torch.no_grad():
-        right = type(norm).forward(norm, rows)
-        ours = (_RmsNorm.apply(rows, weight + offset, epsilon) for offset in (0, 1))
-        return next(
-            (offset for offset, each in enumerate(ours) if torch.allclose(each, right.to(each), 1e-5, 1e-6)), None
-        )
-
-
-def _normalise(norm: nn.Module, offset: int, hidden: Tensor, *more: object, **keywords: object) -> Tensor:
-    if more or keywords or not _is_exact(hidden, norm.weight):
-        return type(norm).forward(norm, hidden, *more, **keywords)
-    return _RmsNorm.apply(hidden, norm.weight + offset if offset else norm.weight, _epsilon(norm))
-
-
-class _RmsNorm(torch.autograd.Function):
-    """Keeps only its input, and goes back by LayerNorm's kernel, where autograd takes ten passes over memory."""
-
-    @staticmethod
-    def forward(ctx: FunctionCtx, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        lengths = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
-        inverse = lengths.square_().div_(len(weight)).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(hidden, weight, inverse)
-        return (hidden * inverse).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight, inverse), grad = ctx.saved_tensors, grad.contiguous()
-        means, wanted = torch.zeros_like(inverse.contiguous()), [True, ctx.needs_input_grad[1], False]
-        hidden_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, hidden, weight.shape, means, inverse.contiguous(), weight, None, wanted
-        )
-        # That kernel also goes back through the subtraction of a mean, which this undoes.
-        return hidden_grad.add_((grad @ weight).unsqueeze(-1) * inverse / len(weight)), weight_grad, None
 
 
 def _adapted(module: nn.Module, hidden: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ from sm_launch.entry_points.hf.kernels.flash import Settings
 from sm_launch.entry_points.hf.model import padded_forward
 
 _NAME = "sm_launch_packed"
+# The usual names of the parts of a layer whose result for one row no other row of that layer reads.
+_READ_ROW_BY_ROW = ("mlp", "self_attn.q_proj", "self_attn.o_proj", "attn.c_proj")
 
 
 class Unpackable(Exception):
@@ -32,6 +34,8 @@ class _Pass:
     attend: Callable[..., Tensor]
     # The rows whose outputs are read, or None for all.
     outputs: Tensor | None
+    # Attention for those rows alone. On a GPU the kernel needs them all.
+    attend_outputs: Callable[..., Tensor] | None
     has_attended: bool = False
 
 
@@ -63,6 +67,7 @@ class Decoder(FastForward):
         inputs = (
             self._packed(input_ids, rows) if self._packs else {"input_ids": input_ids, "attention_mask": attention_mask}
         )
+        inputs.update(padded_forward.other_inputs(model, inputs["input_ids"]))
 
         def keep(module: nn.Module, _: object, result: Tensor) -> Tensor | None:
             results.append(result)
@@ -85,11 +90,13 @@ class Decoder(FastForward):
     def _packed(self, input_ids: Tensor, rows: PackedRows) -> dict[str, Tensor]:
         tokens, ids = rows.tokens, rows.tokens.pack(input_ids)[None]
         is_narrower = 0 < len(rows.outputs) < len(tokens.places)
-        self._pass = _Pass(attention.method_for(ids.device)(tokens, tokens), rows.outputs if is_narrower else None)
+        method = attention.method_for(ids.device)
+        of_outputs = method(rows.labelled, tokens) if is_narrower and method is attention.InBlocks else None
+        self._pass = _Pass(method(tokens, tokens), rows.outputs if is_narrower else None, of_outputs)
         # Without a mask, the stock code would wait for the device to learn where the examples end.
         mask = torch.ones_like(ids)
         if self._builds_masks and not getattr(self._model.config, "output_router_logits", False):
-            mask = mask[None, None]
+            mask = mask[None, None].float()
         return {"input_ids": ids, "position_ids": tokens.columns[None], "attention_mask": mask}
 
     def _fit(self, device: torch.device) -> None:
@@ -108,25 +115,28 @@ class Decoder(FastForward):
                 module.forward = functools.partial(nn.functional.gelu, approximate="tanh")
         if not self._packs:
             return
+        last = dict(layers[-1].named_modules()) if layers else {}
+        # Experts have to see every row as it is, for the loss that balances them.
+        has_experts = any("expert" in name for name in last)
         for module in model.modules():
             if hasattr(module, "config"):
                 module.config._attn_implementation = _NAME
-                module.attend_packed = self._attend
-        feed_forward = getattr(layers[-1], "mlp", None) if layers else None
-        # Experts have to see every row, for the loss that balances them.
-        if feed_forward is not None and not any("expert" in name for name, _ in feed_forward.named_parameters()):
-            feed_forward.forward = functools.partial(self._on_outputs, feed_forward.forward)
+                module.attend_packed = functools.partial(self._attend, module in last.values() and not has_experts)
+        for name, part in last.items():
+            if name in _READ_ROW_BY_ROW and not has_experts:
+                part.forward = functools.partial(self._on_outputs, part.forward)
 
     def _on_outputs(self, forward: Callable[..., Tensor], hidden: Tensor, *more: object, **keywords: object) -> Tensor:
-        """The last feed-forward block, with zeros for the rows that nothing reads."""
+        """A part of the last layer, with zeros for the rows that nothing reads."""
         rows = self._pass.outputs
         if rows is None or more or keywords:
             return forward(hidden, *more, **keywords)
         result = forward(hidden.index_select(-2, rows))
-        return result.new_zeros(hidden.shape).index_copy_(-2, rows, result)
+        return result.new_zeros(*hidden.shape[:-1], result.shape[-1]).index_copy_(-2, rows, result)
 
     def _attend(
         self,
+        is_last: bool,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -146,8 +156,13 @@ class Decoder(FastForward):
         window = attention_mask if isinstance(attention_mask, int) else sliding_window
         settings = Settings(causal=True, scale=scaling, window=window, cap=softcap, dropout=dropout)
         # Under autocast, rotating leaves queries and keys in fp32.
-        rows = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
-        return self._pass.attend(*rows, settings)[None], None
+        query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+        if is_last and (attend := self._pass.attend_outputs):
+            context = attend(query.index_select(0, self._pass.outputs), key, value, settings)
+            return context.new_zeros(1, len(query), *context.shape[1:]).index_copy_(
+                1, self._pass.outputs, context[None]
+            ), None
+        return self._pass.attend(query, key, value, settings)[None], None
 
 
 def _layers(model: PreTrainedModel) -> list[nn.Module]:

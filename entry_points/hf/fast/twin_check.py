@@ -87,8 +87,8 @@ def _judge(model: PreTrainedModel, twin: PreTrainedModel, head: str, batch: list
     stock, _ = padded_forward.forward(twin, input_ids, mask, labels, 1.0, 0.0)
     expected = _gradients(twin, stock)
     # Which experts a batch reaches depends on its tokens, and which layers on chance.
-    is_sure = not (getattr(twin.config, "layerdrop", 0) or any(re.search(r"experts\.\w*\d", name) for name in expected))
-    uses_every_weight = is_sure and len(expected) == sum(weight.requires_grad for weight in twin.parameters())
+    varies = getattr(twin.config, "layerdrop", 0) or any(re.search(r"experts\.\w*\d", name) for name in expected)
+    uses_every_weight = None if varies else len(expected) == sum(weight.requires_grad for weight in twin.parameters())
 
     def difference(twin: PreTrainedModel, packs: bool) -> str | None:
         fast = fast_forward(model, head, packs=packs, twin=twin)

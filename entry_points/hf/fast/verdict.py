@@ -10,8 +10,8 @@ class Verdict(NamedTuple):
     obstacle: str | None = None
     # Whether the loss is the fast path's all the same.
     loss_only: bool = False
-    # Whether each weight that is trained is known to get a gradient from every batch.
-    uses_every_weight: bool = False
+    # Whether each weight that is trained gets a gradient from every batch, or None if that is not known.
+    uses_every_weight: bool | None = None
 
     @property
     def line(self) -> str:

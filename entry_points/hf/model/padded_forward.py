@@ -21,16 +21,24 @@ def forward(
     smoothing: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The summed loss times `scale`, and the logits: one row for each position, or for each example."""
-    outputs = model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True)
+    stock = getattr(model, "module", model)
+    outputs = model(
+        input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **other_inputs(stock, input_ids)
+    )
     logits = outputs["logits"].to(torch.promote_types(outputs["logits"].dtype, torch.float32))
     # An example's class stands at one of its positions, and what marks the others is negative.
     labels = labels.max(1).values if logits.dim() == 2 else labels
     # A sum is zero for a batch with no label, where a mean is NaN.
     loss = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum", label_smoothing=smoothing)
-    balancing = balancing_loss(getattr(model, "module", model), outputs)
+    balancing = balancing_loss(stock, outputs)
     if balancing is not None:
         loss = loss + balancing * (labels != IGNORED).sum()
     return loss * scale, logits
+
+
+def other_inputs(model: PreTrainedModel, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    """In Transformers 5.3, a Gemma 3 that can see refuses to train unless it is told that no token is an image's."""
+    return {"token_type_ids": torch.zeros_like(input_ids)} if model.config.model_type == "gemma3" else {}
 
 
 def balancing_loss(model: PreTrainedModel, outputs: ModelOutput) -> torch.Tensor | None:

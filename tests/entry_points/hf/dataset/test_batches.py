@@ -124,3 +124,12 @@ def test_cutting_is_the_tokenizers_own_and_is_counted(tokenizer, lines, length):
     expected = tokenizer(lines, truncation=True, max_length=length).input_ids
     assert [example.ids for example in encoded] == expected
     assert [example.cut for example in encoded] == [len(ids) > length for ids in tokenizer(lines).input_ids]
+
+
+def test_padded_passes_get_examples_of_like_length(examples):
+    shares = [list(Schedule(examples, 4, 2, 2, rank, padded=True).shares(0)) for rank in range(2)]
+    passes = [share.indices for side_by_side in zip(*shares, strict=True) for share in side_by_side]
+    assert sorted(index for indices in passes for index in indices) == list(range(37))
+    assert max(map(len, passes)) == 4
+    first_step = [examples.lengths[index] for indices in passes[:4] for index in indices]
+    assert first_step == sorted(examples.lengths[:16], reverse=True)

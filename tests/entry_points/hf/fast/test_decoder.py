@@ -79,15 +79,19 @@ def test_experts_are_balanced_as_the_stock_model_balances_them():
     torch.testing.assert_close(padded, right, **TOLERANCE)
 
 
-def test_dense_layers_see_no_padding_and_the_last_feed_forward_block_only_labelled_tokens():
+def test_dense_layers_see_no_padding_and_most_of_the_last_layer_only_labelled_tokens(monkeypatch):
     twin, forward = fast_copy(make_model("qwen3", "vocabulary"), "vocabulary")
-    rows = {}
-    for name, module in twin.model.named_modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_hook(lambda _, __, out, name=name: rows.update({name: out.shape[:-1].numel()}))
+    rows, stock = {}, torch.nn.Linear.forward
+    names = {module: name for name, module in twin.model.named_modules()}
+
+    def counted(module, hidden):
+        rows[names[module]] = hidden.shape[:-1].numel()
+        return stock(module, hidden)
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", counted)
     forward(*make_batch(twin, "vocabulary", [[False, True, False, False, False], [False, True]]), 1.0, 0.0)
     assert len(rows) == 21
-    assert rows == {name: 2 if name.startswith("layers.2.mlp") else 7 for name in rows}
+    assert rows == {name: 2 if name.startswith("layers.2.") and name[-6] not in "kv" else 7 for name in rows}
 
 
 @pytest.mark.parametrize("variant", ["roberta", "gpt2", "opt", "qwen3", "gemma2"])

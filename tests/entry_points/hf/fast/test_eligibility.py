@@ -87,7 +87,7 @@ def test_ddp_looks_for_unused_weights_only_where_there_may_be_some():
     found = (
         verdict(make_model(name, "vocabulary", **changes), "vocabulary", "on", ARGS, False) for name, changes in models
     )
-    assert [each.uses_every_weight for each in found] == [True, False, False]
+    assert [each.uses_every_weight for each in found] == [True, None, False]
 
 
 def test_the_twin_catches_a_wrong_gradient_under_a_right_loss(monkeypatch):
