@@ -16,7 +16,7 @@ _PLAIN = Sharding(stage=None)
 _FEWEST_TOKENS = 8
 _SAMPLED_EXAMPLES = 200
 _TOKENS_A_WORD = 4 / 3
-# The share of a GPU's nominal memory that tensors can have. An A10G of 24 GB reports 22.3 GiB, and CUDA takes some.
+# The share of a GPU's listed memory that tensors can have. CUDA itself and fragmentation take the rest.
 _USABLE = 0.9
 
 

@@ -162,7 +162,6 @@ def test_qwen_on_an_a10g_is_judged_by_the_path_that_will_run(found, tmp_path):
     assert not warnings("Qwen/Qwen2.5-0.5B")
     (finding,) = warnings("Qwen/Qwen2.5-0.5B", fast_path="off")
     assert re.search(r"8 examples of 1024 tokens needs about 3[34]\.\d GiB", finding.message)
-    # Its state is under the nominal 24 GiB, and over what the GPU can give.
     (finding,) = warnings("Qwen/Qwen2.5-1.5B", per_device_train_batch_size=1)
     assert "at least 23.0 GiB" in finding.message
 
