@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any, Callable, Iterator, NamedTuple
 
 from ..shared import failure_reasons, folders
+from . import absent_gpu
 from .short_loops import SAVING_STEP, ShortLoops
 from .small_models import SmallModels
 
@@ -39,6 +40,7 @@ class Order(NamedTuple):
     # The job is killed once it has a checkpoint, is stopped after its first step, or runs to its end.
     goal: str
     resumes: bool
+    may_use_gpus: bool
 
 
 class Event(NamedTuple):
@@ -184,6 +186,8 @@ class Probe:
             elif not torch.is_grad_enabled() and (not module.training or module in self._outermost):
                 self._enter("evaluate")
 
+        if self._loops and self._order.may_use_gpus:
+            absent_gpu.stand_in(self._telling("shrunk"), torch)
         torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
         if register := getattr(sys.modules["torch.optim.optimizer"], "register_optimizer_step_post_hook", None):
             register(lambda *_: self._step("optimizer"))

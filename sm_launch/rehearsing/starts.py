@@ -30,7 +30,8 @@ class Start:
         self.began = self.launched = self.interrupted = self.ended = 0.0
 
     def run(self) -> None:
-        order = Order(str(self._file.parent), self.goal, resumes=self.goal != "kill")
+        plan = self._hosts.record.plan
+        order = Order(str(self._file.parent), self.goal, self.goal != "kill", bool(plan.gpus) or not plan.has_full_size)
         self.began = time.time()
         try:
             self.ending = self._hosts.attempt(self._should_kill, {PROBE_VARIABLE: json.dumps(order)})
