@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 import textwrap
 
 import pytest
@@ -126,6 +127,20 @@ def test_a_script_whose_steps_are_not_seen_is_still_resumed(tmp_path, nothing_le
     """
     script = write(tmp_path / "train.py", PLAIN + textwrap.dedent(resuming))
     assert list(failures(rehearse(script, status=1))) == ["resume"]
+
+
+def test_a_script_for_gpus_runs_here_only_if_its_job_may_have_one(tmp_path, nothing_left):
+    script = """
+        import os, torch
+        torch.distributed.init_process_group("nccl")
+        torch.cuda.set_device(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).cuda(), device_ids=[0])
+        model(torch.ones(1, 2, device="cuda:0")).sum().backward()
+        torch.save(model.state_dict(), os.environ["SM_MODEL_DIR"] + "/weights.pt")
+    """
+    words = [write(tmp_path / "train.py", script), "--nodes", "1", "--python", sys.executable]
+    assert "stand in where the script asks for CUDA" in rehearse(*words)["scaled_down"][0]
+    assert list(failures(rehearse(*words, "--instance", "ml.m5.xlarge", status=1))) == ["train"]
 
 
 def test_a_job_that_saves_nothing_fails(tmp_path, nothing_left):
