@@ -67,7 +67,7 @@ def test_both_workers_fail_at_the_step_that_diverged(pair):
     assert run.outputs[1].startswith("error: the loss became nan at step 2.")
     assert run.outputs[0].endswith(run.outputs[1])
     assert run.metrics["diverged"] == 2
-    assert run.metrics["eval_loss"] == pytest.approx(run.metrics["eval_loss_before"], rel=1e-6)
+    assert run.metrics["eval_loss"] == run.metrics["eval_loss_before"]
 
 
 def test_two_workers_resume_to_the_same_bits(pair):

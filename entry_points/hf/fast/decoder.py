@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from dataclasses import dataclass
 from typing import Callable
 
@@ -36,7 +37,6 @@ class _Pass:
     outputs: Tensor | None
     # Attention for those rows alone. On a GPU the kernel needs them all.
     attend_outputs: Callable[..., Tensor] | None
-    has_attended: bool = False
 
 
 class Decoder(FastForward):
@@ -51,6 +51,9 @@ class Decoder(FastForward):
         packs: bool = True,
     ) -> None:
         super().__init__(model, head, logits)
+        sources = {sys.modules[type(module).__module__] for module in model.modules()}
+        if packs and not any("ALL_ATTENTION_FUNCTIONS" in vars(source) for source in sources):
+            raise Unpackable("it has no attention that can be replaced")
         self._wrap, self._packs, self._is_fitted = wrap, packs, False
         linear = [module for module in model.children() if isinstance(module, nn.Linear)]
         self._last = linear[-1] if self._projection is None else self._projection
@@ -82,8 +85,6 @@ class Decoder(FastForward):
                 with self._projecting_to_loss(targets, chosen):
                     outputs = type(model).forward(model, **inputs, use_cache=False, return_dict=True)
                 (loss,), predictions = results, self._predictions
-        if self._packs and not self._pass.has_attended:
-            raise Unpackable("it has no attention that can be replaced")
         balancing = padded_forward.balancing_loss(model, outputs)
         return loss if balancing is None else loss + balancing * len(chosen) * targets.scale, predictions
 
@@ -152,7 +153,6 @@ class Decoder(FastForward):
             raise Unpackable("its attention has sinks")
         if isinstance(attention_mask, Tensor) and attention_mask.shape[-2] > 1 and not self._builds_masks:
             raise Unpackable("its attention makes a mask of its own")
-        self._pass.has_attended = True
         window = attention_mask if isinstance(attention_mask, int) else sliding_window
         settings = Settings(causal=True, scale=scaling, window=window, cap=softcap, dropout=dropout)
         # Under autocast, rotating leaves queries and keys in fp32.

@@ -105,6 +105,8 @@ def _shrink(config: PretrainedConfig, head_size: int, is_text: bool, outer: _Siz
         settings["head_dim"] = settings["expand"] * head_size
     if settings.get("attn_logit_softcapping"):
         settings["attn_logit_softcapping"] = 0.2
+    if settings.get("use_sliding_window") is False:  # The masks of 4.49 would apply it all the same.
+        settings["sliding_window"] = None
     settings.pop("quantization_config", None)
     # The plainest code is the definition: in some releases the others leave out a cap, or cannot run in fp64.
     settings.update(_attn_implementation_internal="eager", _experts_implementation_internal="eager")

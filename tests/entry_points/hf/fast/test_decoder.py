@@ -4,6 +4,7 @@ import torch
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
 from sm_launch.entry_points.hf.dataset.packed_rows import PackedRows
 from sm_launch.entry_points.hf.fast import cpu_modules, twin_check
+from sm_launch.entry_points.hf.loop.forward import ForwardPass
 from sm_launch.entry_points.hf.model import adapters, padded_forward
 from sm_launch.entry_points.hf.options.parsing import Options
 from tests.entry_points.hf.fast.models import (
@@ -104,3 +105,13 @@ def test_no_step_reads_a_value_back_from_the_device(variant):
     rows = PackedRows.of(mask.bool(), labels != IGNORED)
     forward(*(each.to("meta") for each in batch), torch.ones((), device="meta"), 0.0, rows)[0].backward()
     assert all(weight.grad is not None for weight in twin.parameters())
+
+
+def test_the_quicker_modules_outlast_a_change_from_evaluation_to_training(tmp_path, monkeypatch):
+    monkeypatch.setattr("sm_launch.entry_points.hf.fast.allocator.keep_freed", lambda: None)
+    saved = make_model("gpt2", "vocabulary")
+    saved.save_pretrained(tmp_path)
+    model = type(saved).from_pretrained(tmp_path)
+    ForwardPass(model, "vocabulary", True, model.device, lambda function: function, None)
+    model(*make_batch(model, "vocabulary", LAYOUT), 1.0, 0.0)
+    assert model.train().transformer.h[0].mlp.act.forward == cpu_modules.cpu_ops.TanhGelu.apply
