@@ -16,21 +16,20 @@ from sm_launch.entry_points.hf.fast.torch_releases import autocast_dtype, is_com
 
 _LEVELS = 1 << 16
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_IS_AMD = Path("/proc/cpuinfo").is_file() and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 # On AMD's processors that have AVX-512, MKL, which is torch's choice, is a fifth slower than oneDNN at most shapes.
 _MKL_LAGS = (
-    _HAS_ONEDNN
-    and hasattr(torch.backends, "cpu")
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and Path("/proc/cpuinfo").is_file()
-    and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    _HAS_ONEDNN and _IS_AMD and hasattr(torch.backends, "cpu") and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
+# On their older ones, oneDNN is up to a quarter slower at a layer's shapes, and quicker only at a vocabulary's.
+_WIDE = 16_384 if _IS_AMD else 1024
 
 
 def suits_onednn(rows: Tensor, weight: Tensor) -> bool:
     """Elsewhere too, MKL loses up to half its rate where a result is much wider than its input."""
     plain = rows.device.type == "cpu" and rows.dtype == weight.dtype == torch.float32
-    wide = weight.is_contiguous() and weight.shape[0] >= max(2 * weight.shape[1], 1024)
+    wide = weight.is_contiguous() and weight.shape[0] >= max(2 * weight.shape[1], _WIDE)
     large = min(weight.shape) >= 128  # oneDNN prepares a kernel for each new shape.
     quicker = wide or (_MKL_LAGS and large)
     return _HAS_ONEDNN and plain and quicker and rows.numel() > 0 and not autocast_dtype(rows.device)

@@ -33,6 +33,7 @@ def test_gelu_and_its_slope_are_the_stock_ones_far_from_zero_too():
 @pytest.mark.parametrize("mkl_lags", [False, True])
 def test_a_dense_layer_is_the_same_by_either_library(monkeypatch, kind, sizes, count, mkl_lags):
     monkeypatch.setattr(cpu_ops, "_MKL_LAGS", mkl_lags)
+    monkeypatch.setattr(cpu_ops, "_WIDE", 1024)
     torch.manual_seed(0)
     layer, rows = kind(*sizes), torch.randn(count, sizes[0], requires_grad=True)
     torch.nn.init.normal_(layer.bias)

@@ -106,7 +106,8 @@ def test_long_examples_take_the_fused_kernel(family):
 
 
 @pytest.mark.parametrize("family", ["distilbert", "gpt2"])
-def test_single_precision_and_wide_layers_match_too(family):
+def test_single_precision_and_wide_layers_match_too(family, monkeypatch):
+    monkeypatch.setattr(vocabulary.cpu_ops, "_WIDE", 1024)
     model = make_model(family, "vocabulary", **{INNER_SIZES[family]: 1024, "vocab_size": 1100}).float()
     assert_matches_stock(model, "vocabulary", SPARSE, rtol=1e-3, atol=1e-4)
 
