@@ -68,6 +68,9 @@ def _targets(layers: torch.nn.ModuleList, wanted: Sequence[str] | None) -> list[
 
 
 def _is_linear(module: torch.nn.Module) -> bool:
+    # Some routers of experts are a `Linear` by descent, and return more than its product.
+    if type(module).__name__.endswith("Router"):
+        return False
     return isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
 
 
