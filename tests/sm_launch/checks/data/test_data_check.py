@@ -151,7 +151,7 @@ def test_the_job_takes_the_encoding_that_the_check_showed_and_needs_no_library(a
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "cp1252"])
 def test_a_download_that_was_cut_keeps_its_whole_lines(encoding):
     whole = "Un café, s'il vous plaît\n" * 9
-    assert s3_sample._whole_lines(f"{whole}été".encode(encoding)[:-1]).decode(encoding) == whole
+    assert s3_sample.whole_lines(f"{whole}été".encode(encoding)[:-1]).decode(encoding) == whole
 
 
 def test_a_key_cannot_lead_out_of_the_scratch_folder(tmp_path):
