@@ -23,7 +23,7 @@ LARGEST = "sft-opt-66b,multi-node --zero 3"
 
 
 def measure(words: list[str]) -> tuple[bool, float, float]:
-    """Whether it passed, its seconds and its gigabytes. Pages that processes share count once for each."""
+    """Whether it passed every stage, its seconds and its gigabytes. Pages that processes share count once for each."""
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile() as result:
         command = [sys.executable, "-m", "sm_launch", "rehearse", "--json", *words]
         began, peak, variables = time.monotonic(), 0, {**os.environ, **OFFLINE, "SM_LAUNCH_HOME": home}
@@ -33,7 +33,8 @@ def measure(words: list[str]) -> tuple[bool, float, float]:
                 peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
             time.sleep(0.25)
         result.seek(0)
-        return bool(json.load(result).get("passed")), time.monotonic() - began, peak / 1e9
+        outcome = json.load(result)
+        return bool(outcome.get("passed") and not outcome["not_rehearsed"]), time.monotonic() - began, peak / 1e9
 
 
 def main() -> int:

@@ -37,9 +37,8 @@ class ForwardPass:
         """With `loss_only`, a decoder that is not `fast` still gets the fast path's loss."""
         self.unpadded, self.packs = None, fast
         if fast and getattr(model, "use_kernels", False):
-            model.use_kernels = (
-                False  # The hub's kernels would undo ours at each change between training and evaluation.
-            )
+            # The hub's kernels would undo ours at each change between training and evaluation.
+            model.use_kernels = False
         fast = fast or loss_only
         self._labelled = padded_forward.LabelledOnly(model, most_labels) if most_labels and not fast else None
         if fast:
