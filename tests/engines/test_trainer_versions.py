@@ -142,7 +142,9 @@ def runs_on(tmp_path_factory, materials, jobs):
 @pytest.mark.parametrize("image", IMAGES)
 def test_two_workers_on_an_image_train_todays_model(runs_on, today, image, name):
     run = runs_on(image)[name]
-    assert run.metrics["fast_path"] is (image != COMPILER)
+    # These two train OPT, whose attention cannot be replaced in 4.49.
+    stays_padded = image == COMPILER or ("4.49" in image and name in ("sft", "chat"))
+    assert run.metrics["fast_path"] is not stays_padded
     assert run.metrics["eval_loss"] != pytest.approx(run.metrics["eval_loss_before"], abs=2e-3)
     assert run.results == pytest.approx(today[name].results, abs=1e-3)
     assert_same_weights(run, today[name], 1e-4)
