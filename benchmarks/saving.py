@@ -58,6 +58,8 @@ def time_saves(work: common.Workload, rounds: int, steps: int) -> dict[str, dict
     stalls: list[float] = []
 
     class Timed(train.TrainerCheckpoints):
+        _buffers: snapshots.Buffers
+
         def save_once(self, step: int, best: int | None, write: Callable[[], None]) -> None:
             if step != (len(starts) + 1) * steps:  # The Trainer asks again at an epoch's end.
                 return
@@ -67,9 +69,12 @@ def time_saves(work: common.Workload, rounds: int, steps: int) -> dict[str, dict
             starts.append(time.perf_counter())
             stalls.append(0.0)
             if way == "blocking":
+                # A real run has no blocking save between two others, which would free their buffers.
+                kept, self._buffers = self._buffers, snapshots.Buffers()
                 with mock.patch.object(seals, "THREADS", 1), mock.patch.object(snapshots, "room", return_value=0):
                     super().save_once(step, best, write)
                     self.finish()
+                self._buffers = kept
             elif way == "background":
                 super().save_once(step, best, write)
             stalls[-1] = time.perf_counter() - starts[-1]

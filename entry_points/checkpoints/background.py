@@ -79,7 +79,6 @@ class BackgroundCheckpoints(Checkpoints):
     def _write(self, folder: Path, names: list[str], began: float) -> tuple[seals.Listing, float]:
         for file in list(self._writes):
             try:
-                # Each file's copy of the state is freed as soon as it is written.
                 self._writes.pop(file)()
             except OSError as error:
                 error.filename = error.filename or str(file)

@@ -77,6 +77,7 @@ class TrainerCheckpoints(BackgroundCheckpoints, TrainerCallback):
         self._named = str(args.resume_from_checkpoint or "false")
         self._on_cpu = args.device.type == "cpu"
         self._workers_here = self._ranks.gather(self._host).count(self._host)
+        self._buffers = snapshots.Buffers()
         self.was_stopped = False
 
     def resume_point(self) -> Path | None:
@@ -135,7 +136,9 @@ class TrainerCheckpoints(BackgroundCheckpoints, TrainerCallback):
         # The checkpoint before still needs the best one of its own time.
         self.finish()
         self._spared = best
-        aside = snapshots.instead_of_writing(self._path(step), self._room(step), self.write_later)
+        room = self._room(step)
+        self._buffers = snapshots.Buffers(self._buffers if room else None)
+        aside = snapshots.instead_of_writing(self._path(step), room, self.write_later, self._buffers)
         with self._explained(step), self.saving(step), aside:
             write()
 
@@ -143,7 +146,11 @@ class TrainerCheckpoints(BackgroundCheckpoints, TrainerCallback):
         """The bytes that this rank may copy aside. A copy gains nothing when no step follows."""
         if self._stopping or step >= self._last_step:
             return 0
-        return snapshots.room(self._workers_here, self._on_cpu)
+        # The last save's copy counts as free memory, of which half may be taken.
+        return snapshots.room(self._workers_here, self._on_cpu) + self._buffers.bytes // 2
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self._buffers = snapshots.Buffers()  # Saving the model needs the memory.
 
     def _explained(self, step: int) -> ContextManager[None]:
         return _explaining(f"checkpoint-{step}", self._path(step))

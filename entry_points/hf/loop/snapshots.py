@@ -30,15 +30,39 @@ _CGROUPS = (
 )
 
 
+class Buffers:
+    """The copies of one save, in memory that the save before has used: new pages take ten times as long to fill."""
+
+    def __init__(self, before: Buffers | None = None) -> None:
+        """The files of `before` have to be written by now."""
+        self._spare: dict[object, list[torch.Tensor]] = before._used if before else {}
+        self._used: dict[object, list[torch.Tensor]] = {}
+        self.bytes = 0
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        kind = tensor.dtype, tensor.shape, tensor.stride()
+        spare = self._spare.get(kind)
+        copied = spare.pop().copy_(tensor.detach()) if spare else tensor.detach().to("cpu", copy=True)
+        self._used.setdefault(kind, []).append(copied)
+        self.bytes += copied.numel() * copied.element_size()
+        return copied
+
+    def free_spare(self) -> None:
+        self._spare = {}
+
+
 @contextlib.contextmanager
-def instead_of_writing(folder: Path, room: int, later: Callable[[Path, Callable[[], object]], None]) -> Iterator[None]:
+def instead_of_writing(
+    folder: Path, room: int, later: Callable[[Path, Callable[[], object]], None], buffers: Buffers | None = None
+) -> Iterator[None]:
     """Hand `later` each file of tensors that is saved in the folder, as long as they fit into `room` bytes."""
+    copies = buffers or Buffers()
 
     def deferring(now: Callable[..., object], then: Callable[..., object]) -> Callable[..., None]:
         def save(state: object, f: object, *arguments: object, **keywords: object) -> None:
             nonlocal room
             is_ours = isinstance(f, (str, os.PathLike)) and folder in Path(f).parents
-            taken = _snapshot(state, room) if is_ours and room > 0 else None
+            taken = _snapshot(state, room, copies) if is_ours and room > 0 else None
             if taken is None:
                 now(state, f, *arguments, **keywords)
             else:
@@ -53,6 +77,7 @@ def instead_of_writing(folder: Path, room: int, later: Callable[[Path, Callable[
                 stack.callback(setattr, module, name, now)
                 setattr(module, name, deferring(now, then))
         yield
+    copies.free_spare()
 
 
 def save_weights(weights: dict[str, torch.Tensor], file: Path) -> None:
@@ -88,7 +113,7 @@ def _free_in_cgroups(own: Path = Path("/proc/self/cgroup"), root: Path = Path("/
                     yield int((folder / limit).read_text()) - int((folder / use).read_text()) + cache
 
 
-def _snapshot(state: object, room: int) -> tuple[object, int] | None:
+def _snapshot(state: object, room: int, buffers: Buffers) -> tuple[object, int] | None:
     """A copy of the state in the host's memory, and its bytes. None if it is too large, or has no plain tensors."""
     tensors: list[torch.Tensor] = []
 
@@ -109,7 +134,7 @@ def _snapshot(state: object, room: int) -> tuple[object, int] | None:
     if size > room:
         return None
     try:
-        copies = {place: each.detach().to("cpu", copy=True) for place, each in distinct.items()}
+        copies = {place: buffers.copy(each) for place, each in distinct.items()}
     except RuntimeError:  # The allocator has refused, as under `ulimit -v`. Any other fault shows again in the write.
         return None
     return copy.deepcopy(state, {id(each): copies[place] for each, place in zip(tensors, places)}), size

@@ -39,3 +39,12 @@ def test_the_limits_of_enclosing_cgroups_count_and_their_file_cache_does_not(tmp
             write(tmp_path / folder / name, f"{content}\n")
     own = write(tmp_path / "own", "4:memory:/docker/outside\n0::/job/step\n")
     assert list(snapshots._free_in_cgroups(own, tmp_path)) == [40, 7]
+
+
+def test_a_save_fills_the_buffers_of_the_one_before_with_its_own_values():
+    first, weights = snapshots.Buffers(), [torch.zeros(4), torch.ones(4)]
+    places = {first.copy(weight).data_ptr() for weight in weights}
+    second = snapshots.Buffers(first)
+    copies = [second.copy(weight + 2) for weight in [*weights, torch.full((4,), 2.0)]]
+    assert [each.tolist() for each in copies] == [[2.0] * 4, [3.0] * 4, [4.0] * 4]
+    assert {each.data_ptr() for each in copies[:2]} == places
