@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import json
 import os
 import sys
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 # The path of DeepSpeed's configuration, from the root of the bundle.
 VARIABLE = "SM_LAUNCH_ZERO"
@@ -77,3 +78,14 @@ def _refuse_empty_weights(module: Any) -> None:
         return save(tensors, *arguments, **keywords)
 
     module.save_file = save_whole
+
+
+@contextlib.contextmanager
+def unsharded() -> Iterator[None]:
+    """Under ZeRO 3 a model that Transformers makes would be born in shards. Within this block it is whole."""
+    zero = vars(sys.modules.get("transformers.integrations.deepspeed", sys))
+    sharding, zero["_hf_deepspeed_config_weak_ref"] = zero.get("_hf_deepspeed_config_weak_ref"), None
+    try:
+        yield
+    finally:
+        zero["_hf_deepspeed_config_weak_ref"] = sharding

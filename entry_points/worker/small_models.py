@@ -14,6 +14,8 @@ import tempfile
 from types import ModuleType
 from typing import Any, Callable, Container, Dict
 
+from .deepspeed_hooks import unsharded
+
 Config = Dict[str, Any]
 # Two workers on two cores train and save a model of up to this many weights within seconds.
 MOST_WEIGHTS = 30_000_000
@@ -162,10 +164,7 @@ class SmallModels:
 def _random_weights(model_class: Any, config: object, more: tuple[object, ...]) -> str:
     folder, torch = tempfile.mkdtemp(prefix="sm-launch-model-"), sys.modules["torch"]
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    # Under ZeRO 3 a new model would be born in shards.
-    zero = vars(sys.modules.get("transformers.integrations.deepspeed", sys))
-    sharding, zero["_hf_deepspeed_config_weak_ref"] = zero.get("_hf_deepspeed_config_weak_ref"), None
-    try:
+    with unsharded():
         # As with real weights, every worker and every start gets the same ones.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
@@ -174,6 +173,4 @@ def _random_weights(model_class: Any, config: object, more: tuple[object, ...]) 
         model.config.to_json_file(os.path.join(folder, "config.json"))
         weights = {name: weight.clone() for name, weight in model.state_dict().items()}
         sys.modules["safetensors.torch"].save_file(weights, os.path.join(folder, "model.safetensors"), {"format": "pt"})
-    finally:
-        zero["_hf_deepspeed_config_weak_ref"] = sharding
     return folder

@@ -145,8 +145,9 @@ class _Life:
 
     def _take_in(self, start: Start) -> None:
         outcome, plan = self._outcome, self._record.plan
+        seconds = start.seconds()
         for name, stage in outcome.stages.items():
-            stage.seconds += start.seconds()[name]
+            stage.seconds += seconds[name]
         cuts = [f"The loop at {place} ends after about {LOOP_SECONDS:g} s." for place in start.texts("cut")]
         outcome.scaled_down = list(dict.fromkeys([*outcome.scaled_down, *start.texts("shrunk"), *cuts]))
         self.inputs = self.inputs or start.texts("input")

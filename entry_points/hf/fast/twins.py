@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import re
-import sys
 from typing import Iterator, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -13,6 +12,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from sm_launch.entry_points.hf.fast.ends import Logits, replaced
+from sm_launch.entry_points.worker.deepspeed_hooks import unsharded
 
 VOCABULARY = 32
 _HEADS, _MOST_WEIGHTS = 4, 30_000_000
@@ -63,15 +63,10 @@ def logits_of(model: PreTrainedModel) -> Logits:
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Leaves the job's random numbers alone. Under ZeRO 3 a new model would be born in shards."""
-    zero = vars(sys.modules.get("transformers.integrations.deepspeed", sys))
-    sharding, zero["_hf_deepspeed_config_weak_ref"] = zero.get("_hf_deepspeed_config_weak_ref"), None
-    try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        zero["_hf_deepspeed_config_weak_ref"] = sharding
+    """Leaves the job's random numbers alone."""
+    with unsharded(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 class _Sizes(NamedTuple):
