@@ -36,6 +36,8 @@ class Manifest:
     script: str = "train.py"
     options: dict[str, Value] = field(default_factory=dict)
     declared: dict[str, Declared] = field(default_factory=dict)
+    # The script's command line, if the job gave one.
+    as_typed: list[str] = field(default_factory=list)
     # The options whose value is a path under DATA_ROOT, which is elsewhere in a rehearsal.
     inputs: list[str] = field(default_factory=list)
     workers: int | None = None

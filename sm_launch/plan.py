@@ -120,6 +120,8 @@ class Plan(_Frozen):
     requirements: tuple[str, ...] = ()
     options: dict[str, str | tuple[str, ...] | None] = {}
     declared: dict[str, Declared] = {}
+    # The script's command line, if the job gave one. Its options are among the others too.
+    as_typed: tuple[str, ...] = ()
     environment: dict[str, str] = {}
     # Variables whose values the job fetches itself: each one's name, and its id in Secrets Manager.
     secrets: dict[str, str] = {}
@@ -180,7 +182,7 @@ class Plan(_Frozen):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def arguments(self) -> list[str]:
-        return to_words(self.options, self.declared)
+        return to_words(self.options, self.declared, self.as_typed)
 
     @property
     def entry_point(self) -> str:

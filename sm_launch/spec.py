@@ -3,6 +3,7 @@
 import enum
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,6 +88,14 @@ def _option(value: object) -> object:
 
 def _list(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+def _command_line(value: object) -> object:
+    """One text is split into words as a shell would, and nothing in it is expanded."""
+    words = shlex.split(value) if isinstance(value, str) else value
+    if isinstance(words, list | tuple) and len(os.fsencode(" ".join(map(str, words)))) > MOST_ARGUMENT_BYTES:
+        raise ValueError(f"together they are over {MOST_ARGUMENT_BYTES:,} bytes; put large values in a file")
+    return words
 
 
 def _tags(value: object) -> object:
@@ -189,6 +198,7 @@ class JobSpec(SdkKeys):
     data: Annotated[dict[str, Word | None], _CHANNEL_NAMES, Mark.PATH] = {}
     inputs: Annotated[dict[str, Word | None], _INPUT_NAMES, Mark.PATH] = {}
     hyperparameters: Annotated[dict[str, Option], _OPTION_NAMES] = {}
+    arguments: Annotated[tuple[Text, ...], BeforeValidator(_command_line)] = ()
     environment: Annotated[dict[str, Text | None], _VARIABLE_NAMES] = {}
     secrets: Annotated[dict[str, Word | None], _VARIABLE_NAMES] = {}
     smtc: bool = False

@@ -66,9 +66,9 @@ def read_script_call(launcher: Path, argv: Sequence[str], forced: dict[str, str]
     options.update({**inputs, **(forced or {})})
     # With a manifest, the toolkit's words are only the hyperparameters again, perhaps mangled by a shell.
     if manifest and hyperparameters:
-        named, words = None, to_words(options, settings.declared)
+        named, words = None, to_words(options, settings.declared, settings.as_typed)
     elif manifest or not words:
-        words = to_words(options, settings.declared) + words
+        words = to_words(options, settings.declared, settings.as_typed) + words
     script = named or str(options.get(SCRIPT_KEY) or settings.script)
     if not os.path.isfile(script):
         if not (launcher.parent / script).is_file():

@@ -31,22 +31,62 @@ def is_for_script(key: str) -> bool:
     return not key.startswith("sagemaker_") and key not in (SCRIPT_KEY, "_tuning_objective_metric")
 
 
-def to_words(options: Mapping[str, Value], declared: Mapping[str, Declared]) -> list[str]:
-    words: list[str] = []
+class Piece(NamedTuple):
+    """The words of one option in a command line. Those that belong to no option have no key."""
+
+    key: str
+    words: list[str]
+
+    @property
+    def value(self) -> Value:
+        values = [*self.words[0].split("=", 1)[1:], *self.words[1:]]
+        return tuple(values) if len(values) > 1 else next(iter(values), "true")
+
+
+def pieces_of(command_line: Sequence[str]) -> list[Piece]:
+    pieces = [Piece("", [])]
+    for index, word in enumerate(command_line):
+        if word == "--":
+            pieces.append(Piece("", list(command_line[index:])))
+            break
+        if flag := re.fullmatch(r"--?([^\W\d][^\s=]*)(=.*)?", word, re.DOTALL):
+            pieces.append(Piece(flag[1], []))
+        pieces[-1].words.append(word)
+    return [piece for piece in pieces if piece.words]
+
+
+def options_of(command_line: Sequence[str]) -> dict[str, Value]:
+    return {piece.key: piece.value for piece in pieces_of(command_line) if piece.key}
+
+
+def spelled(
+    options: Mapping[str, Value], declared: Mapping[str, Declared], as_typed: Sequence[str] = ()
+) -> list[Piece]:
+    """The words that were typed stay as they are, except those of an option that has another value by now."""
+    same = {key for key, value in options_of(as_typed).items() if to_value(options.get(key)) == value}
+    kept = [piece for piece in pieces_of(as_typed) if piece.key in same or not piece.key]
+    # Whatever follows a -- is no option.
+    rest = [kept.pop()] if kept and kept[-1].words[0] == "--" else []
     for key, value in options.items():
-        if value is None or not is_for_script(key):
-            continue
-        flag, switch, off_flag = declared.get(key) or Declared(f"--{key}")
-        values = [value] if isinstance(value, str) else list(value)
-        if switch and isinstance(is_on := typed(value), bool):
-            chosen = flag if is_on else off_flag
-            words += [chosen] if chosen else []
-        elif len(values) == 1 and values[0].startswith("-"):
-            # Standing alone, argparse would take -1e-5 for another option. After one letter, click would keep the =.
-            words.append(f"{flag}={values[0]}" if len(flag) > 2 else flag + values[0])
-        else:
-            words += [flag, *values]
-    return words
+        if value is not None and key not in same:
+            kept.append(Piece(key, _spelling(value, declared.get(key) or Declared(f"--{key}"))))
+    return [piece for piece in kept + rest if piece.words and is_for_script(piece.key)]
+
+
+def _spelling(value: str | Sequence[str], declared: Declared) -> list[str]:
+    flag, switch, off_flag = declared
+    values = [value] if isinstance(value, str) else list(value)
+    if switch and isinstance(is_on := typed(value), bool):
+        chosen = flag if is_on else off_flag
+        return [chosen] if chosen else []
+    if len(values) == 1 and values[0].startswith("-"):
+        # Standing alone, argparse would take -1e-5 for another option. After one letter, click would keep the =.
+        return [f"{flag}={values[0]}" if len(flag) > 2 else flag + values[0]]
+    return [flag, *values]
+
+
+def to_words(options: Mapping[str, Value], declared: Mapping[str, Declared], as_typed: Sequence[str] = ()) -> list[str]:
+    return [word for piece in spelled(options, declared, as_typed) for word in piece.words]
 
 
 def to_value(data: object) -> Value:

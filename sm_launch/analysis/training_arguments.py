@@ -12,7 +12,7 @@ from sm_launch.analysis.training_arguments_table import CHOICES, DASHES_SINCE, F
 from sm_launch.entry_points.hf.releases import release as numbers
 
 # The configuration of each of TRL's trainers is a TrainingArguments with more fields and other defaults.
-TRL_CLASSES = "(SFT|DPO|GRPO|KTO|ORPO|CPO|RLOO|Reward)Config"
+TRL_CLASSES = "(SFT|DPO|GRPO|KTO|ORPO|CPO|RLOO|Reward|PPO|OnlineDPO|GKD|BCO|PRM|XPO)Config"
 # DataTrainingArguments is left out, because in Hugging Face's examples it is a plain dataclass.
 CLASS_NAME = re.compile(rf"(?!Data)\w*TrainingArguments|{TRL_CLASSES}")
 

@@ -117,6 +117,7 @@ def _manifest(plan: Plan, serving_files: dict[str, str], brought_back: list[str]
         script=plan.script,
         options=dict(plan.options),
         declared=dict(plan.declared),
+        as_typed=list(plan.as_typed),
         inputs=list(plan.inputs),
         workers=plan.procs,
         ungrouped=plan.is_ungrouped,

@@ -6,6 +6,7 @@ A command returns its exit status, or None for 0.
 import atexit
 import dataclasses
 import gc
+import itertools
 import json
 import sys
 import traceback
@@ -42,6 +43,6 @@ def main() -> None:
         command = getattr(getattr(error, "ctx", None), "command_path", "sm-launch")
         refused = refusal(error.format_message().rstrip(".") + ".", f"See {command} --help.")  # type: ignore[attr-defined]
     print(printable(str(refused)), file=sys.stderr)
-    if "--json" in arguments:
+    if "--json" in itertools.takewhile(lambda word: word != "--", arguments):
         print(json.dumps({"findings": [dataclasses.asdict(finding) for finding in refused.findings]}))
     sys.exit(REFUSED)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sm_launch.cli.flags import AsJson, NoWait, Yes, app, flag, switch
-from sm_launch.cli.job_flags import JobFlags, takes_job
+from sm_launch.cli.job_flags import JobFlags, job_command
 from sm_launch.cli.output import interruptible, output, print_result
 from sm_launch.errors import refusal
 from sm_launch.traits import REHEARSED_ON
@@ -26,8 +26,7 @@ if TYPE_CHECKING:
 OnlyForTrain = Annotated[bool, typer.Option("--dry-run", "--no-wait", "--yes", "-y", hidden=True)]
 
 
-@app.command()
-@takes_job
+@job_command
 def train(
     job: JobFlags,
     dry_run: Annotated[bool, switch("Show the plan and what would be submitted; start nothing.", "--dry-run")] = False,
@@ -92,8 +91,7 @@ def show_plan(spec: JobSpec, as_json: bool) -> None:
     print_result(as_json, {"plan": _as_json(plan, spec), **prepared.request.documents}, f"\n{prepared.request.text}")
 
 
-@app.command()
-@takes_job
+@job_command
 def check(
     job: JobFlags,
     online: Annotated[bool, switch("Also ask AWS: role, quota, name, price and data in S3.", "--online")] = False,
@@ -124,8 +122,7 @@ def _as_json(plan: Plan, spec: JobSpec) -> dict[str, object]:
     return {**plan.as_json(), **more, "origins": origins_of(spec, plan)}
 
 
-@app.command()
-@takes_job
+@job_command
 def rehearse(
     job: JobFlags,
     request: Annotated[str | None, flag("What to ask the model, as for predict. Default: a guess.", "INPUT")] = None,
@@ -149,8 +146,7 @@ def rehearse(
     return 1 if outcome.failure else 0
 
 
-@app.command()
-@takes_job
+@job_command
 def preview(
     job: JobFlags,
     rows: Annotated[int, typer.Option(help="How many of the first rows to show.", metavar="N", min=1, max=1000)] = 3,

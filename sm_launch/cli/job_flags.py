@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from sm_launch.cli.flags import flag
+from sm_launch.cli.flags import app, flag
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.traits import BACKENDS
 
@@ -29,6 +30,7 @@ _PAIRS = {
     "environment": ("--env", "KEY=VALUE"),
     "secrets": ("--secret", "KEY=SECRET_ID"),
 }
+_ARGUMENT = "--argument"
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,9 @@ class JobFlags:
 
 def _job(
     script: Annotated[
-        str | None, typer.Argument(help="Your training script. Without one, the built-in trainer.")
+        str | None, typer.Argument(help="Your training script, or else the built-in trainer. Its own flags follow --.")
     ] = None,
+    arguments: Annotated[list[str] | None, typer.Option(_ARGUMENT, hidden=True)] = None,
     file: Annotated[Path | None, flag("A YAML job file. Flags outrank it.", "JOB.yaml", "-f", "--file")] = None,
     preset: Annotated[list[str] | None, flag("A preset, under the job file. A later one outranks.", "NAME")] = None,
     settings: Annotated[list[str] | None, flag("Set any job key.", "KEY.SUBKEY=VALUE", "--set")] = None,
@@ -116,8 +119,15 @@ def _job(
     return JobFlags(file, tuple(preset or ()), tuple(settings or ()), flags)
 
 
-def takes_job(command: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Give a command all of a job's flags, in place of its first parameter, which gets them as ``JobFlags``."""
+class _JobCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The words after ``--`` are the script's, where click would take the first for the script's name."""
+        end = args.index("--") if "--" in args else len(args)
+        return super().parse_args(ctx, [*(f"{_ARGUMENT}={word}" for word in args[end + 1 :]), *args[:end]])
+
+
+def job_command(command: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Add a command with all of a job's flags, in place of its first parameter, which gets them as ``JobFlags``."""
     shared = inspect.signature(_job, eval_str=True).parameters
     _, *own = inspect.signature(command, eval_str=True).parameters.values()
 
@@ -128,4 +138,4 @@ def takes_job(command: Callable[..., int | None]) -> Callable[..., int | None]:
     parameters = [*shared.values(), *own]
     with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return with_flags
+    return app.command(cls=_JobCommand)(with_flags)

@@ -7,15 +7,14 @@ from typing import Annotated
 import typer
 
 from sm_launch.cli.flags import AsJson, Yes, app, flag, switch
-from sm_launch.cli.job_flags import JobFlags, takes_job
+from sm_launch.cli.job_flags import JobFlags, job_command
 from sm_launch.cli.output import print_result, print_utf8, until_pipe_closes
 from sm_launch.errors import refusal
 
 _FORMATS = "md", "csv", "html"
 
 
-@app.command()
-@takes_job
+@job_command
 def sweep(
     job: JobFlags,
     grid: Annotated[

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from sm_launch.config.jobfile import Layer, parse_value, read_job_file
 from sm_launch.config.preset_files import Stack, split_names
+from sm_launch.entry_points.shared.arguments import options_of
 from sm_launch.entry_points.shared.secret_values import is_random
 from sm_launch.errors import refusal
 from sm_launch.redaction import HIDDEN, scrub
@@ -89,6 +90,10 @@ def _lay_over(job: Layer, layer: Layer) -> None:
         # `sm-launch sweep` reads a file's sweep.
         if key != "extends" and not (key == "sweep" and key in layer.origins)
     }
+    if given.get("arguments") and isinstance(options := given.get("hyperparameters", {}), Mapping):
+        # As options they are checked, merged and swept like any others.
+        command_line = make_spec({"arguments": given["arguments"]}, layer.origins).arguments
+        given["hyperparameters"] = {**options_of(command_line), **options}
     _drop_replaced_options(job, Layer(given))
     _drop_replaced_variables(job, given)
     for key, value in given.items():

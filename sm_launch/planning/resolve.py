@@ -66,6 +66,7 @@ def _as_asked(spec: JobSpec, survey: Survey) -> Plan:
         handlers=survey.handlers,
         options=builtin_trainer.options(spec, is_default_job) if task else spec.hyperparameters,
         declared=survey.facts.declared,
+        as_typed=() if task else spec.arguments,
         environment=_environment(spec, instance),
         secrets={name: secret_id for name, secret_id in spec.secrets.items() if secret_id},
         compile=spec.compile,

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from sm_launch.entry_points.data.charsets import decode
+from sm_launch.entry_points.shared.arguments import pieces_of
 from sm_launch.errors import Finding
 from sm_launch.plan import Plan
 from sm_launch.planning.draft import Draft
@@ -33,7 +34,9 @@ def of_settings(
     deferred: frozenset[str] = frozenset(),
     needed_by_pip: frozenset[str] = frozenset(),
 ) -> Iterator[Finding]:
-    for key, value in plan.options.items():
+    # A command line also has words that are no option's value, such as Hydra's KEY=VALUE.
+    typed = [(key or "arguments", words) for key, words in pieces_of(plan.as_typed)]
+    for key, value in [*plan.options.items(), *typed]:
         secret = next(secrets_in(key, value), None)
         if secret and key not in deferred:
             name = _variable(key, secret)

@@ -15,13 +15,16 @@ from sm_launch.analysis.training_arguments import releases_with
 from sm_launch.checks.options.option_values import fault_of, may_be_default, stray_flag
 from sm_launch.checks.options.transformers_release import of_check_min_version, release_of
 from sm_launch.entry_points.hf.options.renames import RENAMED
-from sm_launch.entry_points.shared.arguments import RANK_FLAGS, is_for_script, to_words
+from sm_launch.entry_points.shared.arguments import RANK_FLAGS, is_for_script, spelled
 from sm_launch.errors import CheckName, Finding
 from sm_launch.planning.draft import Draft
 
 _OTHER_NAMES = {a: b for old, new, _ in RENAMED for a, b in ((old, new), (new, old))} | {"warmup_ratio": "warmup_steps"}
 _HYDRA_FLAGS = re.compile(r"--(config-(name|path|dir)|cfg|resolve|package|run|multirun|info|experimental-rerun)")
 _MOST_SUGGESTIONS = 50
+# Those of TRL's options that most jobs give, and how alike two names are if one is a slip of the other.
+_OF_TRL = "model_name_or_path dataset_name use_peft lora_r lora_alpha lora_dropout lora_target_modules".split()
+_SLIP = 0.9
 _ALL_HYPERPARAMETERS = ("SM_HPS", "SM_TRAINING_ENV", "hyperparameters.json")
 _MOST_CONFIGS = 200
 _MOST_CONFIG_CHARACTERS = 100_000
@@ -45,7 +48,9 @@ class _OptionCheck:
         self.job, self.script, self.release = job, plan.script, release_of(job)
         self.mentions, self.imported = Mentions(job, program), program.imported
         options = {**plan.options, **dict.fromkeys(filter(is_for_script, sorted(job.deferred)), "true")}
-        self.given = {key: words for key in options if (words := to_words({key: options[key]}, plan.declared))}
+        self.given = dict(spelled(options, plan.declared, plan.as_typed))
+        # The words that belong to no option, such as a subcommand's name.
+        self.has_loose_words = bool(self.given.pop("", None))
         for key, words in self.given.items():
             # argparse reads -d-1 as it does -d=-1, which is the form that the checks below expect.
             if key in plan.declared and len(flag := plan.declared[key].flag) == 2 and words[0].startswith(f"{flag}-"):
@@ -54,6 +59,10 @@ class _OptionCheck:
         is_settled = job.is_complete and not job.deferred
         self.parses = trace(program, plan.arguments if is_settled else None, self.release, plan.launcher == "smtc")
         self.suggestions_left = _MOST_SUGGESTIONS
+        # TRL's and PEFT's options differ with each release, so only a slip in a known name counts as a mistake.
+        may_have_more = not self.parses or any(parse.parser.is_open for parse in self.parses)
+        has_dataclasses = bool(program.names & {"HfArgumentParser", "TrlParser"})
+        self.has_unread_fields = may_have_more and has_dataclasses and bool(self.imported & {"trl", "peft"})
 
     def findings(self) -> Iterator[Finding]:
         if not self.parses and self.mentions.leaves_words_to_hydra:
@@ -74,7 +83,7 @@ class _OptionCheck:
     def _of_hydra(self) -> Iterator[Finding]:
         if keys := [key for key, flag in self.flags.items() if not _HYDRA_FLAGS.fullmatch(flag)]:
             flags = ", ".join(f"--{key}{self._where(key)}" for key in keys[:8])
-            fix = f"List them after its config's name: --set 'hyperparameters.config-name=[NAME, {keys[0]}=VALUE]'."
+            fix = f"Give them as its command line: -- {keys[0]}=VALUE."
             yield _finding(False, f"{self.script} uses Hydra, which takes KEY=VALUE and refuses {flags}.", fix)
 
     def _of_option(self, key: str) -> Finding | None:
@@ -93,6 +102,8 @@ class _OptionCheck:
         parser, flag, words = parse.parser, self.flags[key], self.given[key]
         options = parser.matches(flag)
         is_exact = flag in options[0].spellings
+        if self.has_unread_fields and not is_exact:
+            return None
         is_sure = parse.is_sure and all(each.is_sure for each in options) and (is_exact or not parser.is_open)
         if not is_exact and len({each.flags for each in options}) > 1:
             names = ", ".join(sorted(each.flags[0] for each in options)[:8])
@@ -117,11 +128,16 @@ class _OptionCheck:
     def _is_found(self, key: str) -> bool:
         """Whether something that could not be traced may well take the option."""
         is_traced = bool(self.parses) and all(each.is_sure and not each.parser.is_open for each in self.parses)
-        if self.mentions.has(key, loosely=False):
+        # After one dash, a letter may have its value or more letters joined to it.
+        is_joined = any(each.parser.matches(self.flags[key][:2]) for each in self.parses if self.flags[key][1] != "-")
+        in_subcommand = any(each.matches(self.flags[key]) for at in self.parses for each in _with_subparsers(at.parser))
+        if is_joined or (in_subcommand and self.has_loose_words) or self.mentions.has(key, loosely=False):
             return True
         if is_traced:
             return not self.parses[-1].is_strict and self.flags[key] in self.mentions.flags
         name = key.replace("-", "_")
+        if self.has_unread_fields and not releases_with(name):
+            return name in _OF_TRL or not self._nearest(name, self._declared(), _SLIP)
         if any(parse.parser.has_training_arguments for parse in self.parses):
             if releases_with(name):
                 return False
@@ -133,7 +149,8 @@ class _OptionCheck:
 
     def _declared(self) -> list[str]:
         parsers = [parse.parser for parse in self.parses]
-        return [flag for each in parsers for option in each.options for flag in option.spellings if flag[0] == "-"]
+        flags = [flag for each in parsers for option in each.options for flag in option.spellings if flag[0] == "-"]
+        return flags + [f"--{name}" for name in _OF_TRL if self.has_unread_fields]
 
     def _unknown(self, key: str, is_sure: bool) -> Finding:
         flag, name, where = self.flags[key], key.replace("-", "_"), self._where(key)
@@ -147,8 +164,8 @@ class _OptionCheck:
             fix = f"There it is {successor}." if successor in declared else fix
             return _finding(is_sure and self.job.plan.has_full_size, message, fix)
         if any(inner.matches(flag) for parser in parsers for inner in _with_subparsers(parser)[1:]):
-            message = f"{flag}{where} belongs to a subcommand of {self.script}, and a job passes only options."
-            return _finding(False, message, "Give the script an option that chooses the subcommand.")
+            message = f"{flag}{where} belongs to a subcommand of {self.script}, and none is named."
+            return _finding(False, message, f"Give its command line: -- SUBCOMMAND {flag} ...")
         if is_sure:
             message, fix = f"{self.script} has no option {flag}{where}.", "Leave it out, or declare it in the script."
         elif self.parses and all(each.is_sure and not (each.is_strict or each.parser.is_open) for each in self.parses):
@@ -158,12 +175,13 @@ class _OptionCheck:
         nearest = self._nearest(flag, declared or (f"--{each}" for each in self.mentions.names))
         return _finding(is_sure, message, f"Did you mean {nearest}?" if nearest else fix)
 
-    def _nearest(self, flag: str, flags: Iterable[str]) -> str | None:
+    def _nearest(self, flag: str, flags: Iterable[str], likeness: float = 0.6) -> str | None:
         self.suggestions_left -= 1
         if self.suggestions_left < 0:
             return None
         spellings = {dest_of(each): each for each in reversed([*flags])}
-        return next((spellings[each] for each in difflib.get_close_matches(dest_of(flag)[:100], spellings, 1)), None)
+        close = difflib.get_close_matches(dest_of(flag)[:100], spellings, 1, likeness)
+        return spellings[close[0]] if close else None
 
     def _of_missing_and_clashing(self, parse: Parse) -> Iterator[Finding]:
         parser = parse.parser
@@ -192,12 +210,11 @@ class _OptionCheck:
         name = max(option.flags, key=lambda flag: (flag.startswith("--"), "_" in flag))
         if option.is_positional:
             # A word that no option takes goes to a positional argument.
-            if all(
+            if not self.has_loose_words and all(
                 each and each[0].is_read and not fault_of(each[0], self.given[key]) for key, each in matches.items()
             ):
-                message = f"{self.script} needs the positional argument {name} ({option.place})"
-                fix = f"Declare it as --{name}, or give it a default."
-                yield _finding(True, f"{message}, and a job passes only options.", fix)
+                message = f"{self.script} needs the positional argument {name} ({option.place})."
+                yield _finding(True, message, f"Give it as its command line: -- {name.upper()}.")
         elif not RANK_FLAGS & set(option.flags):
             is_folder = name == "--output_dir" and self.job.plan.traits.has_sagemaker_containers
             value = "true" if option.nargs == 0 else "/opt/ml/model" if is_folder else "VALUE"

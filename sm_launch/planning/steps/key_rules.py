@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from sm_launch import names
 from sm_launch.catalog.images import COMPILER_FAMILIES, RETIRED_FAMILIES
+from sm_launch.entry_points.shared.arguments import pieces_of
 from sm_launch.entry_points.shared.instances import INSTANCES, Instance
 from sm_launch.errors import CheckName, Finding, suggestion
 from sm_launch.plan import Plan
@@ -26,6 +27,8 @@ def _of_keys(plan: Plan, spec: JobSpec) -> Iterator[Finding]:
     if spec.script and (spec.task or spec.model):
         fix = "Drop the script to use the built-in trainer, or pass the script its option with --hp."
         yield _error(f"a script and {'--task' if spec.task else '--model'} were both given.", fix)
+    if not spec.script and not all(piece.key for piece in pieces_of(spec.arguments)):
+        yield _error("the built-in trainer takes only options after --.", "Put a script's name before the --.")
     if spec.source_dir and not spec.script:
         yield _error("a source folder was given without a script.", "Name the script in it that trains.")
     if not plan.traits.is_rehearsal and spec.interrupt_after and "interrupt_after" not in spec._origins:

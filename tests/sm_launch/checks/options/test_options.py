@@ -125,8 +125,35 @@ def test_where_nothing_is_certain_an_option_found_nowhere_gets_a_warning(said, s
 
 def test_hydra_takes_overrides_and_no_options(said):
     (line,) = said(HYDRA, {"epochs": "3"}, {"config.yaml": "epochs: 1\n"})
-    assert line.startswith("warning: ") and "refuses --epochs" in line and "config-name=[NAME, epochs=VALUE]" in line
+    assert line.startswith("warning: ") and "refuses --epochs" in line and "-- epochs=VALUE" in line
     assert said(HYDRA, {"config-name": ["config", "epochs=3"]}) == []
+    assert said(HYDRA, {}, arguments=["epochs=3"]) == []
+
+
+TRL = """
+from peft import LoraConfig
+from trl import DPOConfig, ModelConfig, ScriptArguments, TrlParser
+TrlParser((ScriptArguments, DPOConfig, ModelConfig, LoraConfig)).parse_args_and_config()
+"""
+
+
+def test_no_field_of_trl_or_peft_gets_an_alarm(said):
+    import peft
+    import transformers
+    import trl
+
+    names = "ScriptArguments ModelConfig DatasetMixtureConfig SFTConfig DPOConfig GRPOConfig RLOOConfig RewardConfig"
+    classes = [peft.LoraConfig, *(getattr(trl, name) for name in names.split())]
+    stock = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
+    fields = {field.name for each in classes for field in dataclasses.fields(each)} - stock
+    assert "lora_r" in fields and len(fields) > 150
+    assert said(TRL, dict.fromkeys(sorted(fields), "1")) == []
+
+
+@pytest.mark.parametrize(("wrong", "right"), [("learning_rte", "learning_rate"), ("lora_alpa", "lora_alpha")])
+def test_a_slip_in_a_trl_job_is_still_found(said, wrong, right):
+    (line,) = said(TRL, {wrong: "1"})
+    assert f"Did you mean --{right}?" in line
 
 
 def test_a_script_that_only_a_newer_python_reads_is_not_passed_in_silence(said):
