@@ -85,9 +85,6 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framew
     if _is_enabled(passed.get("distribution")) and spec.instance and not spec.procs:
         # AWS's runner starts the script once a GPU, whatever it does.
         spec = combine(spec, {"procs": images.instance_named(spec.instance).gpus or 1})
-    if passed.get("dependencies"):
-        # The SDK puts these beside the script, and they may hold any module.
-        spec = combine(spec, {"skip_checks": (*spec.skip_checks, "imports")})
     check = EstimatorCheck(spec)
     plan = check.when_made(draft(spec, "start" if spec.budget else "dry-run"))
     if plan.trials and passed.get("distribution"):

@@ -172,7 +172,8 @@ def _of_packed(places: Iterable[object]) -> Iterator[Finding]:
 def _program(plan: Plan) -> Program | None:
     """The source is shipped as it is now."""
     script = Path(plan.source_dir or "", plan.script)
-    return read_program(script, Path(plan.source_dir)) if plan.source_dir and script.is_file() else None
+    is_there = plan.source_dir and script.is_file()
+    return read_program(script, Path(plan.source_dir or ""), plan.dependencies) if is_there else None
 
 
 def _refuse_past_budget(plan: Plan) -> None:

@@ -29,6 +29,7 @@ def describe_plan(plan: Plan, contents: packing.Bundle, backend_rows: list[tuple
     rows = [
         ("job", plan.name),
         ("script", f"the built-in trainer ({plan.task})" if plan.task else f"{plan.script} in {plan.source_dir}"),
+        ("from", plan.repository or ""),
         ("arguments", arguments if len(arguments) <= MOST_SHOWN else arguments[:MOST_SHOWN] + " ..."),
         *(
             (f"input {inputs[name]}" if name in inputs else f"data {name}", place + _contents(plan.data.get(name)))

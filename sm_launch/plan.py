@@ -115,6 +115,10 @@ class Plan(_Frozen):
     task: str | None = None
     # The script and the handlers are paths in the bundle. No handlers means ours.
     source_dir: str | None = None
+    # More files and folders to ship: each one's path, and its name in the bundle, which is empty for the top.
+    dependencies: dict[str, str] = {}
+    # The address and the commit that the source is from.
+    repository: str | None = None
     script: str
     handlers: str | None = None
     requirements: tuple[str, ...] = ()

@@ -16,7 +16,9 @@ from pydantic import (
     ConfigDict,
     Field,
     GetPydanticSchema,
+    PlainSerializer,
     PrivateAttr,
+    SecretStr,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -160,6 +162,34 @@ class ScaleLr(_Strict):
     min_lr_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
+def without_login(text: str) -> str:
+    return re.sub(r"(https?://)[^/\s]*@", r"\1", text)
+
+
+def _revision(name: str) -> str:
+    if not re.fullmatch(r"\w[^\s:]*", name):
+        raise ValueError(f"{name!r} is no name of a branch, tag or commit")
+    return name
+
+
+Revision = Annotated[Word, AfterValidator(_revision)]
+
+
+class GitConfig(_Strict):
+    """The SDK's ``git_config``. Its JSON and its repr hold no credentials."""
+
+    model_config = ConfigDict(populate_by_name=True)
+
+    repo: Annotated[Word, Field(repr=False), PlainSerializer(without_login, when_used="json")]
+    branch: Revision | None = None
+    commit: Revision | None = None
+    username: Word | None = None
+    password: Annotated[SecretStr, BeforeValidator(_text)] | None = None
+    token: Annotated[SecretStr, BeforeValidator(_text)] | None = None
+    # To the SDK it means that only a token will do. A token comes first here anyway.
+    has_two_factors: Annotated[bool, Field(alias="2FA_enabled")] = False
+
+
 class SdkKeys(_Strict):
     """The job keys that are the SDK's keywords too. Each reaches the plan and the estimator by its name."""
 
@@ -183,6 +213,8 @@ class JobSpec(SdkKeys):
     extends: Annotated[Words, Mark.INCIDENTAL] = ()
     script: Annotated[Word | None, Mark.PATH_OR_NAME] = None
     source_dir: Annotated[Word | None, Mark.PATH] = None
+    dependencies: Annotated[Words, Mark.PATH] = ()
+    git_config: GitConfig | None = None
     task: TaskName | None = None
     model: Annotated[Word | None, Mark.PATH_OR_NAME] = None
     name: Annotated[Word | None, Mark.INCIDENTAL] = None
@@ -322,5 +354,5 @@ def _finding(detail: ErrorDetails, origins: Mapping[str, Origin]) -> Finding:
         "dict_type": "Give a mapping of names to values",
         "model_type": "Give a mapping of names to values",
     }.get(detail["type"], detail["msg"].replace("Input should be", "It must be"))
-    shown = scrub(str(detail["input"]), {}, {})[:80]
+    shown = scrub(without_login(str(detail["input"])), {}, {})[:80]
     return Finding("error", f"{key} cannot be {shown!r}{at}.", f"{advice}.")

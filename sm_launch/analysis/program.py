@@ -6,7 +6,7 @@ import functools
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,12 +62,24 @@ class Program:
         return f"{path.relative_to(self.root).as_posix()}, line {line}"
 
 
-def read_program(script: Path, root: Path) -> Program:
+def located(name: str | Path, root: Path, dependencies: Mapping[str, str]) -> Path:
+    """Where a file of the bundle is on this machine. The last dependency that has it wins."""
+    holders = [(place, at) for place, at in dependencies.items() if Path(name).is_relative_to(at)]
+    paths = (Path(place, Path(name).relative_to(at)) for place, at in reversed(holders))
+    return next(filter(Path.is_file, paths), root / name)
+
+
+def read_program(script: Path, root: Path, dependencies: Mapping[str, str] | None = None) -> Program:
+    """A module of a dependency is listed under ``root``, where the job will have it."""
+
+    def on_disk(path: Path) -> Path:
+        return located(path.relative_to(root), root, dependencies or {}) if path.is_relative_to(root) else path
+
     trees: dict[Path, ast.Module] = {}
     imported: set[str] = set()
     queue, is_whole, size, count = [script], True, 0, 0
     for path in queue:
-        source = read_bytes(path) if count < MOST_MODULES else None
+        source = read_bytes(on_disk(path)) if count < MOST_MODULES else None
         is_wanted = size < THOROUGH_BYTES or _DECLARES.search(source or b"")
         tree = parse(source) if is_wanted else None
         if tree:
@@ -80,7 +92,7 @@ def read_program(script: Path, root: Path) -> Program:
                 for module in _modules(node):
                     imported.update([] if level else [module.split(".")[0]])
                     bases = list(path.parents)[level - 1 : level] if level else [script.parent, root]
-                    queue += [f for f in _files(module, bases) if f not in queue and f.is_relative_to(root)]
+                    queue += [f for f in _files(module, bases, on_disk) if f not in queue and f.is_relative_to(root)]
     return Program(root, script, trees, frozenset(imported), is_whole)
 
 
@@ -114,11 +126,11 @@ def _modules(node: ast.Import | ast.ImportFrom) -> list[str]:
     return [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
 
 
-def _files(module: str, bases: list[Path]) -> Iterator[Path]:
+def _files(module: str, bases: list[Path], on_disk: Callable[[Path], Path]) -> Iterator[Path]:
     for base in bases:
         for part in module.split("."):
             base = base / part
-            yield from (file for file in (base / "__init__.py", base.with_name(f"{part}.py")) if file.is_file())
+            yield from (f for f in (base / "__init__.py", base.with_name(f"{part}.py")) if on_disk(f).is_file())
 
 
 def last_name(node: ast.AST | None) -> str:

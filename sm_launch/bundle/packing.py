@@ -43,7 +43,13 @@ def __getattr__(name):
 
 def select(plan: Plan) -> Selection:
     """The user's files that are shipped, and the credentials that are not."""
-    return source_folder(Path(plan.source_dir), plan.script, skip=[home()]) if plan.source_dir else Selection()
+    selection = source_folder(Path(plan.source_dir), plan.script, skip=[home()]) if plan.source_dir else Selection()
+    for place, name in plan.dependencies.items():
+        if os.path.isdir(place):
+            selection.add(source_folder(Path(place), None, skip=[home()]), name)
+        else:
+            selection.add(data_folder(Path(place)), "")
+    return selection
 
 
 def collect(plan: Plan) -> Bundle:

@@ -45,6 +45,15 @@ class Selection:
     # The ! lines of every .smignore that applies.
     wishes: set[str] = field(default_factory=set)
 
+    def add(self, other: Selection, folder: str) -> None:
+        """Take in another's files, under a folder of that name or, without one, at the top."""
+        prefix = f"{folder}/" if folder else ""
+        self.files.update((prefix + name, path) for name, path in other.files.items())
+        self.left_out.update((prefix + name, found) for name, found in other.left_out.items())
+        self.brought_back.update((prefix + name, found) for name, found in other.brought_back.items())
+        self.needed.update((prefix + name, found) for name, found in other.needed.items())
+        self.wishes |= other.wishes
+
 
 class _Entry(NamedTuple):
     name: str
@@ -54,11 +63,11 @@ class _Entry(NamedTuple):
     credential: Credential | None
 
 
-def source_folder(root: Path, script: str, skip: Iterable[Path] = ()) -> Selection:
+def source_folder(root: Path, script: str | None, skip: Iterable[Path] = ()) -> Selection:
     """Links stand for their targets. The script is always in."""
     walk = _Walk(root, is_source=True, skip={folder.resolve() for folder in skip} - {root.resolve()})
     inherited, size = inherited_rules(root), 0
-    entries = {script: _Entry(script, root / script, rules_for(root, root / script), None)}
+    entries = {script: _Entry(script, root / script, rules_for(root, root / script), None)} if script else {}
     for entry in walk.entries(inherited):
         entries[entry.name] = entry
         size += 0 if entry.credential else entry.path.stat().st_size

@@ -203,13 +203,20 @@ def anchored(value: object, folder: Path) -> str | None:
 
 
 def _anchor_paths(values: dict[str, object], folder: Path) -> None:
-    for key in keys_marked(Mark.PATH) & values.keys():
+    in_repository: set[str] = set()
+    if isinstance(git := values.get("git_config"), dict):
+        in_repository = {"script", "source_dir", "dependencies"}
+        if (repo := anchored(git.get("repo"), folder)) and os.path.exists(repo):
+            git["repo"] = repo
+    for key in (keys_marked(Mark.PATH) - in_repository) & values.keys():
         value = values[key]
-        if key not in MAPPINGS:
+        if isinstance(value, list):
+            values[key] = [anchored(place, folder) or place for place in value]
+        elif key not in MAPPINGS:
             values[key] = anchored(value, folder) or value
         elif isinstance(value, dict):
             values[key] = {name: anchored(place, folder) or place for name, place in value.items()}
-    for key in keys_marked(Mark.PATH_OR_NAME):
+    for key in keys_marked(Mark.PATH_OR_NAME) - in_repository:
         # A script that is not beside the file may be within source_dir, if there is one.
         is_bare_script = key == "script" and not values.get("source_dir")
         if (place := anchored(values.get(key), folder)) and (is_bare_script or os.path.exists(place)):

@@ -62,6 +62,8 @@ def _as_asked(spec: JobSpec, survey: Survey) -> Plan:
         launcher="smtc" if spec.smtc else "ddp",
         task=task,
         source_dir=survey.source_dir,
+        dependencies=survey.dependencies,
+        repository=survey.repository,
         script=survey.script or spec.script or TRAINER,
         handlers=survey.handlers,
         options=builtin_trainer.options(spec, is_default_job) if task else spec.hyperparameters,

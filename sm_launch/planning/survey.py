@@ -11,7 +11,7 @@ from typing import Literal
 
 from sm_launch import names
 from sm_launch.analysis.process_model import Processes, read_processes
-from sm_launch.analysis.program import Program, read_program
+from sm_launch.analysis.program import Program, located, read_program
 from sm_launch.analysis.script_facts import ScriptFacts, has_handlers, read_script
 from sm_launch.aws import configuration
 from sm_launch.aws.s3 import split_uri
@@ -27,9 +27,9 @@ from sm_launch.entry_points.startup.supervised_host import visible_gpus, xla_spa
 from sm_launch.errors import Finding, collecting, refusal, suggestion
 from sm_launch.home import home, write_atomically
 from sm_launch.plan import MODEL_CHANNEL
-from sm_launch.planning import builtin_trainer
+from sm_launch.planning import builtin_trainer, repositories
 from sm_launch.planning.workload import GivenOptions, model_shape
-from sm_launch.spec import BackendName, JobSpec, local_path
+from sm_launch.spec import BackendName, JobSpec, local_path, without_login
 from sm_launch.traits import REHEARSED_ON, SUBMITTED_TO, Traits, traits_of
 
 Purpose = Literal["dry-run", "check", "check-online", "start"]
@@ -53,6 +53,8 @@ class Survey:
     stamp: str
     python: str = sys.executable
     source_dir: str | None = None
+    dependencies: dict[str, str] = field(default_factory=dict)
+    repository: str | None = None
     script: str | None = None
     handlers: str | None = None
     has_requirements: bool = False
@@ -93,12 +95,18 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
         with collecting(found):
             _check_place(place, what)
     # Each of these keeps its value here if looking for it is refused.
-    root = script = program = output_dir = region = price = None
+    root = script = program = output_dir = region = price = repository = None
+    dependencies: dict[str, str] = {}
     python, role, network = sys.executable, spec.role, Network()
     with collecting(found):
+        if spec.git_config:
+            checkout = repositories.check_out(spec.git_config)
+            repository = f"{without_login(spec.git_config.repo)} at {checkout.name[:12]}"
+            spec = _within(checkout, spec, repository)
+        dependencies = _find_dependencies(spec)
         if spec.script:
             root, script = _find_script(spec)
-            program = read_program(script, root)
+            program = read_program(script, root, dependencies)
     with collecting(found):
         in_image = spec.image and not is_for_sagemaker
         python = spec.python or "python3" if in_image else _find_python(spec)
@@ -116,9 +124,11 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
         python=python,
         xla_is_single=spec.smtc and is_for_sagemaker and _xla_is_single(python),
         source_dir=str(root) if root else None,
+        dependencies=dependencies,
+        repository=repository,
         script=script.relative_to(root).as_posix() if root and script else None,
         handlers=_find_handlers(root, script) if root and script else None,
-        has_requirements=bool(root and (root / "requirements.txt").is_file()),
+        has_requirements=bool(root and located("requirements.txt", root, dependencies).is_file()),
         facts=read_script(program) if program else ScriptFacts(),
         processes=read_processes(program, spec.hyperparameters) if program else Processes(),
         program=program,
@@ -195,6 +205,36 @@ def is_place(model: str) -> bool:
 
 def _is_image_file(image: str) -> bool:
     return image.startswith(("/", ".", "~")) or image.endswith((".sqsh", ".squashfs"))
+
+
+def _within(checkout: Path, spec: JobSpec, repository: str) -> JobSpec:
+    """The spec with its paths taken from the repository's top, as the SDK takes them."""
+    if not spec.script:
+        raise refusal("git_config was given without a script.", "Name the script in the repository that trains.")
+
+    def find(what: str, *names: str) -> str:
+        paths = [os.path.join(checkout, name) for name in names]
+        if found := next(filter(os.path.exists, paths), None):
+            return found
+        raise refusal(f"{repository} has no {what} {names[0]}.", _nearest(Path(paths[0])))
+
+    paths = {
+        "source_dir": spec.source_dir and find("folder", spec.source_dir),
+        "script": find("script", os.path.join(spec.source_dir or "", spec.script), spec.script),
+        "dependencies": tuple(find("dependency", name) for name in spec.dependencies),
+    }
+    return spec.model_copy(update=paths)
+
+
+def _find_dependencies(spec: JobSpec) -> dict[str, str]:
+    """As in the SDK, the files of a folder that is written with a last slash go to the bundle's top."""
+    found = {}
+    for given in spec.dependencies:
+        path = local_path(given)
+        if not os.path.exists(path):
+            raise refusal(f"the dependency {given} is not there{spec._where('dependencies')}.", _nearest(path))
+        found[str(path)] = "" if path.is_dir() and os.path.basename(given) in ("", ".") else path.name
+    return found
 
 
 def _find_script(spec: JobSpec) -> tuple[Path, Path]:

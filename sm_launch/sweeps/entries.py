@@ -209,10 +209,12 @@ def _job_digest(spec: JobSpec, job: Draft) -> str:
 
     values = spec.model_dump(mode="json", exclude=keys_marked(Mark.INCIDENTAL), exclude_defaults=True)
     values = {"data": {}, "inputs": {}} | values
-    for key in keys_marked(Mark.PATH) & values.keys():
+    for key in keys_marked(Mark.PATH) & values.keys() - {"dependencies"}:
         given = values[key]
         values[key] = {name: place(text) for name, text in given.items()} if isinstance(given, dict) else place(given)
     values |= job.plan.model_dump(include={"backend", "script", "source_dir", "output_dir"})
+    if job.plan.dependencies:
+        values["dependencies"] = job.plan.dependencies
     environment = hide_secrets({name: text for name, text in spec.environment.items() if text is not None})
     return _digest(values | {"model": place(spec.model), "environment": environment})
 

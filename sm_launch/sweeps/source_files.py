@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
+from sm_launch.analysis.program import located
 from sm_launch.bundle.packing import Bundle
 from sm_launch.entry_points.shared import fingerprints
 from sm_launch.entry_points.shared.fingerprints import Fingerprints
@@ -28,7 +29,8 @@ def take(contents: Bundle, plan: Plan, job_file: Path | None) -> Fingerprints:
     files = {
         name: path
         for name, path in contents.items()
-        if plan.source_dir and isinstance(path, Path) and path == Path(plan.source_dir, name) and path.is_file()
+        if plan.source_dir and path == located(name, Path(plan.source_dir), plan.dependencies)
+        if isinstance(path, Path) and path.is_file()
         if not (results and results in path.parents) and not (job_file and path.resolve() == job_file.resolve())
     }
     return fingerprints.take(_used(files, plan))

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
+from sm_launch.analysis.program import located
 from sm_launch.bundle import archives, packing
 from sm_launch.console import Console
 from sm_launch.entry_points.hf.options import extra_packages
@@ -46,7 +47,8 @@ def needed_modules(plan: Plan) -> list[str]:
 
 
 def refuse_missing_modules(plan: Plan, python: str, who: str) -> None:
-    if plan.source_dir and any(Path(plan.source_dir, name).exists() for name in ("requirements.txt", "setup.py")):
+    installed = (located(n, Path(plan.source_dir or ""), plan.dependencies) for n in ("requirements.txt", "setup.py"))
+    if plan.source_dir and any(path.exists() for path in installed):
         return
     # The oldest Transformers trains without Accelerate.
     needed = [name for name in needed_modules(plan) if name != "accelerate"]

@@ -25,7 +25,7 @@ _READS = re.compile(r"open|load|read(_\w+)?|from_\w*file|parse_\w+_file|add_argu
 
 
 def findings(job: Draft) -> Iterator[Finding]:
-    if job.plan.source_dir and job.contents:
+    if (job.plan.source_dir or job.plan.dependencies) and job.contents:
         yield from _of_source(job)
     # On a shared disk data stays where it is, and only the built-in trainer is kept from reading all of it.
     if job.plan.task or not job.plan.traits.shares_disk:
@@ -72,7 +72,7 @@ def _used(job: Draft, left_out: Mapping[str, Credential]) -> set[str]:
     plan, root = job.plan, Path(job.plan.source_dir or "")
     programs = [job.program] if job.program else []
     if plan.handlers and plan.handlers != plan.script:
-        programs.append(read_program(root / plan.handlers, root))
+        programs.append(read_program(root / plan.handlers, root, plan.dependencies))
     used = {path.relative_to(root).as_posix() for program in programs for path in program.trees}
     used.update(_included_requirements(root, "requirements.txt", set()))
     if (root / "setup.py").exists():

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from sm_launch.analysis.control_flow import surely_run
-from sm_launch.analysis.program import Program, text_of
+from sm_launch.analysis.program import Program, located, text_of
 from sm_launch.analysis.training_arguments import UNKNOWN_RELEASE, Release
 from sm_launch.entry_points.hf.releases import release as numbers
 from sm_launch.errors import Finding
@@ -65,8 +65,9 @@ def installs_more(job: Draft) -> bool:
 def _requirements(job: Draft) -> list[str]:
     if job.plan.task or not job.plan.source_dir:
         return list(job.plan.requirements)
+    path = located("requirements.txt", Path(job.plan.source_dir), job.plan.dependencies)
     try:
-        with Path(job.plan.source_dir, "requirements.txt").open(errors="replace") as file:
+        with path.open(errors="replace") as file:
             lines = file.read(1 << 20).lower().splitlines()
     except OSError:
         return []

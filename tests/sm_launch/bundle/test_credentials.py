@@ -296,5 +296,7 @@ def test_nothing_that_is_uploaded_holds_credentials(aws, tmp_path, capsys):
         if each.key.endswith(".gz"):
             with tarfile.open(fileobj=each.get()["Body"], mode="r|gz") as tar:
                 assert {*keys, "train.py"}.intersection(tar.getnames()) == {"train.py"}
+    estimator = make_estimator(**job)
+    estimator.dependencies = [str(data)]
     with pytest.raises(JobError, match="data holds credentials, and the SDK would upload it whole"):
-        make_estimator(**job, dependencies=[str(data)]).fit(wait=False)
+        estimator.fit(wait=False)

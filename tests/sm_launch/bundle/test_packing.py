@@ -72,6 +72,25 @@ def test_a_users_file_is_never_replaced_by_ours(tmp_path):
         shipped(tmp_path, write(tmp_path / "train.py", ""))
 
 
+def test_dependencies_lie_where_the_sdk_puts_them(tmp_path):
+    from sagemaker.utils import create_tar_file
+
+    script = write(tmp_path / "src" / "train.py", "import common.options")
+    declares = "import argparse\np = argparse.ArgumentParser()\np.add_argument('--fast', action='store_true')"
+    write(tmp_path / "common" / "options.py", f"{declares}\np.parse_args()")
+    write(tmp_path / "flat" / "a.py", "")
+    places = [str(tmp_path / "common"), f"{tmp_path}/flat/", str(write(tmp_path / "requirements.txt", "tqdm"))]
+    with tarfile.open(create_tar_file([str(script), *places], str(tmp_path / "sdk.tar.gz"))) as tar:
+        theirs = {member.name for member in tar if member.isfile()}
+    write(tmp_path / "common" / ".env", "SECRET=1")
+    assert set(shipped(tmp_path, script, dependencies=places)) == theirs
+    job = {"script": script, "dependencies": places, "hyperparameters": {"fast": True}}
+    plan = prepare(make_spec(job)).plan
+    assert plan.arguments == ["--fast"] and any("common/.env" in finding.message for finding in plan.findings)
+    with pytest.raises(JobError, match="Did you mean common"):
+        shipped(tmp_path, script, dependencies=[tmp_path / "comon"])
+
+
 def test_a_huge_folder_is_refused(tmp_path):
     with open(tmp_path / "sparse", "wb") as file:
         file.truncate(selection.MOST_BYTES + 1)

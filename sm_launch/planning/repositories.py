@@ -1,0 +1,63 @@
+"""The files of a job's ``git_config``, fetched once for each commit."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from sm_launch.errors import refusal
+from sm_launch.home import home
+from sm_launch.runs import locks
+from sm_launch.spec import GitConfig, local_path, without_login
+
+# The login reaches git through variables, since any user of this machine can read a command line.
+_HELPER = r"""!f() { printf 'username=%s\npassword=%s\n' "$SM_LAUNCH_GIT_USER" "$SM_LAUNCH_GIT_PASSWORD"; }; f"""
+_WHOLE_HISTORY = ("--depth=2147483647", "--tags", "--force", "origin", "refs/heads/*:refs/heads/*")
+
+
+def check_out(config: GitConfig) -> Path:
+    """A folder that is named for the commit, and has its files."""
+    repo = str(local_path(config.repo)) if os.path.exists(local_path(config.repo)) else config.repo
+    store = home() / "repositories" / hashlib.sha256(without_login(repo).encode()).hexdigest()[:12]
+    command = ["git", f"--git-dir={store / 'git'}", "-c", f"remote.origin.url={repo}"]
+    variables = {**os.environ, "GIT_TERMINAL_PROMPT": "0"}
+    if password := config.token or config.password:
+        # The empty value keeps the user's own helpers from storing it. No other host is given it.
+        helper = f"credential.{'/'.join(without_login(repo).split('/')[:3])}.helper"
+        command += ["-c", "credential.helper=", "-c", f"{helper}={_HELPER}"] if repo.startswith("http") else []
+        variables["SM_LAUNCH_GIT_USER"] = config.username or password.get_secret_value()
+        variables["SM_LAUNCH_GIT_PASSWORD"] = password.get_secret_value()
+
+    def git(*words: str) -> str:
+        ran = subprocess.run([*command, *words], env=variables, input="", capture_output=True, text=True)
+        if ran.returncode:
+            cause = re.search(r"(?m)^(?:fatal|error): (.*)", ran.stderr)
+            why = cause[1] if cause else ran.stderr.strip() or "it has no such commit"
+            message = f"git cannot get {config.commit or config.branch or 'the files'} of {repo}: {why.rstrip('.')}."
+            raise refusal(without_login(message), "Check git_config. A private repository needs a token or an SSH key.")
+        return ran.stdout.strip()
+
+    if not shutil.which("git"):
+        raise refusal("git_config needs git, which is not here.", "Install it.")
+    store.mkdir(parents=True, exist_ok=True)
+    lock = locks.take(store, patience=float("inf"))
+    assert lock
+    with lock:
+        if config.commit and (store / config.commit / ".git").exists():
+            return store / config.commit
+        git("init", "--bare")
+        # A server hands out one commit only by its whole hash.
+        if config.commit and not re.fullmatch(r"[0-9a-f]{40}", config.commit):
+            git("fetch", "--update-head-ok", *_WHOLE_HISTORY)
+            wanted = config.commit
+        else:
+            git("fetch", "--depth=1", "origin", config.commit or config.branch or "HEAD")
+            wanted = "FETCH_HEAD"
+        folder = store / git("rev-parse", "--quiet", "--verify", f"{wanted}^{{commit}}")
+        if not folder.exists():
+            shutil.rmtree(store / "partial", ignore_errors=True)
+            git("worktree", "add", "--force", "--force", "--detach", str(store / "partial"), folder.name)
+            (store / "partial").rename(folder)
+    return folder

@@ -1,0 +1,108 @@
+import base64
+import http.server
+import json
+import os
+import subprocess
+import threading
+
+import pytest
+
+from sm_launch import JobError
+from sm_launch.config.layers import combine
+from sm_launch.config.origins import describe_origins
+from sm_launch.home import home
+from sm_launch.prepare import prepare
+from sm_launch.spec import make_spec
+from tests.support import write
+
+TOKEN = "q7Lm2xW9pR4t"
+
+
+def git(folder, *words):
+    command = ["git", "-C", folder, "-c", "user.name=a", "-c", "user.email=a@example.com", *words]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def commit(folder, text):
+    write(folder / "src" / "train.py", text)
+    git(folder, "add", ".")
+    git(folder, "commit", "-m", text)
+    return git(folder, "rev-parse", "HEAD")
+
+
+@pytest.fixture
+def repository(tmp_path):
+    folder = write(tmp_path / "repository" / "common" / "tools.py", "").parents[1]
+    git(folder, "init", "-b", "trunk")
+    commit(folder, "first = 1")
+    git(folder, "tag", "-a", "v1", "-m", "v1")
+    return folder
+
+
+def test_the_branch_tag_or_commit_is_shipped(repository):
+    def script(**config):
+        job = {"script": "src/train.py", "git_config": {"repo": repository, **config}}
+        return prepare(make_spec(job)).contents["train.py"].read_text().strip()
+
+    assert script() == "first = 1"
+    second = commit(repository, "second = 2")
+    commit(repository, "third = 3")
+    write(repository / "src" / "train.py", "uncommitted = 4")
+    assert script() == script(branch="trunk") == "third = 3"
+    assert script(branch="v1") == "first = 1"
+    assert script(branch="trunk", commit=second) == script(commit=second[:8]) == "second = 2"
+    for config, message in [({"branch": "v2"}, "cannot get v2"), ({"commit": "abcdef1"}, "no such commit")]:
+        with pytest.raises(JobError, match=message):
+            script(**config)
+
+
+def test_a_job_files_paths_are_in_the_repository(repository, tmp_path):
+    text = "git_config: {repo: ../repository}\nsource_dir: ./src\nscript: train.py\ndependencies: [common]"
+    write(tmp_path / "jobs" / "train.py", "not this one")
+    job = write(tmp_path / "jobs" / "job.yaml", text)
+    prepared = prepare(combine(job, {}))
+    assert {"train.py", "common/tools.py"} <= prepared.contents.keys()
+    assert f"at {git(repository, 'rev-parse', 'HEAD')[:12]}" in prepared.describe()
+    with pytest.raises(JobError, match=r"has no script ./src/trian.py. Did you mean train.py\?"):
+        prepare(combine(job, {"script": "trian.py"}))
+
+
+@pytest.fixture
+def private_address(repository):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            login = base64.b64decode(self.headers.get("Authorization", "Basic ")[6:]).decode()
+            if not login.endswith(f":{TOKEN}"):
+                self.wfile.write(b'HTTP/1.0 401 No\r\nWWW-Authenticate: Basic realm="git"\r\n\r\n')
+                return
+            path, _, query = self.path.partition("?")
+            request = {"PATH_INFO": path, "QUERY_STRING": query, "REQUEST_METHOD": self.command}
+            request["CONTENT_TYPE"] = self.headers.get("Content-Type", "")
+            served = {**os.environ, "GIT_PROJECT_ROOT": str(repository), "GIT_HTTP_EXPORT_ALL": "1", **request}
+            answer = subprocess.run(["git", "http-backend"], env=served, input=body, capture_output=True)
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n" + answer.stdout)
+
+        do_POST = do_GET
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}/.git"
+        server.shutdown()
+
+
+def test_a_login_reaches_git_and_nothing_else(private_address):
+    plain, with_login = f"http://{private_address}", f"http://me:{TOKEN}@{private_address}"
+    for config in [
+        {"repo": plain, "token": TOKEN, "2FA_enabled": True},
+        {"repo": plain, "username": "me", "password": TOKEN},
+        {"repo": with_login},
+    ]:
+        spec = combine(make_spec({"script": "src/train.py", "git_config": config}), {})
+        prepared = prepare(spec)
+        shown = [repr(spec), json.dumps(prepared.plan.as_json()), describe_origins(spec, prepared.plan)]
+        assert "train.py" in prepared.contents and TOKEN not in "".join([*shown, str(prepared.contents)])
+    assert not any(TOKEN.encode() in path.read_bytes() for path in home().rglob("*") if path.is_file())
+    with pytest.raises(JobError, match="needs a token") as refused:
+        prepare(make_spec({"script": "src/train.py", "git_config": {"repo": f"http://wrong1@{private_address}"}}))
+    assert "wrong1" not in str(refused.value)
