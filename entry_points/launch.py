@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 
+from .shared.folders import OWN_ROOT_VARIABLE
 from .shared.socket_messages import SLURM_FLAG, WORKER_FLAG
 
 
 def main(kind: str, launcher: str, index: int | None = None) -> int:
     """Run the ``ddp`` or ``smtc`` launcher. ``index`` is the local rank, when an XLA spawner calls."""
     argv, xla = sys.argv[1:], kind == "smtc"
-    if argv[:1] == [SLURM_FLAG]:
+    on_slurm = argv[:1] == [SLURM_FLAG]
+    if on_slurm:
         from .startup.slurm_node import prepare_node
 
         argv = prepare_node(Path(launcher), argv[1:])
@@ -22,4 +25,9 @@ def main(kind: str, launcher: str, index: int | None = None) -> int:
         return run_supervised(Path(launcher).parent, script, arguments, index, xla)
     from .startup.supervised_host import run_host
 
-    return run_host(launcher, argv, index, xla)
+    if not (on_slurm or os.environ.pop(OWN_ROOT_VARIABLE, "")):
+        return run_host(launcher, argv, index, xla)
+    from .startup import opt_ml
+
+    with opt_ml.provided(Path(launcher), argv, is_rehearsal=not on_slurm) as (launcher, argv):
+        return run_host(launcher, argv, index, xla)

@@ -7,13 +7,20 @@ from functools import partial
 from pathlib import Path
 
 TENSORBOARD_VARIABLE = "SM_LAUNCH_TENSORBOARD_DIR"
+OPT_ML = "/opt/ml"
+# It is not the end of another path, as in s3://bucket/opt/ml or $HOME/opt/ml, nor the start of /opt/mlflow.
+OPT_ML_PATTERN = r"(?<![\w.~})])/opt/ml(?![\w-]|\.\w)"
+# A rehearsal tells its launcher with this that /opt/ml has to mean the host's own folder.
+OWN_ROOT_VARIABLE = "SM_LAUNCH_OWN_ROOT"
+# This is set where a rehearsal's workers see the machine's real /opt/ml.
+GUARD_VARIABLE = "SM_LAUNCH_GUARD_OPT_ML"
 
 
 def _folder(variable: str, relative: str) -> Path | None:
     """The folder that ``variable`` names, or its usual place. None outside SageMaker."""
     if os.environ.get(variable):
         return Path(os.environ[variable])
-    base = Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"))
+    base = Path(os.environ.get("SAGEMAKER_BASE_DIR", OPT_ML))
     return base / relative if base.is_dir() else None
 
 

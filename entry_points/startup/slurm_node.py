@@ -17,6 +17,7 @@ from ..host.toolkit_environment import Toolkit
 from ..manifest import read_manifest
 from ..shared.arguments import SCRIPT_KEY, mirror
 from ..shared.cluster import SLURM_VARIABLE
+from ..shared.folders import OPT_ML
 from .supervised_host import visible_gpus
 
 _SIOCGIFADDR = 0x8915
@@ -49,6 +50,12 @@ def prepare_node(launcher: Path, argv: list[str]) -> list[str]:
         resources={"node_addresses": addresses},
     )
     toolkit.build()
+    places = {f"input/data/{name}": folder for name, folder in toolkit.channels.items()}
+    _link(root, {**places, "code": code, "checkpoints": Path(options.checkpoints)})
+    if code.parent == Path(OPT_ML, "run"):
+        # This is a container of pyxis, whose /opt/ml is the job's own. The model's link tells that all are there.
+        with contextlib.suppress(OSError):
+            _link(Path(OPT_ML), {name: root / name for name in ("code", "input/config", "output", "model")})
     secrets = {name: os.environ[name] for name in options.secret if name in os.environ}
     chosen = {**secrets, **dict(options.env)}
     environment = toolkit.environment(chosen, manifest.workers or 1)
@@ -83,6 +90,16 @@ def _channel(root: Path, channel: str, place: str, file_name: str | None, left_o
     folder.mkdir(parents=True)
     (folder / (file_name or os.path.basename(place))).symlink_to(place)
     return folder
+
+
+def _link(root: Path, places: dict[str, Path]) -> None:
+    """Complete SageMaker's tree with what is kept elsewhere."""
+    for name, place in places.items():
+        if root / name != place:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            if (root / name).is_symlink():
+                (root / name).unlink()
+            (root / name).symlink_to(place)
 
 
 def _link_all_but(source: Path, left_out: list[str], folder: Path) -> Path:

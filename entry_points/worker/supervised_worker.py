@@ -20,6 +20,7 @@ from typing import Callable, Hashable, Iterator, Sequence
 from ..shared import folders
 from ..shared.socket_messages import SOCKET_VARIABLE, STACK_SIGNAL, encode, listen_to_script
 from .run_script import explain, own_local_rank, run_script
+from .write_guard import refuse_writes
 
 # A loop that only waits for something visits a few places over and over. Work keeps reaching others.
 _PLACES_OF_A_WAIT = 4
@@ -32,6 +33,8 @@ def run_supervised(code: Path, script: str, arguments: Sequence[str], index: int
     seconds = float(os.environ.pop("SM_LAUNCH_PROGRESS_SECONDS", "0"))
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
+    if folders.GUARD_VARIABLE in os.environ:
+        sys.addaudithook(refuse_writes)
     supervisor = _join_supervisor(rank, local_rank)
 
     def tell(kind: str, **fields: object) -> None:

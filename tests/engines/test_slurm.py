@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.engines import slurm_cluster
+from tests.entry_points.startup.test_opt_ml import TRANSLATED, assert_each_host_has_its_own
 from tests.support import AWKWARD, PROBE, ROOT, run_json, sm_launch, wait_until, write
 from tests.tiny_model import WORDS, make_tiny_model
 
@@ -257,6 +258,11 @@ def test_trials_share_one_allocation_and_sweeps_are_reported(tmp_path):
     assert [row["lowest_validation_loss"] for row in run_json("report", "rates")["runs"]] == [0.25, 0.5]
 
 
+@pytest.mark.parametrize("flags", [[], TRANSLATED], ids=["as the system allows", "translated"])
+def test_opt_ml_is_each_nodes_own_folder(tmp_path, flags):
+    assert_each_host_has_its_own(tmp_path, "--backend", "slurm", *flags)
+
+
 def test_in_a_container_the_job_finds_what_is_mounted(tmp_path, monkeypatch):
     steps = tmp_path / "steps.jsonl"
     stand_in = [sys.executable, "-m", "tests.engines.pyxis_stand_in", shutil.which("srun"), str(steps)]
@@ -270,7 +276,8 @@ def test_in_a_container_the_job_finds_what_is_mounted(tmp_path, monkeypatch):
     channels = {name: pathlib.Path(os.environ[f"SM_CHANNEL_{name}"]) for name in ("TRAIN", "VALIDATION")}
     seen = {name: {path.name: path.read_text() for path in folder.iterdir()} for name, folder in channels.items()}
     seen.update(start=open(sys.argv[2]).read(), folder=str(channels["VALIDATION"]))
-    json.dump(seen, open(os.environ["SM_OUTPUT_DATA_DIR"] + "/metrics.json", "w"))
+    json.dump(seen, open("/opt/ml/output/data/metrics.json", "w"))
+    assert os.path.samefile("/opt/ml/model", os.environ["SM_MODEL_DIR"]) and os.path.samefile("/opt/ml/code", ".")
     open("/opt/ml/checkpoints/state", "w").close()
     """
     flags = ["--data", write(tmp_path / "a,b: $c.txt", "train"), "--python", sys.executable]

@@ -118,7 +118,9 @@ def progress(record: Record) -> str:
 
 
 def sync_checkpoints(record: Record) -> None:
-    archives.merge([host / "checkpoints" for host in _hosts(record)], Path(record.run.checkpoint_dir), newest_wins=True)
+    # A Slurm node has only a link to the run's own folder.
+    copies = [host / "checkpoints" for host in _hosts(record) if not (host / "checkpoints").is_symlink()]
+    archives.merge(copies, Path(record.run.checkpoint_dir), newest_wins=True)
 
 
 def collect(record: Record, log: Callable[[bytes], object], completed: bool) -> Run:

@@ -9,7 +9,7 @@ from sm_launch.backends.local.environments import releases_of
 from sm_launch.bundle.selection import data_files
 from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.host.toolkit_environment import Toolkit
-from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
+from sm_launch.entry_points.shared.folders import OPT_ML, OPT_ML_PATTERN, OWN_ROOT_VARIABLE, TENSORBOARD_VARIABLE
 from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.home import token_cache
 from sm_launch.plan import Plan, Rehearsal, host_names
@@ -73,11 +73,16 @@ class Container:
 
     def install_environment(self) -> dict[str, str]:
         """pip's variables. AWS's toolkit installs before the launcher has fetched the secrets."""
-        return {**_of_this_machine(), **self._plan.environment}
+        return {
+            **_of_this_machine(),
+            **{name: self._translated(value) for name, value in self._plan.environment.items()},
+        }
 
     def environment(self, python: str, ports: tuple[int, int]) -> dict[str, str]:
         plan, rehearsal = self._plan, self._rehearsal
         chosen = {**plan.environment, **from_shell(plan.secrets)}
+        # Python reads these, and may write there, before the launcher has its own /opt/ml.
+        chosen.update({name: self._translated(value) for name, value in chosen.items() if name.startswith("PYTHON")})
         environment = self._toolkit.environment(chosen, rehearsal.hosts * rehearsal.workers, _of_this_machine())
         # The token that `hf auth login` has left in the home folder is not on SageMaker either.
         environment.setdefault("HF_TOKEN_PATH", str(self.root / "hub-token"))
@@ -111,7 +116,11 @@ class Container:
             "SM_LAUNCH_PROCS": str(rehearsal.workers),
             "SM_DLC_TORCH_VERSION": torch,
             "SM_LAUNCH_REHEARSAL": "1",
+            OWN_ROOT_VARIABLE: "1",
         }
+
+    def _translated(self, value: str) -> str:
+        return re.sub(OPT_ML_PATTERN, lambda _: str(self.root), value)
 
 
 def _of_this_machine() -> dict[str, str]:
@@ -123,7 +132,8 @@ def _fill(folder: Path, files: dict[str, Path]) -> None:
     folder.mkdir(parents=True)
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if copy:
+        # The job does not see the real /opt/ml, so a link cannot lead there.
+        if copy or path.is_relative_to(OPT_ML):
             shutil.copyfile(path, folder / name)
         else:
             (folder / name).symlink_to(path)

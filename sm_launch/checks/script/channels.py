@@ -9,22 +9,50 @@ from typing import Literal
 from sm_launch.analysis.control_flow import perhaps_run, surely_run
 from sm_launch.analysis.parsers import dest_of
 from sm_launch.analysis.program import Program, argument, last_name, text_of
+from sm_launch.entry_points.manifest import DATA_ROOT
+from sm_launch.entry_points.shared.folders import OPT_ML_PATTERN
 from sm_launch.errors import Finding
 from sm_launch.planning.draft import Draft
 
 _PREFIX = "SM_CHANNEL_"
 _FOLDER = re.compile(r"/opt/ml/input/data/([\w.-]+)(/[^*?{%]*)?")
+_IN_VALUE = re.compile(rf"{OPT_ML_PATTERN}/input/data/([\w.-]+)(?![\w.*?{{$%[-])")
 _MENTION = re.compile(r"SM_CHANNEL_[\w.-]+|/opt/ml/input/data/[\w.-]+")
 # These fail on a path that is not there.
 _READERS = "open listdir scandir load loadtxt load_from_disk ImageFolder read_csv read_parquet".split()
+# An option or a variable with such a name is a place to write to.
+_FILLED = re.compile(r"cache|(^|[_-])(out|save|te?mp|scratch|work|download|extract|log(s|ging|_)|home)", re.IGNORECASE)
 _HELD_OUT = {"val", "valid", "validation", "dev", "eval", "evaluation"}
 _Need = Literal["fails", "tolerates"]
 
 
 def findings(job: Draft) -> Iterator[Finding]:
-    program = job.program
-    if not (program and job.is_complete):
-        return
+    if job.is_complete:
+        yield from _in_values(job)
+    if job.is_complete and job.program:
+        yield from _in_script(job, job.program)
+
+
+def _in_values(job: Draft) -> Iterator[Finding]:
+    """A folder that is no channel's is a mistake, unless the job is to fill it."""
+    plan, channels = job.plan, [*job.plan.channels, *job.urls]
+    values = {("hyperparameters", key): str(value) for key, value in plan.options.items()}
+    values.update({("environment", key): value for key, value in plan.environment.items()})
+    for (kind, key), value in values.items():
+        for name in dict.fromkeys(_IN_VALUE.findall(value)):
+            near = _near_miss(name.lower(), channels)
+            is_filled = _FILLED.search(key)
+            # Pipe mode numbers a channel's pipes, and a manifest lies beside its channel.
+            if name in channels or re.sub(r"(_\d+|-manifest)$", "", name) in channels or (is_filled and not near):
+                continue
+            has = f"the job's channels are: {', '.join(channels)}" if channels else "the job has no channels"
+            message = f"{key}{job.where(f'{kind}.{key}')} is a path in {DATA_ROOT}/{name}, but {has}."
+            fix = f"Did you mean {DATA_ROOT}/{near}? Otherwise add " if near else "Add "
+            is_error = not is_filled and (near or kind == "hyperparameters")
+            yield Finding("error" if is_error else "warning", message, f"{fix}--data {name}=PATH.", "channels")
+
+
+def _in_script(job: Draft, program: Program) -> Iterator[Finding]:
     nodes = list(program.nodes())
     mentioned = {name for text in program.texts for name in _MENTION.findall(text)}
     # The toolkit only puts a name in upper case: my-data gives SM_CHANNEL_MY-DATA.
@@ -40,7 +68,7 @@ def findings(job: Draft) -> Iterator[Finding]:
         node: (what, need)
         for node in nodes
         for what, need in _uses(node)
-        if what in meant and (need == "fails" or (meant[what] and node not in overridden))
+        if what in meant and (need == "fails" or ((meant[what] or DATA_ROOT in what) and node not in overridden))
     }
     if not uses:
         return
@@ -78,7 +106,7 @@ def _uses(node: ast.AST) -> Iterator[tuple[str, _Need]]:
             mode = argument(node, "mode", 1) if last_name(node) == "open" else None
             if mode is None or (text_of(mode) or "").startswith("r"):
                 yield _MENTION.findall(text)[0], "fails"
-    elif (text := text_of(node)) and _FOLDER.fullmatch(text):
+    elif (text := text_of(node)) and _FOLDER.match(text):
         yield _MENTION.findall(text)[0], "tolerates"
 
 

@@ -32,6 +32,7 @@ def found(check):
         (f"os.environ.update(dict())\n{NEEDS}", "warning"),
         ("os.environ.get('SM_CHANNEL_TRAIN')", "warning"),
         ("p.add_argument('--folder', default='/opt/ml/input/data/train')", "warning"),
+        ("glob.glob('/opt/ml/input/data/train/*.csv')", "warning"),
         ("p.add_argument('--train', default='/opt/ml/input/data/train')", None),
         ("os.getenv('SM_CHANNEL_TRAIN', 'data')", None),
         ("os.environ.get('SM_CHANNEL_TEST')", None),
