@@ -8,9 +8,9 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Collection, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 
 import sagemaker.huggingface
 import sagemaker.pytorch
@@ -39,10 +39,14 @@ from sm_launch.errors import refusal
 from sm_launch.estimators.fit_checks import EstimatorCheck, refuse_leaks, refuse_leaks_of_model
 from sm_launch.estimators.private_names import step_being_defined
 from sm_launch.estimators.sdk import hub_cache, image_uri, versions
+from sm_launch.estimators.sdk_call import runners
 from sm_launch.plan import MODEL_CHANNEL, TRAINER, Plan
 from sm_launch.planning.survey import Network, is_place
 from sm_launch.planning.workload import planned_weights
 from sm_launch.spec import local_path, make_spec
+
+if TYPE_CHECKING:
+    from sm_launch.rehearsing.stages import Outcome
 
 
 class Staging:
@@ -80,6 +84,8 @@ class _Launched(Framework):
     volume_size: object
     # The folder for the uploads of the submission that is being made.
     _upload_folder: str | None = None
+    # What set_hyperparameters has been given.
+    _later_options: Mapping[str, object] = {}
     checkpoint_s3_uri: object
     model_uri: object
     _hyperparameters: dict[str, object]
@@ -87,28 +93,27 @@ class _Launched(Framework):
     tensorboard_output_config: TensorBoardOutputConfig | None
 
     def fit(
-        self, inputs: object = None, wait: bool = True, logs: str = "All", job_name: str | None = None, **rest: object
+        self,
+        inputs: object = None,
+        wait: bool = True,
+        logs: str = "All",
+        job_name: str | None = None,
+        *,
+        rehearse: bool = False,
+        **rest: object,
     ) -> object:
         """As the SDK's, but the job's ``data`` is the default for ``inputs``, and local paths are uploaded.
 
         The job is checked first, with these inputs. Raises ``JobError`` if it could not run.
+        With ``rehearse``, nothing is submitted, and the method of that name is called instead.
         """
+        if rehearse:
+            return self.rehearse(inputs)
         job_name, plan = self._get_or_create_name(job_name), self._plan
         folder = s3.new_upload_folder()
         self._refuse_leaks()
         if not isinstance(inputs, list):
-            channels: dict[str, object] = dict(plan.channels) if plan else {}
-            task = plan.task if plan else None
-            if task:
-                # The starting model travels as model_uri, which tuners pass on too.
-                channels.pop(MODEL_CHANNEL, None)
-            if inputs is not None:
-                given = inputs if isinstance(inputs, dict) else {"train" if task else "training": inputs}
-                if plan and plan.uses_sample:
-                    del channels["train"]
-                channels.update(given)
-            if task and "train" not in channels:
-                raise refusal("the built-in trainer reads the channel train.", "Call fit({'train': ...}).")
+            channels = self._channels(inputs)
             if plan and self._check:
                 # A pipeline's inputs need not exist before it runs.
                 session = None if self._in_pipeline else self.sagemaker_session.boto_session
@@ -122,6 +127,29 @@ class _Launched(Framework):
                 self._stage()
             return super().fit(inputs, wait=wait, logs=logs, job_name=job_name, **rest)
 
+    def rehearse(self, inputs: object = None, *, request: str | None = None, patience: float | None = None) -> Outcome:
+        """Do as ``sm-launch rehearse`` does with the job that ``fit`` would submit. A failure raises ``JobError``."""
+        from sm_launch.rehearsing import life
+        from sm_launch.serving import predict_input
+
+        if not (self._plan and self._check) or self._deferred or isinstance(inputs, list):
+            fix = "Call make_estimator with plain values, and give the inputs by their channels' names."
+            raise refusal("an attached job, a pipeline's parameters or a list of inputs cannot be rehearsed.", fix)
+        console, started_by = Console(), runners(self.distribution)
+        if "modelparallel" in started_by:
+            message = "SageMaker's model parallel library needs GPUs and AWS's image, so it cannot be rehearsed."
+            raise refusal(message, "Rehearse the rest of the job with an estimator that has no distribution.")
+        if started_by:
+            console.say(f"AWS's runner for {started_by[0]} is not here, so the rehearsal uses plain DDP.")
+        channels = ({self.model_channel_name: self.model_uri} if self.model_uri else {}) | self._channels(inputs)
+        spec = self._check.to_rehearse(self._as_now(self._plan), channels, self._changes(self._plan))
+        outcome = life.rehearse(spec, console, predict_input.read(request, None) if request else None, patience)
+        console.end_progress()
+        console.say(outcome.describe())
+        if failure := outcome.failure:
+            raise refusal(f"the job would fail at the stage {failure.name}: {failure.detail}", f"See {outcome.log}")
+        return outcome
+
     def set_hyperparameters(self, **values: object) -> None:
         """As the SDK's, but values reach the script as given. The SDK's would encode them twice."""
         known = {key: value for key, value in values.items() if not is_pipeline_variable(value)}
@@ -131,6 +159,7 @@ class _Launched(Framework):
         if self._plan.task:
             _refuse_another_job(self._plan, values)
         script = str(known.pop(SCRIPT_KEY, self._plan.script))
+        self._later_options = {**self._later_options, **known}
         options = make_spec({"hyperparameters": {**self._plan.options, **known}}).hyperparameters
         for key in [*self._plan.hyperparameters(), *values]:
             self._hyperparameters.pop(key, None)
@@ -226,6 +255,37 @@ class _Launched(Framework):
     @property
     def _in_pipeline(self) -> bool:
         return isinstance(self.sagemaker_session, PipelineSession)
+
+    def _channels(self, inputs: object) -> dict[str, object]:
+        plan = self._plan
+        channels: dict[str, object] = dict(plan.channels) if plan else {}
+        task = plan.task if plan else None
+        if task:
+            # The starting model travels as model_uri, which tuners pass on too.
+            channels.pop(MODEL_CHANNEL, None)
+        if inputs is not None:
+            given = inputs if isinstance(inputs, dict) else {"train" if task else "training": inputs}
+            if plan and plan.uses_sample:
+                del channels["train"]
+            channels.update(given)
+        if task and "train" not in channels:
+            raise refusal("the built-in trainer reads the channel train.", "Call fit({'train': ...}).")
+        return channels
+
+    def _changes(self, plan: Plan) -> dict[str, object]:
+        """The job keys in which a rehearsal differs from the job as it was made."""
+        now = self.environment or {}
+        variables = {
+            name: now.get(name) for name in {*now, *plan.environment} if now.get(name) != plan.environment.get(name)
+        }
+        options = dict(self._later_options)
+        if own := self.checkpoint_local_path:
+            # A rehearsed host keeps only the usual folder when it is killed.
+            variables["SM_LAUNCH_CHECKPOINT_DIR"] = None
+            for key, value in plan.options.items():
+                if isinstance(value, str) and PurePosixPath(value).is_relative_to(own):
+                    options[key] = str("/opt/ml/checkpoints" / PurePosixPath(value).relative_to(own))
+        return {"environment": variables, "hyperparameters": options}
 
     def _serving_image(self) -> images.Image:
         if self._plan and self._plan.task:

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from sm_launch import names
 from sm_launch.catalog import images
 from sm_launch.config.layers import combine
-from sm_launch.errors import refusal, suggestion
+from sm_launch.console import Console
+from sm_launch.errors import Finding, refusal, suggestion
+from sm_launch.estimators import sdk_call
 from sm_launch.estimators.fit_checks import EstimatorCheck
 from sm_launch.estimators.sdk import SMDDP, image_uri, require_v2, versions
 from sm_launch.plan import Plan
@@ -39,7 +41,7 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framew
     """A ``HuggingFace`` or ``PyTorch`` estimator that trains through sm-launch's launchers.
 
     Keywords are job keys, which outrank ``spec``, or the SDK estimator's own, which are passed on.
-    Raises ``JobError`` for a job that could not run.
+    A call with ``entry_point`` means what it means to the SDK. Raises ``JobError`` for a job that could not run.
     """
     require_v2()
     from sagemaker.workflow import is_pipeline_variable
@@ -57,8 +59,10 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framew
             raise refusal(f"{sdk_names[job_key]} and {job_key} are the same setting.", "Give one of them.")
         if job_key not in JobSpec.model_fields and key not in sdk_keywords:
             fix = suggestion(key, [*JobSpec.model_fields, *sdk_keywords], "A script's options go in hyperparameters.")
-            raise refusal(f"neither sm-launch nor the SDK has a keyword {key}.", fix)
-        if job_key not in JobSpec.model_fields:
+            if "entry_point" not in keywords:
+                raise refusal(f"neither sm-launch nor the SDK has a keyword {key}.", fix)
+            Console().say(str(Finding("warning", f"the keyword {key} is unknown, and is dropped as by the SDK.", fix)))
+        elif job_key not in JobSpec.model_fields:
             passed[key] = value
         elif is_pipeline_variable(value):
             # The plan is made for a parameter's default; the pipeline fills in the real value.
@@ -73,7 +77,9 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framew
     session = passed.pop("sagemaker_session", None)
     if session is not None:
         job["region"] = session.boto_region_name
-    spec = builtin_trainer.settle(combine(spec, {**job, "backend": SUBMITTED_TO}))
+    chosen = spec.model_fields_set if spec else ()
+    implied = {key: value for key, value in sdk_call.implied_keys(keywords).items() if key not in chosen}
+    spec = builtin_trainer.settle(combine(spec, {**implied, **job, "backend": SUBMITTED_TO}))
     if not spec.script:
         # Data usually comes only with fit, and must not get the default job's few steps.
         spec = combine(spec, {"task": spec.task or builtin_trainer.DEFAULT_TASK})
@@ -82,11 +88,16 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framew
     if spec.budget and passed.keys() & {"instance_type", "instance_count", "max_run", "keep_alive_period_in_seconds"}:
         message = "a budget cannot be kept where a pipeline's parameter sets the instances or their time."
         raise refusal(message, "Give plain values, or max_run in place of budget.")
-    if _is_enabled(passed.get("distribution")) and spec.instance and not spec.procs:
-        # AWS's runner starts the script once a GPU, whatever it does.
-        spec = combine(spec, {"procs": images.instance_named(spec.instance).gpus or 1})
+    if sdk_call.runners(passed.get("distribution")) in ([], ["torch_distributed"]):
+        # Our launcher starts the same workers as torchrun, and can also keep their deadline.
+        passed.pop("distribution", None)
+    drafted, options = draft(spec, "start" if spec.budget else "dry-run"), job.get("hyperparameters")
+    if "entry_point" in keywords and drafted.program and isinstance(options, dict):
+        as_passed = combine(spec, {"hyperparameters": dict(sdk_call.toolkit_options(options, drafted.program))})
+        if as_passed.hyperparameters != spec.hyperparameters:
+            spec, drafted = as_passed, draft(as_passed, drafted.purpose)
     check = EstimatorCheck(spec)
-    plan = check.when_made(draft(spec, "start" if spec.budget else "dry-run"))
+    plan = check.when_made(drafted)
     if plan.trials and passed.get("distribution"):
         raise refusal("trials are repeated by sm-launch's launcher, which distribution replaces.", "Drop one of them.")
     if "instance_type" in passed and "GPU_NUM_DEVICES" not in spec.environment:
@@ -125,8 +136,8 @@ def build(plan: Plan, session: Session, named: bool, **passed: Any) -> Framework
         del keywords["debugger_hook_config"]
     if image.xla_spawner:
         keywords["compiler_config"] = importlib.import_module(f"sagemaker.{image.framework}").TrainingCompilerConfig()
-    elif passed.get("compiler_config"):
-        raise refusal("compiler_config was given for a job without the compiler.", "Add smtc=True.")
+    elif getattr(passed.pop("compiler_config", None), "enabled", False):
+        raise refusal("compiler_config was given for a job without the compiler.", "Drop it, or smtc=False.")
     if plan.smddp:
         keywords["distribution"] = copy.deepcopy(SMDDP)
     staging = None if "source_dir" in passed else Staging()
@@ -148,12 +159,6 @@ def build(plan: Plan, session: Session, named: bool, **passed: Any) -> Framework
     estimator._plan, estimator._staging = plan, staging
     estimator._stage()
     return estimator
-
-
-def _is_enabled(distribution: object) -> bool:
-    if not isinstance(distribution, dict):
-        return False
-    return bool(distribution.get("enabled")) or any(map(_is_enabled, distribution.values()))
 
 
 def _sdk_keywords(*classes: type) -> set[str]:

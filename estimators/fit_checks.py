@@ -16,6 +16,7 @@ from sm_launch.checks import pretrained_model
 from sm_launch.checks.hardware import storage
 from sm_launch.checks.leaks import exposed_secrets, shipped_credentials
 from sm_launch.checks.review import offline_findings
+from sm_launch.config.layers import combine
 from sm_launch.console import Console
 from sm_launch.describe_plans import describe_cost, describe_data, describe_processes
 from sm_launch.errors import Finding, JobError, collecting, refusal
@@ -60,6 +61,18 @@ class EstimatorCheck:
         # A list of words stands for a value that is not known yet.
         options = {**plan.options, **dict.fromkeys(deferred, ())}
         return process_count.decide(plan, self._spec, read_processes(program, options))
+
+    def to_rehearse(self, plan: Plan, inputs: Mapping[str, object], changes: Mapping[str, object]) -> JobSpec:
+        """The job for these inputs, with the ``changes`` that were made to the estimator since it was made."""
+        data = {name: _place(given, name) for name, given in inputs.items()}
+        if unread := [name for name, place in data.items() if not isinstance(place, str)]:
+            raise refusal(f"a rehearsal cannot read the channel {unread[0]}.", "Give a local path or an S3 prefix.")
+        now = {"instance": plan.instance, "nodes": plan.nodes, "data": data, **changes}
+        if not plan.task:
+            # These are the files that fit ships, though the working folder or a repository's branch may have moved.
+            now.update(source_dir=plan.source_dir, script=Path(plan.source_dir or "", plan.script))
+            now["dependencies"] = [path if name else f"{path}/" for path, name in plan.dependencies.items()]
+        return combine(self._spec.model_copy(update={"git_config": None}), now)
 
     def of_source(self, plan: Plan) -> None:
         """For tuners and pipelines too, which ship the source as it is then, with no ``fit`` of ours."""

@@ -90,7 +90,7 @@ class Trials(_Frozen):
 class OneProcess(_Frozen):
     """Why a script is started once a host, and not once a GPU."""
 
-    cause: Literal["no-group", "spreads", "spawns", "pinned"]
+    cause: Literal["no-group", "spreads", "spawns", "pinned", "asked"]
     # A clause that names the place in the script.
     reason: str
     # Whether that process still gets a rank, to join the other hosts' or because the script demands one.

@@ -222,6 +222,7 @@ class JobSpec(SdkKeys):
     instance: Word | None = None
     nodes: Annotated[int, Field(ge=1, le=1000)] | None = None
     procs: Annotated[int, Field(ge=1, le=64)] | None = None
+    processes: Literal["per-host", "per-gpu"] | None = None
     role: Annotated[Word | None, Mark.INCIDENTAL] = None
     region: Word | None = None
     output_dir: Annotated[Word | None, Mark.PATH] = None

@@ -227,11 +227,11 @@ def test_the_script_as_it_is_at_fit_decides_how_many_processes_it_gets(aws, scri
     estimator = make_estimator(**job)
     assert "one process a host, which sees all 4 GPUs: it spreads one model" in capsys.readouterr().err
     assert fit(estimator) == (1, True)
-    script.write_text("from transformers import Trainer\nTrainer(load())")
+    script.write_text("import torch\ntorch.distributed.init_process_group()")
     assert fit(estimator) == (None, False)
     script.write_text(spreading)
     assert fit(make_estimator(**job, procs=2)) == (2, False)
-    assert fit(make_estimator(**job, distribution={"torch_distributed": {"enabled": True}})) == (4, False)
+    assert fit(make_estimator(**job, distribution={"torch_distributed": {"enabled": True}})) == (None, False)
 
 
 def test_quotes_for_the_toolkits_shell_are_pointed_out(aws, script, capsys):
@@ -403,7 +403,7 @@ def test_telemetry_is_off_without_a_defaults_file(aws, script, monkeypatch):
         ({"instnace": "x"}, "Did you mean instance"),
         ({"role": None}, "needs an execution role"),
         ({"instance_type": "ml.g5.xlarge"}, "the same setting"),
-        ({"trials": 2, "distribution": {"torch_distributed": {"enabled": True}}}, "which distribution replaces"),
+        ({"trials": 2, "distribution": {"mpi": {"enabled": True}}}, "which distribution replaces"),
         ({"script": None, "smtc": True, "transformers_version": "4.17"}, "4.21.1 or later"),
     ],
 )

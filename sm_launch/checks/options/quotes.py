@@ -13,7 +13,7 @@ _MOST_SHOWN = 200
 def findings(job: Draft) -> Iterator[Finding]:
     for key, value in job.plan.options.items():
         for word in [value] if isinstance(value, str) else value or ():
-            bare = _unwrapped(word)
+            bare = unwrapped(word)
             if bare is None:
                 continue
             message = f"the value of {key}{job.where(f'hyperparameters.{key}')} is wrapped in quotes, which "
@@ -24,7 +24,7 @@ def findings(job: Draft) -> Iterator[Finding]:
             yield Finding("warning", message, fix, "quotes")
 
 
-def _unwrapped(word: str) -> str | None:
+def unwrapped(word: str) -> str | None:
     """What a shell would make of a value that is one quoted word."""
     word = word.strip()
     if len(word) < 2 or word[0] not in "\"'" or word[-1] != word[0]:

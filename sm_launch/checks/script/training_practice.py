@@ -82,6 +82,9 @@ def _distribution(plan: Plan, program: Program) -> Iterator[Finding]:
         message = f"{plan.script} starts its own workers and never asks which host it is on, so each of "
         message += f"{plan.nodes} hosts would train alone on all data."
         fix = "Take the hosts from SM_HOSTS and SM_CURRENT_HOST, or use one."
+    elif plan.one_process and plan.one_process.cause == "asked" and not script.knows_hosts:
+        message = f"nothing joins the {plan.nodes} hosts, so each would train alone on all data."
+        fix = "Set processes to per-gpu, or use one host."
     elif script.spreads and plan.gpus > 1 and not (script.knows_hosts or script.needs_rank):
         message = f"{plan.script} spreads one model over a host's GPUs ({script.spreads}), and Accelerate, which the "
         message += "Trainer uses, does not train such a model on several hosts."

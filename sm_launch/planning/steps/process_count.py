@@ -20,7 +20,7 @@ def decide(plan: Plan, spec: JobSpec, script: Processes) -> Plan:
 
 
 def _asks_for_workers(plan: Plan, spec: JobSpec, script: Processes) -> bool:
-    if (spec.procs or 1) > 1 or spec.smddp or (spec.smtc and script.has_mp_fn):
+    if (spec.procs or 1) > 1 or spec.processes == "per-gpu" or spec.smddp or (spec.smtc and script.has_mp_fn):
         return True
     # Sharding needs a group. A script that starts its own workers makes one, and passes these options on.
     is_sharded = spec.zero is not None or any(plan.options.get(key) for key in ("deepspeed", "fsdp"))
@@ -41,4 +41,6 @@ def _one_process(plan: Plan, spec: JobSpec, script: Processes) -> OneProcess | N
     if script.pins:
         reason = f"it names its own rank or GPU, which all workers would share ({script.pins})"
         return OneProcess(cause="pinned", reason=reason, has_rank=script.needs_rank or plan.nodes > 1)
+    if spec.processes == "per-host" and not (script.needs_rank or plan.task):
+        return OneProcess(cause="asked", reason="processes is per-host, as in an SDK call with no distribution")
     return None
