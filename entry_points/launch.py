@@ -22,6 +22,10 @@ def main(kind: str, launcher: str, index: int | None = None) -> int:
         from .worker.supervised_worker import run_supervised
 
         script, *arguments = argv[argv.index(WORKER_FLAG) + 1 :]
+        if script.endswith(".sh"):
+            from .host.shell_script import run_shell_script
+
+            return run_supervised(Path(launcher).parent, script, arguments, index, xla, run_shell_script)
         return run_supervised(Path(launcher).parent, script, arguments, index, xla)
     from .startup.supervised_host import run_host
 

@@ -121,6 +121,8 @@ class Plan(_Frozen):
     repository: str | None = None
     script: str
     handlers: str | None = None
+    # The names of our launchers that files of the user's have too.
+    taken_names: tuple[str, ...] = ()
     requirements: tuple[str, ...] = ()
     options: dict[str, str | tuple[str, ...] | None] = {}
     declared: dict[str, Declared] = {}
@@ -156,6 +158,9 @@ class Plan(_Frozen):
     has_closed_network: bool = False
     # The release that a script's requirements.txt puts in place of the image's.
     required_transformers: str | None = None
+    # The lines of that file that keep a package from being new, such as peft==0.3.0, and what the script imports.
+    pinned: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
     price: Price | None = None
     budget: float | None = None
     # What is allowed for packing and uploading the model, which is billed after the time limit.
@@ -190,7 +195,8 @@ class Plan(_Frozen):
 
     @property
     def entry_point(self) -> str:
-        return LAUNCHERS[self.launcher]
+        name = LAUNCHERS[self.launcher]
+        return f"sm_launch_{name}" if name in self.taken_names else name
 
     @property
     def is_throughput_run(self) -> bool:

@@ -22,11 +22,12 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 from pydantic_core import ErrorDetails
 from pydantic_core.core_schema import literal_schema
 
-from sm_launch.entry_points.manifest import JOIN_TIMEOUT, STALL_TIMEOUT, STOP_TIMEOUT
+from sm_launch.entry_points.manifest import JOIN_TIMEOUT, LAUNCHERS, STALL_TIMEOUT, STOP_TIMEOUT
 from sm_launch.entry_points.shared.arguments import SCRIPT_KEY, to_value
 from sm_launch.entry_points.shared.secret_values import shaped_secrets
 from sm_launch.entry_points.shared.tasks import TASKS
@@ -269,6 +270,18 @@ class JobSpec(SdkKeys):
 
     def _is_from_preset(self, key: str) -> bool:
         return key in self._origins and self._origins[key].is_preset
+
+    @model_validator(mode="before")
+    @classmethod
+    def _replace_launcher(cls, values: object) -> object:
+        """AWS's samples name a launcher as the entry point, and the script in an option. Ours takes over that work."""
+        if not (isinstance(values, dict) and isinstance(options := values.get("hyperparameters"), Mapping)):
+            return values
+        folder, name = os.path.split(str(values.get("script")))
+        if name not in LAUNCHERS.values() or SCRIPT_KEY not in options:
+            return values
+        source_dir, rest = values.get("source_dir") or folder or ".", dict(options)
+        return {**values, "source_dir": source_dir, "script": rest.pop(SCRIPT_KEY), "hyperparameters": rest}
 
     @field_validator("hyperparameters")
     @classmethod

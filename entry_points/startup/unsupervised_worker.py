@@ -17,6 +17,7 @@ from ..host.deadline import Deadline
 from ..host.launcher_log import FailureFile, say
 from ..host.model_folder import finish_failed_model, finish_model, remove_credentials, what_is_saved
 from ..host.script_call import ScriptCall
+from ..host.shell_script import run_shell_script
 from ..shared import failure_reasons
 from ..shared.cluster import Cluster
 from ..shared.secret_values import MaskedStream, own_mask
@@ -50,7 +51,8 @@ def run_unsupervised(job: ScriptCall, cluster: Cluster, index: int | None, xla: 
     deadline = Deadline(job, cluster, leads=rank == 0)
     try:
         with _stopping_in_time(deadline) if rank == 0 else contextlib.nullcontext():
-            run_script(job.launcher.parent, job.script, job.arguments, local_rank, xla)
+            run = run_shell_script if job.script.endswith(".sh") else run_script
+            run(job.launcher.parent, job.script, job.arguments, local_rank, xla)
     except Exception as error:
         failure.write_if_first(failure_reasons.raised(who, *explain(error)).text)
         # Not left to rank 0, since AWS's runner kills all ranks when the first has failed.

@@ -27,7 +27,14 @@ _PLACES_OF_A_WAIT = 4
 _MOST_FILES = 5000
 
 
-def run_supervised(code: Path, script: str, arguments: Sequence[str], index: int | None, xla: bool) -> int:
+def run_supervised(
+    code: Path,
+    script: str,
+    arguments: Sequence[str],
+    index: int | None,
+    xla: bool,
+    run: Callable[..., None] = run_script,
+) -> int:
     local_rank = own_local_rank(index)
     rank = int(os.environ.pop("SM_LAUNCH_FIRST_RANK", "0")) + local_rank
     seconds = float(os.environ.pop("SM_LAUNCH_PROGRESS_SECONDS", "0"))
@@ -46,7 +53,7 @@ def run_supervised(code: Path, script: str, arguments: Sequence[str], index: int
     listen_to_script(lambda report: tell("step", **report))
     with _watch_progress(seconds, lambda: tell("progress")):
         try:
-            run_script(code, script, arguments, local_rank, xla)
+            run(code, script, arguments, local_rank, xla)
         except Exception as error:
             tell("raised", **explain(error)._asdict())
             return 1

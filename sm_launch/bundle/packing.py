@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from sm_launch import entry_points
+from sm_launch.analysis.program import read_bytes
 from sm_launch.bundle.selection import Selection, data_folder, source_folder
 from sm_launch.entry_points.host.commands import TOOLKIT_VARIABLES
 from sm_launch.entry_points.manifest import LAUNCHERS, MANIFEST, OURS, PACKAGE, Manifest, TrialSet
@@ -55,15 +56,18 @@ def select(plan: Plan) -> Selection:
 def collect(plan: Plan) -> Bundle:
     selection = select(plan)
     sources = selection.files
-    _refuse_clashes(sources)
-    launchers = {name: _ENTRY_POINTS / name for name in LAUNCHERS.values()}
+    _refuse_clashes(sources, plan.entry_point)
+    usual = (name for name in LAUNCHERS.values() if not (name in sources and is_users(sources[name])))
+    launchers = {name: _ENTRY_POINTS / name for name in usual}
+    launchers[plan.entry_point] = _ENTRY_POINTS / LAUNCHERS[plan.launcher]
     package = {f"{PACKAGE}/{p.relative_to(_ENTRY_POINTS).as_posix()}": p for p in sorted(_ENTRY_POINTS.rglob("*.py"))}
     package[f"{OURS}/sm_launch/__init__.py"] = Path(__file__).parents[1] / "__init__.py"
     bundle: Bundle = {**sources, **launchers, **package}
 
     # The user's handlers may be in the training script, which may import the checkpoint helper.
     needed = [*sources, *package] if plan.handlers else _needed_by_requirements(sources)
-    serving = {name: name for name in [*needed, *launchers]}
+    serving = {name: f"{PACKAGE}/{name}" for name in LAUNCHERS.values()}
+    serving.update((name, name) for name in [*needed, *launchers])
     if not plan.handlers:
         ours = (name.removeprefix(f"{PACKAGE}/") for name in package)
         serving.update(
@@ -150,9 +154,14 @@ def _left_out_of_data(plan: Plan) -> dict[str, list[str]]:
     }
 
 
-def _refuse_clashes(files: dict[str, Path]) -> None:
+def is_users(launcher: Path) -> bool:
+    """A copy of our launcher, left from a hand-written estimator, is simply brought up to date."""
+    source = read_bytes(launcher)
+    return source is not None and OURS.encode() not in source
+
+
+def _refuse_clashes(files: dict[str, Path], entry_point: str) -> None:
     for name, path in files.items():
-        # A copy of our launcher, left from a hand-written estimator, is simply brought up to date.
-        if name.split("/")[0] == OURS or (name in LAUNCHERS.values() and OURS.encode() not in path.read_bytes()):
+        if name.split("/")[0] == OURS or (name == entry_point and is_users(path)):
             fix = "Rename it, or list it in .smignore."
             raise refusal(f"{path} has a name that sm-launch uses in the bundle.", fix)

@@ -1,9 +1,10 @@
 """A job as far as it can be decided before it is checked. This is what every check is given."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from sm_launch.analysis.program import Program
@@ -53,7 +54,8 @@ def draft(spec: JobSpec, purpose: Purpose = "dry-run") -> Draft:
     found, contents = list(plan.findings), {}
     with collecting(found):
         contents = packing.collect(plan)
-    plan = plan.with_findings(found).model_copy(update={"required_transformers": _required_release(plan, contents)})
+    required = {"required_transformers": _required_release(plan, contents), "pinned": tuple(_pinned(contents))}
+    plan = plan.with_findings(found).model_copy(update={} if plan.task else required)
     return Draft(
         plan, surveyed.program, contents, spec._where, surveyed.urls, purpose=purpose, network=surveyed.network
     )
@@ -61,7 +63,7 @@ def draft(spec: JobSpec, purpose: Purpose = "dry-run") -> Draft:
 
 def _required_release(plan: Plan, contents: packing.Bundle) -> str | None:
     """The Transformers that a script's requirements put in place of the image's, or the nearest that an image has."""
-    if plan.task or not plan.transformers:
+    if not plan.transformers:
         return None
     for line in requirements_file.read(contents):
         wanted = line.requirement
@@ -70,6 +72,12 @@ def _required_release(plan: Plan, contents: packing.Bundle) -> str | None:
             known = [image.transformers for image in TRAINING_IMAGES if image.transformers]
             return max(wanted.specifier.filter(named or known), key=Version, default=None)
     return None
+
+
+def _pinned(contents: packing.Bundle) -> Iterator[str]:
+    for wanted in filter(None, (line.requirement for line in requirements_file.read(contents))):
+        limits = (each for each in wanted.specifier if each.operator in ("==", "~=", "<", "<="))
+        yield from (f"{canonicalize_name(wanted.name)}{limit}" for limit in limits)
 
 
 def downloaded(plan: Plan, job: Draft, console: Console) -> Plan:

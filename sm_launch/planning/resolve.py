@@ -66,6 +66,8 @@ def _as_asked(spec: JobSpec, survey: Survey) -> Plan:
         repository=survey.repository,
         script=survey.script or spec.script or TRAINER,
         handlers=survey.handlers,
+        taken_names=survey.taken_names,
+        libraries=tuple(sorted(survey.facts.libraries)),
         options=builtin_trainer.options(spec, is_default_job) if task else spec.hyperparameters,
         declared=survey.facts.declared,
         as_typed=() if task else spec.arguments,

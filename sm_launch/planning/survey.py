@@ -11,17 +11,18 @@ from typing import Literal
 
 from sm_launch import names
 from sm_launch.analysis.process_model import Processes, read_processes
-from sm_launch.analysis.program import Program, located, read_program
+from sm_launch.analysis.program import Program, located, read_bytes, read_program
 from sm_launch.analysis.script_facts import ScriptFacts, has_handlers, read_script
 from sm_launch.aws import configuration
 from sm_launch.aws.s3 import split_uri
 from sm_launch.bundle import downloads
+from sm_launch.bundle.packing import is_users
 from sm_launch.bundle.selection import holds_data, is_shipped
 from sm_launch.catalog import prices
 from sm_launch.catalog.images import instance_named
 from sm_launch.catalog.model_shapes import ModelShape
 from sm_launch.catalog.prices import Price
-from sm_launch.entry_points.manifest import input_channel
+from sm_launch.entry_points.manifest import LAUNCHERS, input_channel
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.entry_points.startup.supervised_host import visible_gpus, xla_spawners
 from sm_launch.errors import Finding, collecting, refusal, suggestion
@@ -57,6 +58,7 @@ class Survey:
     repository: str | None = None
     script: str | None = None
     handlers: str | None = None
+    taken_names: tuple[str, ...] = ()
     has_requirements: bool = False
     facts: ScriptFacts = field(default_factory=ScriptFacts)
     processes: Processes = field(default_factory=Processes)
@@ -97,6 +99,7 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
     # Each of these keeps its value here if looking for it is refused.
     root = script = program = output_dir = region = price = repository = None
     dependencies: dict[str, str] = {}
+    facts, processes = ScriptFacts(), Processes()
     python, role, network = sys.executable, spec.role, Network()
     with collecting(found):
         if spec.git_config:
@@ -106,7 +109,12 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
         dependencies = _find_dependencies(spec)
         if spec.script:
             root, script = _find_script(spec)
-            program = read_program(script, root, dependencies)
+            if script.suffix == ".sh":
+                facts = _read_shell_script(script, root, dependencies)
+                processes = Processes(spawns="as a shell script", knows_hosts=True)
+            else:
+                program = read_program(script, root, dependencies)
+                facts, processes = read_script(program), read_processes(program, spec.hyperparameters)
     with collecting(found):
         in_image = spec.image and not is_for_sagemaker
         python = spec.python or "python3" if in_image else _find_python(spec)
@@ -128,9 +136,10 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
         repository=repository,
         script=script.relative_to(root).as_posix() if root and script else None,
         handlers=_find_handlers(root, script) if root and script else None,
+        taken_names=tuple(n for n in LAUNCHERS.values() if root and is_users(located(n, root, dependencies))),
         has_requirements=bool(root and located("requirements.txt", root, dependencies).is_file()),
-        facts=read_script(program) if program else ScriptFacts(),
-        processes=read_processes(program, spec.hyperparameters) if program else Processes(),
+        facts=facts,
+        processes=processes,
         program=program,
         channels=channels,
         urls=urls,
@@ -249,14 +258,24 @@ def _find_script(spec: JobSpec) -> tuple[Path, Path]:
     if not os.path.isfile(script):
         state = "is a folder" if os.path.isdir(script) else "is not there"
         raise refusal(f"the script {spec.script} {state}{spec._where('script')}.", _nearest(script))
-    if script.suffix != ".py":
-        raise refusal(f"the script {spec.script} is not a .py file.", "Name a Python script; a job file goes after -f.")
+    if script.suffix not in (".py", ".sh"):
+        raise refusal(f"the script {spec.script} is not a .py or .sh file.", "Name one; a job file goes after -f.")
     if not script.is_relative_to(root):
         if not script.parent.resolve().is_relative_to(root.resolve()):
             message = f"the script {spec.script} is outside the source folder {root}."
             raise refusal(message, "Give a folder that holds it.")
         script = root / script.parent.resolve().relative_to(root.resolve()) / script.name
     return root, script
+
+
+def _read_shell_script(script: Path, root: Path, dependencies: dict[str, str]) -> ScriptFacts:
+    """The Python scripts that it names show which image it needs."""
+    text = (read_bytes(script) or b"").decode(errors="replace")
+    if "\r\n" in text:
+        raise refusal(f"{script.name} has Windows line endings, which break a shell.", "Save it with LF line endings.")
+    names = re.findall(r"[\w-][\w./-]*\.py\b", re.sub(r"/opt/ml/code/|\$\w+", "", text))
+    programs = (read_program(folder / name, root, dependencies) for folder in {root, script.parent} for name in names)
+    return ScriptFacts(libraries=frozenset(library for program in programs for library in program.libraries))
 
 
 def _find_handlers(root: Path, script: Path) -> str | None:

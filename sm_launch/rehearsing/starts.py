@@ -70,7 +70,7 @@ class Start:
         self.launched = self.launched or time.time()
         self._read()
         size = self._hosts.size
-        are_all_at_work = len(self.workers("stepped", "ended")) == size.hosts * size.workers
+        are_all_at_work = len(self.workers("stepped", "ended")) >= size.hosts * size.workers
         if self.workers("waiting") and are_all_at_work and not (self.interrupted or self.workers("failed")):
             self.interrupted = time.time()
             if self.goal == "kill":

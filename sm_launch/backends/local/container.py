@@ -100,6 +100,9 @@ class Container:
         if plan.is_ungrouped and plan.launcher == "ddp" and not self._gpus:
             # For the workers that the script starts itself, which would otherwise each train alone.
             environment.setdefault("ACCELERATE_USE_CPU", "true")
+        if plan.script.endswith(".sh") and not self._gpus and (plan.gpus or not plan.has_full_size):
+            # Such a script gives this to torchrun as the number of workers.
+            environment.update(SM_NUM_GPUS="1", SM_LAUNCH_WITHOUT_GPUS="1")
         if plan.zero is not None and not self._gpus:
             environment["DS_ACCELERATOR"] = "cpu"
         found = releases_of(python)

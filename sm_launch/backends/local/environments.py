@@ -50,6 +50,8 @@ class Environment:
     requirements: tuple[str, ...]
     # Whether the base interpreter's packages, torch among them, show through behind the requirements.
     is_overlay: bool = True
+    # Whether its torch shows through even so, where the other packages do not.
+    borrows_torch: bool = False
 
     @property
     def folder(self) -> Path:
@@ -88,6 +90,8 @@ class Environment:
         stamp.unlink(missing_ok=True)
         try:
             overlay.create(self.base, venv, self.is_overlay)
+            if self.borrows_torch:
+                overlay.borrow_torch(self.base, venv, self.folder / "borrowed")
             if self.requirements:
                 self._install(lock, console)
         except BaseException:
@@ -98,7 +102,7 @@ class Environment:
 
     def _install(self, lock: BinaryIO, console: Console) -> None:
         base, wanted = releases_of(self.base), list(self.requirements)
-        if self.is_overlay and base and base.torch:
+        if (self.is_overlay or self.borrows_torch) and base and base.torch:
             # No requirement may bring another torch, which on Linux is gigabytes of CUDA.
             wanted.append(f"torch=={base.torch}")
         command = [self.python, "-m", "pip", "install", "--disable-pip-version-check", "--prefer-binary", *wanted]

@@ -1,6 +1,8 @@
 """Installing a bundle's ``requirements.txt`` and ``setup.py`` for a rehearsal, leaving the user's environment alone."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -8,13 +10,26 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from sm_launch.entry_points.data.charsets import decode
 from sm_launch.entry_points.host import process_tree
+from sm_launch.entry_points.manifest import read_manifest
 from sm_launch.home import environment_cache
 
 _PRINT_SITE = """
 import site
 print(*site.getsitepackages(), *[site.getusersitepackages()] if site.ENABLE_USER_SITE else [], sep=chr(10))
 """
+# torch, and what is compiled for it or comes with its CUDA build, as site-packages names them.
+_OF_TORCH = re.compile(r"((func)?torch(gen|vision|audio|_xla)?|(pytorch_)?triton|(_XLAC|nvidia|cuda)\w*)([-.].*)?")
+_TORCH_LINE = re.compile(r"(?mi)^[ \t]*torch(vision|audio)?[ \t]*[=~<](.*\\\r?\n)*.*")
+# A script may start these, and each has to run on the job's interpreter.
+_COMMANDS = {
+    "pip": "pip",
+    "pip3": "pip",
+    "torchrun": "torch.distributed.run",
+    "accelerate": "accelerate.commands.accelerate_cli",
+    "deepspeed": "deepspeed.launcher.runner",
+}
 
 
 class InstallError(Exception):
@@ -37,9 +52,17 @@ def install(
     if (code / "setup.py").exists():
         wanted.append(".")
     # A script that runs pip itself must not change an environment that other runs share.
-    if not (wanted or Path(python).is_relative_to(environment_cache())):
+    is_shared = Path(python).is_relative_to(environment_cache())
+    # Nor must a shell script, which usually does, change the user's.
+    manifest = read_manifest(code)
+    if not (wanted or is_shared or (manifest and manifest.script.endswith(".sh"))):
         return python
     overlay = create(python, folder)
+    text = decode((code / "requirements.txt").read_bytes())[0] if "-r" in wanted else ""
+    if is_shared and (pin := _TORCH_LINE.search(text)):
+        log(f"sm-launch: the rehearsal keeps its torch, where the job installs {pin[0].strip()}\n".encode())
+        wanted[1] = "requirements-without-torch.txt"
+        (code / wanted[1]).write_text(_TORCH_LINE.sub("", text), encoding="utf-8")
     if wanted:
         log(f"sm-launch: pip install {' '.join(wanted)}\n".encode())
         command = [overlay, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *wanted]
@@ -59,7 +82,25 @@ def create(python: str, folder: Path, sees_packages: bool = True) -> str:
         # addsitedir, unlike a plain path, also follows the .pth files of editable installs.
         lines = "".join(f"import site; site.addsitedir({path!a})\n" for path in _site_folders(python))
         Path(_site_folders(python_in(folder))[0], "underlying.pth").write_text(lines)
+        _add_commands(python_in(folder))
     return python_in(folder)
+
+
+def borrow_torch(python: str, folder: Path, links: Path) -> None:
+    """Let the environment in ``folder`` see the torch of ``python``. pip changes nothing outside its environment."""
+    shutil.rmtree(links, ignore_errors=True)
+    links.mkdir()
+    for path in (path for site in _site_folders(python) for path in Path(site).glob("*")):
+        if _OF_TORCH.fullmatch(path.name) and not (links / path.name).exists():
+            (links / path.name).symlink_to(path)
+    Path(_site_folders(python_in(folder))[0], "borrowed.pth").write_text(f"{links}\n")
+
+
+def _add_commands(python: str) -> None:
+    for name in _COMMANDS:
+        if not (path := Path(python).with_name(name)).exists():
+            path.write_text(f'#!/bin/sh\nexec {shlex.quote(python)} -m {_COMMANDS[name]} "$@"\n')
+            path.chmod(0o755)
 
 
 def python_in(folder: Path) -> str:

@@ -158,7 +158,8 @@ def _launch(plan: Plan, bundled: Collection[str]) -> Iterator[str]:
         renamed = {channel: name for channel, name in names.items() if name != os.path.basename(places[channel])}
     else:
         root, checkpoints = '"$run"', '"$run"/checkpoints'
-    has_overlay = not (plan.allocation.image or plan.task) and ("requirements.txt" in bundled or "setup.py" in bundled)
+    may_install = "requirements.txt" in bundled or "setup.py" in bundled or plan.script.endswith(".sh")
+    has_overlay = may_install and not (plan.allocation.image or plan.task)
     python = '"$run"/environment/bin/python' if has_overlay else for_bash(plan.allocation.python)
     # A node that has ended must leave the others time to save.
     patience = f"--kill-on-bad-exit=0 --wait={int(plan.timeouts.stop_timeout) + 10}"

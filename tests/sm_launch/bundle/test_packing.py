@@ -67,9 +67,19 @@ def test_a_bad_link_is_refused(tmp_path, target, message):
 
 
 def test_a_users_file_is_never_replaced_by_ours(tmp_path):
-    write(tmp_path / "ddp_launcher.py", "print('mine')")
+    write(tmp_path / "_sm_launch" / "mine.py", "")
     with pytest.raises(JobError, match="a name that sm-launch uses"):
         shipped(tmp_path, write(tmp_path / "train.py", ""))
+
+
+@pytest.mark.parametrize("name", sorted(OURS))
+def test_a_samples_launcher_gives_way_to_ours_and_keeps_its_name(tmp_path, name):
+    theirs, _ = write(tmp_path / "src" / name, "import sys"), write(tmp_path / "src" / "run.py", "")
+    options = {"training_script": "run.py", "lr": "0.1"}
+    prepared = prepare(make_spec({"script": theirs, "hyperparameters": options, "smtc": "smtc" in name}))
+    assert (prepared.plan.script, prepared.plan.arguments) == ("run.py", ["--lr", "0.1"])
+    assert prepared.contents[name] == theirs and prepared.contents[prepared.plan.entry_point].name == name
+    assert json.loads(prepared.contents[MANIFEST])["serving_files"].keys() >= {*OURS, prepared.plan.entry_point}
 
 
 def test_dependencies_lie_where_the_sdk_puts_them(tmp_path):

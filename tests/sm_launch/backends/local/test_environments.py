@@ -1,9 +1,12 @@
 """Environments, built from wheels that the tests make, and what a plan says of them."""
 
+import dataclasses
 import io
 import os
+import shutil
 import subprocess
 import sys
+import venv
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -11,7 +14,7 @@ from importlib import metadata
 import pytest
 
 from sm_launch import JobError, train
-from sm_launch.backends.local import image_releases
+from sm_launch.backends.local import image_releases, overlay
 from sm_launch.backends.local.environments import Environment
 from sm_launch.catalog.images import Image
 from sm_launch.console import Console
@@ -70,6 +73,30 @@ def test_the_images_own_torch_is_used_if_pip_finds_a_cpu_build(tmp_path, monkeyp
     python = image_releases.provide(plan, Console(io.StringIO())).python
     assert subprocess.check_output([python, "-c", "import torch; print(torch.__version__)"]).startswith(b"2.4.9")
     assert image_releases.describe(plan) == f"torch 2.4.9, Python {PYTHON}"
+
+
+def test_old_pins_get_an_images_packages_and_of_ours_only_torch(tmp_path, script):
+    """A stand-in for this machine's Python has torch, and a PEFT that the old Transformers must not meet."""
+    venv.create(tmp_path / "laptop", symlinks=True)
+    python = overlay.python_in(tmp_path / "laptop")
+    for name, version in [("torch", "2.9.9"), ("peft", "0.22.0")]:
+        make_wheel(tmp_path, name, version)
+        shutil.unpack_archive(next(tmp_path.glob(f"{name}-*")), next(tmp_path.glob("laptop/lib/*/site*")), "zip")
+    write(script.with_name("requirements.txt"), "transformers==4.47.1\ntorch==2.1.2\n")
+    prepared = prepare(make_spec({"script": script}))
+    row = dict(prepared.request.rows)["runs on"]
+    assert row.startswith("Transformers 4.47.1") and "an image (Transformers 4.46.1," in row
+    (chosen,) = image_releases._choices(prepared.plan)
+    assert {"transformers==4.46.1", "accelerate==1.1.0", "pandas"} <= set(chosen.requirements)
+
+    make_wheel(tmp_path, "transformers", "4.47.1")
+    shared = dataclasses.replace(chosen, base=python, requirements=()).build(Console(io.StringIO()))
+    said = []
+    own = overlay.install(shared, script.parent, tmp_path / "run", said.append, ())
+    probe = "import importlib.util as u, torch, transformers as t; print(torch.__version__, t.__version__)\n"
+    probe += "print(u.find_spec('peft'))"
+    assert subprocess.check_output([own, "-c", probe], text=True).split() == ["2.9.9", "4.47.1", "None"]
+    assert b"where the job installs torch==2.1.2" in said[0]
 
 
 @pytest.mark.parametrize(

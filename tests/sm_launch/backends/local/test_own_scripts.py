@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from tests.cpu_scripts import REPORT, TRAINER, TRL, assert_one_group
-from tests.support import PROBE, make_hosts, run_json, write
+from tests.support import PROBE, make_hosts, run_json, sm_launch, start, wait_until, write
 from tests.tiny_model import make_family_model
 
 SPAWNS = """
@@ -40,6 +40,41 @@ def test_a_script_that_starts_its_own_workers_gets_no_rank_and_a_free_port(tmp_p
     run = run_json("train", write(tmp_path / "src" / "train.py", SPAWNS))
     seen = json.loads(Path(run["output_dir"], "seen.json").read_text())
     assert seen == {"local_rank": -1, "variables": [], "workers": 2}
+
+
+SHELL = """#!/bin/bash
+set -e
+words=("$@")
+python ddp_launcher.py "${words[@]}" "$SM_NUM_GPUS" "${RANK-none}" > "$SM_OUTPUT_DATA_DIR/seen"
+python wait.py || echo "status $?" > "$SM_OUTPUT_DATA_DIR/after"
+"""
+WAITS = """
+import os, signal, sys, time
+import ddp_launcher
+
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(ddp_launcher.STATUS))
+time.sleep(0.5)
+print("waiting", flush=True)
+time.sleep(100)
+"""
+
+
+def test_a_shell_script_runs_the_users_own_launcher_and_a_stop_reaches_its_python(tmp_path):
+    write(tmp_path / "src" / "ddp_launcher.py", "import sys\nSTATUS = 7\nprint(sys.argv[1:])")
+    write(tmp_path / "src" / "wait.py", WAITS)
+    script, log = write(tmp_path / "src" / "run.sh", SHELL), tmp_path / "log"
+    with start("train", script, "--name", "shell", "--hp", "text=a 'b' $c", log=log) as process:
+        wait_until(lambda: "waiting" in log.read_text() or process.poll() is not None)
+        sm_launch("stop", "shell")
+        run = json.loads(process.stdout.read())
+    assert run["status"] == "Stopped", log.read_text()
+    assert Path(run["output_dir"], "seen").read_text() == str(["--text", "a 'b' $c", "1", "none"]) + "\n"
+    assert Path(run["output_dir"], "after").read_text() == "status 7\n"
+
+
+def test_a_shell_script_that_fails_gives_its_status_and_last_words(tmp_path):
+    run = run_json("train", write(tmp_path / "src" / "run.sh", "echo no such data\nexit 3"), status=1)
+    assert "3" in run["failure_reason"] and "no such data" in run["failure_reason"]
 
 
 def test_each_of_a_tuners_jobs_has_its_own_checkpoint_folder(tmp_path):

@@ -1,0 +1,107 @@
+"""A shell script as the entry point. Each Python script of the job that it starts is run as a worker runs one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Sequence
+
+from ..manifest import OURS
+from ..shared.socket_messages import MOST_BYTES, decode, encode, listen_to_script, tell_launcher
+from ..worker.run_script import explain, own_local_rank, run_script
+from . import process_tree
+
+# Every Python imports this as it starts, whether the shell, torchrun or Accelerate starts it.
+_SITECUSTOMIZE = """
+import os, sys
+script = os.path.realpath(getattr(sys, "argv", [""])[0])
+is_of_job = script.startswith({code!r} + os.sep) and script.endswith(".py") and "site-packages" not in script
+if is_of_job and sys.version_info >= (3, 8) and os.path.isfile(script):
+    import subprocess
+    flags = subprocess._args_from_interpreter_flags()
+    ours = ["-m", "sm_launch.entry_points.host.shell_script", {code!r}, {address!r}]
+    os.execv(sys.executable, [sys.executable] + flags + ours + sys.argv)
+# The interpreter's own module of this name is next.
+sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+del sys.modules["sitecustomize"]
+import sitecustomize
+"""
+
+
+def run_shell_script(code: Path, script: str, arguments: Sequence[str], local_rank: int, xla: bool) -> None:
+    """As AWS's toolkit does, make it executable and hand it to /bin/sh, which follows its #! line if it has one."""
+    os.chmod(script, os.stat(script).st_mode | 0o111)
+    # The path of a Unix socket holds about 100 bytes.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as reports:
+        reports.bind(address := os.path.join(folder, "reports"))
+        variables = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])}
+        if (code / OURS).is_dir():
+            text = _SITECUSTOMIZE.format(code=str(code.resolve()), address=address)
+            Path(folder, "sitecustomize.py").write_text(text, encoding="utf-8")
+            variables["PYTHONPATH"] = os.pathsep.join([folder, os.environ["PYTHONPATH"]])
+        shell = subprocess.Popen(["/bin/sh", "-c", '"$0" "$@"', os.path.abspath(script), *arguments], env=variables)
+        _stand_between(shell, reports)
+    sys.exit(shell.returncode if shell.returncode >= 0 else 128 - shell.returncode)
+
+
+def _stand_between(shell: subprocess.Popen[bytes], reports: socket.socket) -> None:
+    """Pass the Python scripts' reports up, and a stop to them alone: it would end the shell, and hurry torchrun."""
+    stopping = threading.Event()
+    scripts: set[int] = set()
+    reports.settimeout(0.1)
+    while True:
+        try:
+            report = decode(reports.recv(MOST_BYTES)) or {}
+        except socket.timeout:
+            if shell.poll() is not None:
+                return
+        else:
+            if report.pop("kind") == "hello":
+                scripts.add(report["pid"])
+            else:
+                tell_launcher(**report)
+        scripts = set(filter(_is_alive, scripts))
+        savers = {pid for pid in scripts if process_tree.handles(pid, signal.SIGTERM)}
+        if stopping.is_set():
+            scripts -= savers
+            for pid in savers:
+                process_tree.send(pid, signal.SIGTERM)
+        else:
+            # From this handler the supervisor tells whether a stop would leave anything saved.
+            signal.signal(signal.SIGTERM, (lambda *_: stopping.set()) if savers else signal.SIG_DFL)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
+def _run_python_script(code: str, address: str, script: str, *arguments: str) -> None:
+    def tell(kind: str, **fields: object) -> None:
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
+            line.sendto(encode(kind, **fields), address)
+
+    if "SM_LAUNCH_WITHOUT_GPUS" in os.environ:
+        # A rehearsal tells only the shell of a GPU that is not there.
+        os.environ["SM_NUM_GPUS"] = "0"
+    tell("hello", pid=os.getpid())
+    listen_to_script(lambda report: tell("step", **report))
+    try:
+        run_script(Path(code), script, arguments, own_local_rank(None), xla=False)
+    except Exception as error:
+        explain(error)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    _run_python_script(*sys.argv[1:])
