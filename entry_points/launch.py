@@ -13,8 +13,7 @@ from .shared.socket_messages import SLURM_FLAG, WORKER_FLAG
 def main(kind: str, launcher: str, index: int | None = None) -> int:
     """Run the ``ddp`` or ``smtc`` launcher. ``index`` is the local rank, when an XLA spawner calls."""
     argv, xla = sys.argv[1:], kind == "smtc"
-    on_slurm = argv[:1] == [SLURM_FLAG]
-    if on_slurm:
+    if on_slurm := argv[:1] == [SLURM_FLAG]:
         from .startup.slurm_node import prepare_node
 
         argv = prepare_node(Path(launcher), argv[1:])
@@ -29,9 +28,8 @@ def main(kind: str, launcher: str, index: int | None = None) -> int:
         return run_supervised(Path(launcher).parent, script, arguments, index, xla)
     from .startup.supervised_host import run_host
 
-    if not (on_slurm or os.environ.pop(OWN_ROOT_VARIABLE, "")):
-        return run_host(launcher, argv, index, xla)
-    from .startup import opt_ml
+    if on_slurm or os.environ.pop(OWN_ROOT_VARIABLE, ""):
+        from .startup import opt_ml
 
-    with opt_ml.provided(Path(launcher), argv, is_rehearsal=not on_slurm) as (launcher, argv):
-        return run_host(launcher, argv, index, xla)
+        launcher = opt_ml.provide(Path(launcher), is_rehearsal=not on_slurm)
+    return run_host(launcher, argv, index, xla)

@@ -97,8 +97,7 @@ def _link(root: Path, places: dict[str, Path]) -> None:
     for name, place in places.items():
         if root / name != place:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
-            if (root / name).is_symlink():
-                (root / name).unlink()
+            (root / name).unlink(missing_ok=True)
             (root / name).symlink_to(place)
 
 

@@ -64,7 +64,7 @@ class Probe:
         self._stage = self._broken_stage = ""
         self._steps, self._stepper = 0, ""
         self._outermost: list[object] = []
-        self._checkpoints, self._model = str(folders.checkpoints()), str(folders.model())
+        self._checkpoints, self._model = (os.path.realpath(str(f)) for f in (folders.checkpoints(), folders.model()))
         all_starts = os.path.dirname(self._order.folder)
         self._loops = ShortLoops(all_starts, lambda: self._steps, self._telling("cut")) if is_users else None
         # A width that the script spells out, as in Linear(768, 2), has to stay.
@@ -161,7 +161,7 @@ class Probe:
     def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or not isinstance(arguments[0], (str, os.PathLike)):
             return
-        path, writes = str(arguments[0]), arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        path, writes = os.path.realpath(str(arguments[0])), arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if writes and path.startswith(self._model) and self._stage != "checkpoint":
             self._enter("save")
         if writes or self._steps or not (self._order.resumes and path.startswith(self._checkpoints)):

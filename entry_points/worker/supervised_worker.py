@@ -15,16 +15,17 @@ import socket
 import sys
 import threading
 from pathlib import Path
-from typing import Callable, Hashable, Iterator, Sequence
+from typing import Any, Callable, Hashable, Iterator, Sequence
 
 from ..shared import folders
 from ..shared.socket_messages import SOCKET_VARIABLE, STACK_SIGNAL, encode, listen_to_script
 from .run_script import explain, own_local_rank, run_script
-from .write_guard import refuse_writes
 
 # A loop that only waits for something visits a few places over and over. Work keeps reaching others.
 _PLACES_OF_A_WAIT = 4
 _MOST_FILES = 5000
+# Python's audit events that change files. The first two arguments have the paths.
+_CHANGES = {"open", "os.mkdir", "os.remove", "os.rmdir", "os.truncate", "os.rename", "shutil.rmtree", "sqlite3.connect"}
 
 
 def run_supervised(
@@ -41,7 +42,7 @@ def run_supervised(
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
     if folders.GUARD_VARIABLE in os.environ:
-        sys.addaudithook(refuse_writes)
+        sys.addaudithook(_refuse_real_opt_ml)
     supervisor = _join_supervisor(rank, local_rank)
 
     def tell(kind: str, **fields: object) -> None:
@@ -58,6 +59,14 @@ def run_supervised(
             tell("raised", **explain(error)._asdict())
             return 1
     return 0
+
+
+def _refuse_real_opt_ml(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _CHANGES and (event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)):
+        for path in (os.fsdecode(each) for each in arguments[:2] if isinstance(each, (str, bytes, os.PathLike))):
+            if f"{os.path.normpath(path)}/".startswith(f"{folders.OPT_ML}/"):
+                fix = "Write it as one text, which is translated, or read SM_MODEL_DIR and the other SM_* variables."
+                raise PermissionError(f"{path} is this machine's own, where a rehearsal never writes. {fix}")
 
 
 def _join_supervisor(rank: int, local_rank: int) -> int | None:

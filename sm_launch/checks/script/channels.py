@@ -4,12 +4,14 @@ import ast
 import difflib
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal
 
 from sm_launch.analysis.control_flow import perhaps_run, surely_run
 from sm_launch.analysis.parsers import dest_of
 from sm_launch.analysis.program import Program, argument, last_name, text_of
 from sm_launch.entry_points.manifest import DATA_ROOT
+from sm_launch.entry_points.shared.arguments import pieces_of
 from sm_launch.entry_points.shared.folders import OPT_ML_PATTERN
 from sm_launch.errors import Finding
 from sm_launch.planning.draft import Draft
@@ -27,32 +29,11 @@ _Need = Literal["fails", "tolerates"]
 
 
 def findings(job: Draft) -> Iterator[Finding]:
+    program = job.program
     if job.is_complete:
         yield from _in_values(job)
-    if job.is_complete and job.program:
-        yield from _in_script(job, job.program)
-
-
-def _in_values(job: Draft) -> Iterator[Finding]:
-    """A folder that is no channel's is a mistake, unless the job is to fill it."""
-    plan, channels = job.plan, [*job.plan.channels, *job.urls]
-    values = {("hyperparameters", key): str(value) for key, value in plan.options.items()}
-    values.update({("environment", key): value for key, value in plan.environment.items()})
-    for (kind, key), value in values.items():
-        for name in dict.fromkeys(_IN_VALUE.findall(value)):
-            near = _near_miss(name.lower(), channels)
-            is_filled = _FILLED.search(key)
-            # Pipe mode numbers a channel's pipes, and a manifest lies beside its channel.
-            if name in channels or re.sub(r"(_\d+|-manifest)$", "", name) in channels or (is_filled and not near):
-                continue
-            has = f"the job's channels are: {', '.join(channels)}" if channels else "the job has no channels"
-            message = f"{key}{job.where(f'{kind}.{key}')} is a path in {DATA_ROOT}/{name}, but {has}."
-            fix = f"Did you mean {DATA_ROOT}/{near}? Otherwise add " if near else "Add "
-            is_error = not is_filled and (near or kind == "hyperparameters")
-            yield Finding("error" if is_error else "warning", message, f"{fix}--data {name}=PATH.", "channels")
-
-
-def _in_script(job: Draft, program: Program) -> Iterator[Finding]:
+    if not (program and job.is_complete):
+        return
     nodes = list(program.nodes())
     mentioned = {name for text in program.texts for name in _MENTION.findall(text)}
     # The toolkit only puts a name in upper case: my-data gives SM_CHANNEL_MY-DATA.
@@ -89,6 +70,29 @@ def _in_script(job: Draft, program: Program) -> Iterator[Finding]:
             fix += f"--data {wanted}=PATH."
             found[wanted] = Finding("error" if is_error else "warning", message, fix, "channels")
     yield from found.values()
+
+
+def _in_values(job: Draft) -> Iterator[Finding]:
+    """A folder that is no channel's is a mistake, unless the job is to fill it or may never look there."""
+    plan, channels, script = job.plan, [*job.plan.channels, *job.urls], job.contents.get(job.plan.script)
+    values = [(key + job.where(f"hyperparameters.{key}"), key, str(value), True) for key, value in plan.options.items()]
+    loose = [word for piece in pieces_of(plan.as_typed) if not piece.key for word in piece.words]
+    values += [("the command line", word.partition("/")[0], word, False) for word in loose]
+    values += [(key + job.where(f"environment.{key}"), key, value, False) for key, value in plan.environment.items()]
+    if isinstance(script, Path) and script.suffix == ".sh":
+        lines = enumerate(script.read_text(errors="replace").split("\n"), 1)
+        values += [(f"{plan.script}, line {number}", "", line.partition("#")[0], False) for number, line in lines]
+    # Pipe mode numbers a channel's pipes, and a manifest lies beside its channel.
+    known = {name + end for name in channels for end in ("", "_0", "-manifest")}
+    has = f"the job's channels are: {', '.join(channels)}" if channels else "the job has no channels"
+    for place, key, value, is_option in values:
+        for name in sorted(set(_IN_VALUE.findall(value)) - known):
+            near, is_filled = _near_miss(name.lower(), channels), _FILLED.search(key)
+            if near or not is_filled:
+                fix = (f"Did you mean {DATA_ROOT}/{near}? Otherwise add" if near else "Add") + f" --data {name}=PATH."
+                is_error = key and not is_filled and (near or is_option)
+                message = f"{place} names {DATA_ROOT}/{name}, but {has}."
+                yield Finding("error" if is_error else "warning", message, fix, "channels")
 
 
 def _channel_of(what: str) -> str:

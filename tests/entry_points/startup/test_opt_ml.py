@@ -93,9 +93,10 @@ def test_a_user_who_is_not_root_gets_a_namespace_and_stays_that_user(tmp_path):
         pytest.skip("this system allows no user namespace")
     source = """
     import os, pathlib, subprocess, sys
-    from sm_launch.entry_points.startup import mount_namespace
+    from sm_launch.entry_points.startup import opt_ml
     root = pathlib.Path(sys.argv[1])
-    assert mount_namespace.enter(root) and os.path.samefile("/opt/ml", root)
+    opt_ml._enter_namespace(root)
+    assert os.path.samefile("/opt/ml", root)
     subprocess.run("id -u >/opt/ml/user", shell=True, check=True)
     """
     # As user 1000 of a namespace, even root has no right to mount.

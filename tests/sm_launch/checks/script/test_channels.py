@@ -35,3 +35,9 @@ def test_a_scripts_folder_that_resembles_no_channel(check):
     (found,) = [each for each in findings if each.check == "channels"]
     assert (found.severity, found.fix) == ("warning", "Add --data reviews=PATH.")
     assert "line 2" in found.message
+
+
+def test_a_word_of_the_command_line_that_is_no_option(check):
+    findings = check("import sys\nprint(sys.argv)", data=TRAIN, arguments=[f"data.path={DATA}/training"])
+    (found,) = [each for each in findings if each.check == "channels"]
+    assert found.severity == "error" and found.message.startswith(f"the command line names {DATA}/training")
