@@ -13,10 +13,10 @@ hyperparameters:
   use_peft: true
   lora_r: 8
   lora_target_modules: all-linear
-  learning_rate: 5e-4
+  learning_rate: 1e-4
   per_device_train_batch_size: 2
-  max_steps: 16
-  logging_steps: 4
+  max_steps: 8
+  logging_steps: 2
   bf16: false
   gradient_checkpointing: false
   report_to: none
