@@ -247,12 +247,18 @@ class Supervisor:
     def _finish(self, verdict: Verdict) -> None:
         if verdict.status == 0:
             model, is_benchmark = folders.model(), "throughput_run" in self._job.manifest.options
-            if self._cluster.leads and model and not (verdict.saved or is_benchmark):
+            saved = model_folder.finish_model(self._job, verdict.saved, self._cluster.leads)
+            if self._cluster.leads and model and not (saved or is_benchmark):
                 say(f"warning: the job saved no model. Only what is saved in $SM_MODEL_DIR ({model}) is kept.")
-            model_folder.finish_model(self._job, verdict.saved, self._cluster.leads)
+                say("metric saved_models=0")
         elif verdict.status == STOPPED and self._cluster.leads:
             with contextlib.suppress(OSError):
                 model_folder.finish_model(self._job, model_folder.what_is_saved(), leads=True)
+        elif self._cluster.leads:
+            # A script may fail after its save, as when it pushes to the hub.
+            with contextlib.suppress(OSError):
+                model_folder.gather_model(self._job, model_folder.what_is_saved())
+                model_folder.finish_failed_model(self._job)
 
 
 def _bad_save(host: str) -> str | None:

@@ -16,28 +16,40 @@ from sm_launch.runs.records import Record
 from sm_launch.runs.status import Run, has_remedy, left_a_model
 
 _MOST_TRIALS_SHOWN = 10
+_VERDICTS = {
+    "resumed": "resumed: it read its checkpoint, and did not say of which step",
+    "started_again": "started again from nothing",
+    "not_interrupted": "none: the job was over before that time",
+    "unknown": "its checkpoints were kept, and it was not seen whether it read them",
+}
 
 
 def describe_run(record: Record, more: Sequence[tuple[str, str]] = ()) -> str:
     """``more`` has rows for the end of the table."""
-    run = record.run
+    run, metrics = record.run, dict(record.run.metrics)
     if run.status == "InProgress":
-        rows = [("stage", run.stage or ""), ("follow", record.command("logs -f")), ("stop", record.command("stop"))]
+        rows = [("stage", run.stage or "")]
+        # A record's own metrics are an earlier attempt's, and never have this one.
+        if last_step := metrics.pop("max_steps", None):
+            rows += [("progress", f"step {metrics.pop('global_step', 0):,} of {last_step:,}"), _metrics(metrics)]
+        rows += [("follow", record.command("logs -f")), ("stop", record.command("stop"))]
         if record.plan.trials:
             rows.append(("trials", f"{len(record.plan.trials.seeds)}; `{record.command('report')}` has those finished"))
         return f"InProgress: {run.name}\n" + table([*rows, ("model", f"will be at {run.model_dir}"), *more])
-    metrics = dict(run.metrics)
     rows = [("reason", run.failure_reason or "")]
     if all(isinstance(metrics.get(key), float) for key in ("eval_loss_before", "eval_loss")):
         rows.append(
             ("eval loss", f"{metrics.pop('eval_loss_before'):.4f} before, {metrics.pop('eval_loss'):.4f} after")
         )
-    shown = (f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in metrics.items())
-    rows += [("metrics", " ".join(shown)[:MOST_SHOWN]), *_trials(record)]
+    rows += [_metrics(metrics), *_trials(record)]
+    if seen := run.interruption:
+        rows.append(("reclaim", f"resumed from step {seen.step}" if seen.step else _VERDICTS[seen.verdict]))
     rows += [("time", "" if run.seconds is None else duration(run.seconds)), *_money(record)]
     if run.status == "Failed":
         rows += _after_failure(record)
-    if run.status == "Completed":
+    if run.lacks_model:
+        rows.append(("model", "none: the script saved no model. Have it save one in $SM_MODEL_DIR."))
+    elif run.status == "Completed":
         rows.append(("model", "" if record.plan.is_throughput_run else run.model_dir))
     elif record.diverged:
         # Resuming would take the same steps to the same end.
@@ -61,6 +73,11 @@ def describe_all(records: list[Record]) -> str:
         rows.append((run.name, run.status, run.backend, instances, _created(run), billed, cost))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _metrics(metrics: dict[str, object]) -> tuple[str, str]:
+    shown = (f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in metrics.items())
+    return "metrics", " ".join(shown)[:MOST_SHOWN]
 
 
 def _has_model(record: Record) -> bool:

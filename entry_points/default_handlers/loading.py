@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable
 
+from .adapted_model import load_adapted
 from .chat_prompt import CHAT_PARAMETERS
 from .classification import classify, fill, tag_texts
 from .generation import SAMPLING_PARAMETERS, TEXT_PARAMETERS, generate
@@ -36,10 +37,16 @@ def model_fn(model_dir: str, context: object = None) -> Callable[..., object]:
 
     # A model server starts one process a GPU, and tells each its own.
     gpu = int(getattr(context, "system_properties", {}).get("gpu_id") or 0) if torch.cuda.is_available() else -1
-    if os.path.exists(os.path.join(model_dir, "config.json")):
+    config = Path(model_dir, "config.json")
+    if config.exists() or Path(model_dir, "adapter_config.json").exists():
         import transformers
 
-        pipeline = transformers.pipeline(_pipeline_name(model_dir), model=model_dir, **pipeline_keywords(gpu))
+        if config.exists():
+            kind = (json.loads(config.read_bytes()).get("architectures") or [""])[0]
+            keywords = {"model": model_dir, **pipeline_keywords(gpu)}
+        else:
+            kind, keywords = load_adapted(Path(model_dir), pipeline_keywords(gpu))
+        pipeline = transformers.pipeline(_pipeline_name(kind), **keywords)
         _limit_length(pipeline)
         pipeline.trained = Training.load(model_dir)
         saved = getattr(pipeline.model, "generation_config", None)
@@ -113,10 +120,9 @@ def _limit_length(pipeline: Pipeline) -> None:
         pipeline.tokenizer.model_max_length = min(pipeline.tokenizer.model_max_length, positions)
 
 
-def _pipeline_name(model_dir: str) -> str:
+def _pipeline_name(architecture: str) -> str:
     if os.environ.get("HF_TASK"):
         return os.environ["HF_TASK"]
-    architecture = (json.loads(Path(model_dir, "config.json").read_bytes()).get("architectures") or [""])[0]
     for ending, task in _PIPELINES.items():
         if architecture.endswith(ending):
             return task

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import os
 import re
 import shutil
+import time
 from pathlib import Path
 
 from ..manifest import OURS
-from ..shared import folders, saved_releases
+from ..shared import folders, model_files, saved_releases
 from .launcher_log import say
 from .script_call import ScriptCall
 
 _CHECKPOINT = r"checkpoint-\d+"
 _NOT_THE_MODEL = re.compile(rf"{_CHECKPOINT}|runs|logs|events\.out\..*")
 _NOT_WEIGHTS = (".json", ".txt", ".md", ".log", ".csv", ".yaml", ".jinja")
+# A checkpoint has these beside its model.
+_STATE = re.compile(
+    r"\..*|sm-launch-.*|events\.out\..*|(optimizer|scheduler|scaler|rng_state).*|latest|zero_to_fp32.py"
+)
+# Sentence Transformers' modules, and a tokenizer's templates.
+_PARTS = re.compile(r"\d+_[A-Z]\w+|additional_chat_templates")
+# Some file systems round a file's time down.
+_STARTED = time.time() - 2
 
 
 class Saved(enum.IntEnum):
@@ -32,11 +42,13 @@ def what_is_saved() -> Saved:
     return Saved.MODEL if any(weights) else Saved.NO_FINAL_MODEL if files else Saved.NOTHING
 
 
-def finish_model(job: ScriptCall, saved: Saved, leads: bool) -> None:
+def finish_model(job: ScriptCall, saved: Saved, leads: bool) -> Saved:
     """``saved`` is the most that any host has. A hand-written estimator's folder is left as its script wrote it."""
     model, output = folders.model(), folders.output_data()
+    if leads:
+        saved = gather_model(job, saved)
     if not (job.bundled and model and model.is_dir() and saved):
-        return
+        return saved
     remove_credentials(job)
     checkpoints = [path for path in model.iterdir() if path.is_dir() and re.fullmatch(_CHECKPOINT, path.name)]
     if checkpoints and output and saved == Saved.MODEL:
@@ -48,6 +60,48 @@ def finish_model(job: ScriptCall, saved: Saved, leads: bool) -> None:
         say("warning: the model folder holds checkpoints and no final model, so they stay. Save one at its top.")
     if leads:
         _add_handlers(job, model)
+    return saved
+
+
+def gather_model(job: ScriptCall, saved: Saved) -> Saved:
+    """Bring in a model that the script saved elsewhere, and an adapter's base. This may take minutes."""
+    model, notes = folders.model(), folders.saved_models()
+    if not (job.bundled and model and notes):
+        return saved
+    places = [str(job.manifest.options.get("output_dir") or "")]
+    with contextlib.suppress(OSError):
+        places += os.fsdecode(notes.read_bytes()).split("\0")
+        notes.unlink()
+    for place in reversed(places if saved < Saved.MODEL else []):
+        # The folder may be a shared one, with what earlier jobs have left.
+        files = [path for path in _model_in(place) if path.stat().st_mtime >= _STARTED or path.is_dir()]
+        if any(model_files.is_weights(path.name) for path in files):
+            say(f"the model folder has no model, so it gets the last one that the script saved, from {place}")
+            _copy(files, model)
+            saved = Saved.MODEL
+            break
+    base = saved_releases.read_config(model / model_files.ADAPTER_BASE).get("sm_launch")
+    if base and not (model / "config.json").exists() and (job.manifest.has_closed_network or not base["is_public"]):
+        if files := _model_in(base["folder"]):
+            say(f"the adapter's base model goes into the archive, since an endpoint may not reach {base['folder']}")
+            _copy(files, model / model_files.BASE_FOLDER)
+        else:
+            say("warning: the files of the adapter's base model are gone, so an endpoint has to find it on the hub")
+    return saved
+
+
+def _model_in(place: str | None) -> list[Path]:
+    paths = Path(place).iterdir() if place and os.path.isdir(place) else ()
+    return [
+        path for path in paths if _PARTS.fullmatch(path.name) or (path.is_file() and not _STATE.fullmatch(path.name))
+    ]
+
+
+def _copy(paths: list[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    # What the script put there itself wins.
+    for path in (path for path in paths if not (folder / path.name).exists()):
+        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
 
 
 def finish_failed_model(job: ScriptCall) -> None:

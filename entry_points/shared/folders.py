@@ -31,6 +31,11 @@ output_data = partial(_folder, "SM_OUTPUT_DATA_DIR", "output/data")
 checkpoints = partial(_folder, "SM_LAUNCH_CHECKPOINT_DIR", "checkpoints")
 
 
+def saved_models() -> Path | None:
+    """The file in which a worker lists the folders that its script has saved a model in."""
+    return folder / "saved-models" if (folder := output()) else None
+
+
 def written() -> list[Path]:
     """The folders that a job writes to, where they exist."""
     return [folder for folder in (model(), checkpoints(), output_data()) if folder and folder.is_dir()]

@@ -9,14 +9,17 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Iterable, NamedTuple
 
 _TEXT = (".json", ".jsonl", ".txt", ".md", ".log", ".csv", ".yaml", ".yml", ".jinja", ".py")
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 # What is saved beside weights, and is no model without them.
 _BESIDE = re.compile(
-    r"\..*|events\.out\..*|sm-launch-.*|.*\.(md|log|jinja|png|tmp|index\.json)|training_args\.bin"
+    r"\..*|events\.out\..*|sm-launch-.*|.*\.(md|log|jinja|png|tmp|index\.json)|training_args\.bin|adapter_base\.json"
     r"|(tokenizer|spiece|sentencepiece|spm).*|(optimizer|scheduler|scaler|rng_state).*\.(pt|pth|bin)"
     r"|.*(config|token|vocab|merges|args|hparams|hyperparam|label|metric|result|history|trainer|training)"
     r".*\.(json|txt|csv|ya?ml)"
 )
-_CONFIGS = ("config.json", "adapter_config.json")
+# PEFT's file, ours that describes the model under the adapter, and the folder for that model's files.
+ADAPTER, ADAPTER_BASE, BASE_FOLDER = "adapter_config.json", "adapter_base.json", "base_model"
+_CONFIGS = ("config.json", ADAPTER)
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.(safetensors|bin)")
 # A zip archive, which is what torch.save writes, ends with a record that lies within its last 64 KiB.
 _ZIP_START, _ZIP_END, _ZIP_TAIL_BYTES = b"PK\x03\x04", b"PK\x05\x06", (1 << 16) + 22
@@ -50,6 +53,10 @@ def in_archive(tar: tarfile.TarFile, name: str, member: tarfile.TarInfo) -> File
     return _examine(name, member.size, content) if content else File(name, len(member.linkname))
 
 
+def is_weights(name: str) -> bool:
+    return name.endswith(_WEIGHTS) and not _BESIDE.fullmatch(name.lower())
+
+
 def promises_weights(files: Iterable[File]) -> bool:
     return any(file.wants_weights or _SHARD.fullmatch(file.name) for file in files)
 
@@ -80,7 +87,7 @@ def flaws(files: list[File], is_finished: bool) -> dict[str, str]:
         if count < wanted and not is_finished:
             found[shard[0]] = f"only {count} of the {wanted} shards of {shard[1]} were saved"
     for file in files:
-        is_empty = not file.size and file.name.endswith((".safetensors", ".bin", ".pt", ".pth", ".ckpt"))
+        is_empty = not file.size and file.name.endswith(_WEIGHTS)
         if file.is_cut or (is_empty and not is_finished):
             flaw, shard_name = f"{file.name} is cut short at {file.size:,} bytes", _SHARD.fullmatch(file.name)
             found[file.name] = flaw

@@ -5,17 +5,20 @@ Another release of Transformers may read the same files as another model, and sa
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import shutil
 from pathlib import Path
-from typing import Mapping
+from typing import Any, Mapping
+
+from .model_files import ADAPTER, ADAPTER_BASE
 
 # endpoint_sitecustomize.py puts this folder of code/ on the path.
 _PACKED = "_releases"
 _MARK = "  # saved this model"
 _PINNED = ("transformers", "tokenizers")
-_WRITTEN_BY_TRANSFORMERS = ("adapter_config.json", "tokenizer_config.json")
+_WRITTEN_BY_TRANSFORMERS = (ADAPTER, "tokenizer_config.json")
 # The tokenizers of earlier releases have no build for the Python of today's inference images.
 _OLDEST_PINNED = (4, 34)
 
@@ -27,11 +30,15 @@ def in_config(config: Mapping[str, object]) -> str | None:
 
 
 def of_model(model: Path) -> str | None:
+    return in_config(read_config(model / "config.json") or read_config(model / ADAPTER_BASE))
+
+
+def read_config(file: Path) -> dict[str, Any]:
     try:
-        config = json.loads((model / "config.json").read_bytes())
+        config = json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError):
-        return None
-    return in_config(config) if isinstance(config, dict) else None
+        return {}
+    return config if isinstance(config, dict) else {}
 
 
 def can_be_installed(version: str) -> bool:
@@ -63,8 +70,13 @@ def pin(model: Path, may_lack_index: bool = False) -> None:
         return
     if stated not in (None, versions["transformers"]) or not can_be_installed(versions["transformers"]):
         return
+    is_quantized = "bitsandbytes" in str(read_config(model / ADAPTER_BASE).get("quantization_config")).lower()
+    for name, is_needed in (("peft", (model / ADAPTER).is_file()), ("bitsandbytes", is_quantized)):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            if is_needed and re.fullmatch(r"[\d.]+", metadata.version(name)):
+                versions[name] = metadata.version(name)
     if may_lack_index:
-        _pack(model / "code" / _PACKED)
+        _pack(model / "code" / _PACKED, [*_PINNED, "huggingface_hub", *versions.keys() & {"peft"}])
         return
     file = model / "code" / "requirements.txt"
     theirs = file.read_bytes() if file.is_file() else b""
@@ -78,10 +90,10 @@ def pin(model: Path, may_lack_index: bool = False) -> None:
     file.write_bytes(ours.encode() + theirs.replace(b"\xef\xbb\xbf", b"", 1))
 
 
-def _pack(folder: Path) -> None:
+def _pack(folder: Path, packages: list[str]) -> None:
     from importlib import metadata
 
-    files = [file for name in (*_PINNED, "huggingface_hub") for file in metadata.files(name) or ()]
+    files = [file for name in packages for file in metadata.files(name) or ()]
     # Compiled code that is made for one Python may not load in the endpoint's.
     if any(file.suffix == ".so" and ".abi3" not in file.suffixes for file in files):
         return

@@ -63,6 +63,9 @@ class Backend(Protocol):
     def logs(self, record: Record, write: Callable[[bytes], None], console: Console, following: bool) -> None:
         """Write the log so far and, if ``following``, the rest as it comes."""
 
+    def log_end(self, record: Record) -> str:
+        """The latest lines of the log, with the leader's among them. Empty if they cannot be read."""
+
     def stop(self, record: Record) -> None:
         """Ask the job to stop, and do not wait for it."""
 

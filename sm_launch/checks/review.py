@@ -54,7 +54,7 @@ def review(job: Draft, console: Console) -> Draft:
         answers = online_checks.ask(job)
         found += answers.findings
         plan, s3, in_s3 = plan.adding(notes=answers.notes), answers.s3, answers.bytes_in_s3
-    plan = plan.with_findings(found)
+    plan = plan.adding(notes=training_practice.notes(job)).with_findings(found)
     if job.urls and is_starting and not plan.errors:
         with collecting(found):
             plan = downloaded(plan, job, console)

@@ -48,7 +48,7 @@ def status(run: RunName, as_json: AsJson = False) -> None:
     deployed = [each.run for each in meant if not each.replaces or len(meant) == 1]
     if len(deployed) == 1 and run not in records.all_names():
         run = deployed[0]
-    _print_run(control.current(run), as_json)
+    _print_run(control.with_progress(control.current(run)), as_json)
 
 
 @app.command()

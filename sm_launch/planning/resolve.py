@@ -104,8 +104,8 @@ def _environment(spec: JobSpec, instance: Instance | None) -> dict[str, str]:
 
 def _sdk_settings(spec: JobSpec) -> SdkSettings:
     keywords = spec.model_dump(include=set(SdkKeys.model_fields), exclude_none=True)
-    patterns = {} if spec.script else dict(metrics.DEFINITIONS)
-    patterns.update((each["Name"], each["Regex"]) for each in spec.metric_definitions if len(each) == 2)
+    given = {each["Name"]: each["Regex"] for each in spec.metric_definitions if len(each) == 2}
+    patterns = metrics.definitions(bool(spec.script), given)
     optional = {
         "use_spot_instances": spec.spot,
         "image_uri": spec.image,

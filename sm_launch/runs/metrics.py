@@ -1,5 +1,6 @@
-"""The built-in trainer's metrics: how SageMaker finds them in the log, and their types."""
+"""A trainer's metrics: how SageMaker and we find them in the log, and their types."""
 
+import re
 from typing import Any
 
 from sm_launch.runs.status import diverged_at
@@ -9,10 +10,32 @@ _NAMES = """eval_loss_before eval_loss eval_accuracy eval_f1 eval_precision eval
     lowest_eval_epoch epochs train_samples_per_second train_loss train_runtime prepare_runtime train_examples
     global_step fast_path diverged stopped_early skipped_steps target_reached eval_mlm_accuracy_before eval_mlm_accuracy
     time_to_target samples_trained samples_to_target throughput_samples_per_second""".split()
+# What a script's Trainer most often reports. SageMaker has to be told each name, and takes 40 at most.
+_OF_SCRIPTS = """saved_models global_step epochs train_loss train_runtime train_samples_per_second eval_loss
+    eval_accuracy eval_f1 eval_precision eval_recall eval_matthews_correlation eval_pearson eval_exact_match eval_rougeL
+    eval_bleu eval_wer eval_mean_token_accuracy eval_rewards/accuracies eval_rewards/margins""".split()
+_MOST_DEFINITIONS = 40
+_FINITE = r"(-?\d{1,30}(?:\.\d+)?(?:e[-+]?\d\d?)?)"
+_LINE = re.compile(rf"\bmetric ([\w/.@-]+)={_FINITE}|\] (\d{{1,12}})/(\d{{1,12}}) steps(?: loss={_FINITE})?")
 _COUNTS = "train_examples global_step diverged stopped_early skipped_steps samples_trained samples_to_target".split()
-_KINDS: dict[str, type] = {**dict.fromkeys(_COUNTS, int), "fast_path": bool, "target_reached": bool}
+_KINDS: dict[str, type] = {**dict.fromkeys(_COUNTS, int), "max_steps": int, "fast_path": bool, "target_reached": bool}
 # Each metric's name and pattern. The curve `loss` comes from the progress line.
 DEFINITIONS = {**{name: f"metric {name}={_NUMBER}" for name in _NAMES}, "loss": f"[0-9] steps loss={_NUMBER}"}
+
+
+def definitions(for_script: bool, users: dict[str, str]) -> dict[str, str]:
+    """Ours give way to the user's, in name and in number."""
+    ours = {"loss": DEFINITIONS["loss"], **{name: f"metric {name}={_NUMBER}" for name in _OF_SCRIPTS}}
+    others = [each for each in (ours if for_script else DEFINITIONS).items() if each[0] not in users]
+    return dict(others[: max(_MOST_DEFINITIONS - len(users), 0)]) | users
+
+
+def in_log(log: str) -> dict[str, Any]:
+    """The last value of each metric, and the step that the last progress line has."""
+    found: dict[str, str] = {}
+    for name, value, step, last_step, loss in _LINE.findall(log):
+        found |= {name: value} if name else {"global_step": step, "max_steps": last_step, "loss": loss}
+    return typed({name: float(value) for name, value in found.items() if value}, None)
 
 
 def typed(metrics: dict[str, Any], failure_reason: str | None) -> dict[str, Any]:

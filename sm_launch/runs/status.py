@@ -27,6 +27,15 @@ _DIVERGED = re.compile(r"the loss became \S+ at step (\d[\d,]*)")
 
 
 @dataclass(frozen=True)
+class Interruption:
+    """What a job was seen to do after a rehearsed spot reclaim."""
+
+    verdict: Literal["resumed", "started_again", "not_interrupted", "unknown"]
+    # None if it resumed, and the step is not known.
+    step: int | None = None
+
+
+@dataclass(frozen=True)
 class Run:
     """How a run stands. Its three places are folders for a rehearsal and S3 URIs on SageMaker."""
 
@@ -51,6 +60,9 @@ class Run:
     seconds: float | None = None
     # Those that had finished when the run last ended.
     trials: list[Trial] = field(default_factory=list)
+    # Whether it completed with nothing in its model folder.
+    lacks_model: bool = False
+    interruption: Interruption | None = None
 
 
 class Bill(BaseModel):

@@ -11,6 +11,7 @@ from sm_launch.catalog.endpoint_sizes import Loading
 from sm_launch.catalog.images import Framework
 from sm_launch.entry_points.manifest import OURS
 from sm_launch.entry_points.shared import model_files, unpacking
+from sm_launch.entry_points.shared.model_files import ADAPTER, ADAPTER_BASE
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs.records import Record
@@ -24,7 +25,7 @@ _DEFAULTS, _FORWARDER = b'"""The default handlers of an endpoint', b'"""Written 
 # The default handlers of release 43fb70c lack this file.
 _PLACEMENT = "default_handlers/placement.py"
 _MOST_SOURCE_BYTES = 1 << 20
-_MODELS = ("config.json", "model.pt")
+_MODELS = ("config.json", ADAPTER, "model.pt")
 _REPACK = "Pack the model's files and code/ at its top: tar -czf model.tar.gz -C FOLDER ."
 _ADD_HANDLERS = "Put an inference.py with model_fn beside the training script, and train again."
 
@@ -61,12 +62,12 @@ def check(archive: Path, plan: Plan) -> Contents:
         for path, member in unpacking.entries(tar):
             if not member.isdir():
                 files.add(str(path))
-            wanted = str(path) in (_HANDLERS, f"code/{plan.handlers}", "config.json")
+            wanted = str(path) in (_HANDLERS, f"code/{plan.handlers}", "config.json", ADAPTER_BASE)
             if wanted and member.size <= _MOST_SOURCE_BYTES and member.isfile() and (source := tar.extractfile(member)):
                 sources[str(path)] = source.read()
             elif not member.isdir():
                 saved.append(model_files.in_archive(tar, str(path), member))
-    config = saved_model.config_in(sources.get("config.json", b""))
+    config = saved_model.config_in(sources.get("config.json") or sources.get(ADAPTER_BASE, b""))
     if "config.json" in sources:
         saved.append(model_files.File("config.json", len(sources["config.json"]), wants_weights="model_type" in config))
     if not files:
@@ -81,15 +82,16 @@ def check(archive: Path, plan: Plan) -> Contents:
     are_ours = sources.get(_HANDLERS, b"").startswith(_DEFAULTS)
     if are_ours or not _has_model_fn(archive, files, sources, plan):
         _check_default_model(archive, files, are_ours)
-    framework = plan.image.framework if plan.image else "huggingface" if "config.json" in files else "pytorch"
+    is_transformers = "config.json" in files or ADAPTER in files
+    framework = plan.image.framework if plan.image else "huggingface" if is_transformers else "pytorch"
     is_old = f"code/{OURS}/sm_launch/__init__.py" in files and "code/sm_launch/__init__.py" not in files
     loading: Loading = "unknown"
-    if are_ours and "config.json" in files:
+    if are_ours and is_transformers:
         loading = "as told" if f"code/{_PLACEMENT}" in files else "float32"
     return Contents(
         program=plan.entry_point if f"code/{plan.entry_point}" in files else "inference.py",
         # Our handlers need Transformers for such a model, which PyTorch's images lack.
-        framework="huggingface" if are_ours and "config.json" in files else framework,
+        framework="huggingface" if are_ours and is_transformers else framework,
         extra_path=OURS if is_old else None,
         model=saved_model.of_files(saved, config, plan),
         loading=loading,
@@ -130,7 +132,7 @@ def _check_default_model(archive: Path, files: set[str], are_ours: bool) -> None
         raise refusal(f"{archive} is empty but for code/.", "Save the model in $SM_MODEL_DIR, and train again.")
     if "model.pt" in saved or (not are_ours and any(name.endswith((".pt", ".pth")) for name in saved)):
         return
-    if "config.json" in saved:
+    if "config.json" in saved or (ADAPTER in saved and "code/default_handlers/adapted_model.py" in files and are_ours):
         if all(name.endswith((".json", ".txt", ".md", ".jinja")) for name in saved if "/" not in name):
             fix = "Save the model with save_pretrained($SM_MODEL_DIR), and train again."
             raise refusal(f"{archive} has a config.json, and no weights beside it.", fix)

@@ -12,7 +12,7 @@ from sm_launch.errors import refusal
 from sm_launch.runs import records
 from sm_launch.runs.records import Record
 from sm_launch.runs.status import Run
-from sm_launch.serving import archive_check, endpoint_record, endpoints, first_request, hosting, rollout
+from sm_launch.serving import archive_check, endpoint_record, endpoints, first_request, hosting, rollout, saved_model
 from sm_launch.serving.endpoint_record import Deployment
 from sm_launch.serving.endpoint_requests import Proposal, Wishes, hosting_type, propose
 from sm_launch.serving.hosting import Hosting
@@ -112,7 +112,8 @@ def _contents(record: Record, console: Console) -> archive_check.Contents:
             if size > MOST_CHECKED_BYTES:
                 with clients.refusing(f"{record.run.model_dir} could not be read"):
                     start = client.get_object(Bucket=bucket, Key=key, Range=f"bytes=0-{START_BYTES - 1}")["Body"].read()
-                return archive_check.presume(record, start, size)
+                if not saved_model.has_adapter(start):
+                    return archive_check.presume(record, start, size)
     return archive_check.check(control.archive(record, console), record.plan)
 
 

@@ -134,7 +134,7 @@ class Model:
         if "error" not in head:
             return
         self._reap()
-        if head["missing"] in ("torch", "transformers", "numpy"):
+        if head["missing"] in ("torch", "transformers", "numpy", "peft"):
             message = f"serving this model needs {head['missing']}, which {self._python} lacks."
             raise refusal(message, "Install sm-launch with its extra `local`.")
         fix = "Ship that module, or list it in requirements.txt" if head["missing"] else "Mend that"

@@ -61,7 +61,7 @@ def of_start(start: bytes, size: int, plan: Plan) -> tuple[SavedModel, bool]:
     with contextlib.suppress(tarfile.TarError, zlib.error), tarfile.open(None, "r|gz", io.BytesIO(start)) as tar:
         for member in tar:
             name = str(PurePosixPath(member.name))
-            is_wanted = name == "config.json" or re.fullmatch(r"model.*\.safetensors", name)
+            is_wanted = name == "config.json" or re.fullmatch(r"(base_model/)?model.*\.safetensors", name)
             if is_wanted and member.isfile() and (content := tar.extractfile(member)):
                 if name == "config.json":
                     config = config_in(content.read(_HEAD_BYTES))
@@ -70,6 +70,13 @@ def of_start(start: bytes, size: int, plan: Plan) -> tuple[SavedModel, bool]:
     has_its_files, width = bool(config or width), width or stored_width(config)
     parameters = _stated(config, plan) or int(size / _COMPRESSED[width] / width)
     return SavedModel(Weights(parameters, width), _takes(config, plan), saved_releases.in_config(config)), has_its_files
+
+
+def has_adapter(start: bytes) -> bool:
+    """Whether an archive begins with an adapter, whose size says nothing of its model's."""
+    with contextlib.suppress(zlib.error):
+        return b"adapter_model." in zlib.decompressobj(zlib.MAX_WBITS + 16).decompress(start, 4 * len(start))
+    return False
 
 
 def _stated(config: Mapping[str, object], plan: Plan) -> int:

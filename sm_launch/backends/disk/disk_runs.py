@@ -31,7 +31,7 @@ from sm_launch.runs.finished_trials import Trial, in_folders
 from sm_launch.runs.records import Record
 from sm_launch.runs.status import Run
 
-_MOST_METRICS_BYTES = 1 << 20
+_MOST_METRICS_BYTES, _LOG_END_BYTES = 1 << 20, 1 << 20
 _FIND_MISSING = "import importlib.util, sys; print(*[n for n in sys.argv[1:] if not importlib.util.find_spec(n)])"
 
 
@@ -99,6 +99,13 @@ def tail(
         refresh(record)
 
 
+def log_end(record: Record) -> str:
+    with contextlib.suppress(FileNotFoundError), open(record.log, "rb") as file:
+        file.seek(max(record.log.stat().st_size - _LOG_END_BYTES, 0))
+        return file.read().decode(errors="replace")
+    return ""
+
+
 def _hosts(record: Record) -> list[Path]:
     names = [path.name for path in record.folder.glob("hosts/*") if not path.name.startswith(".")]
     return [record.folder / "hosts" / name for name in in_order(names)]
@@ -153,6 +160,7 @@ def collect(record: Record, log: Callable[[bytes], object], completed: bool) -> 
         shutil.rmtree(record.folder / name, ignore_errors=True)
     return dataclasses.replace(
         record.run,
+        lacks_model=completed and not (record.plan.is_throughput_run or any(model.iterdir())),
         model_dir=model_dir,
         metrics=metrics.typed(found, None) if record.plan.task else found,
         trials=in_folders(record.plan, record.run.checkpoint_dir, output),

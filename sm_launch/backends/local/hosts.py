@@ -11,12 +11,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sm_launch.backends.disk import disk_runs
 from sm_launch.backends.local import overlay
 from sm_launch.backends.local.container import Container
+from sm_launch.backends.local.resume_watch import ResumeWatch
 from sm_launch.entry_points.host import process_tree
 from sm_launch.entry_points.host.attempt import STOPPED
 from sm_launch.entry_points.host.deadline import AT_LIMIT
@@ -25,6 +26,7 @@ from sm_launch.entry_points.host.launcher_log import REASON_MARK, Relay
 from sm_launch.entry_points.manifest import PACKAGE
 from sm_launch.entry_points.shared.failure_reasons import signal_name
 from sm_launch.runs.records import Record
+from sm_launch.runs.status import Interruption
 
 # After a host has failed, the others get this long to end by themselves.
 _LINGER_SECONDS = 6.0
@@ -35,6 +37,7 @@ class Ending:
     failure: str | None = None
     stopped: bool = False
     reclaimed: bool = False
+    interruption: Interruption | None = None
 
 
 @dataclass
@@ -96,16 +99,24 @@ class Hosts:
     def run(self) -> Ending:
         ending = self.attempt(lambda seconds: seconds > (self.size.interrupt_after or math.inf))
         if not ending.reclaimed:
-            return ending
+            is_missed = self.size.interrupt_after and not ending.failure
+            return replace(ending, interruption=Interruption("not_interrupted") if is_missed else None)
         self.log(b"sm-launch: rehearsing a spot reclaim: all hosts were killed, and start again\n")
-        return self.attempt(lambda seconds: False)
+        watch = ResumeWatch(self.record)
+        ending = self.attempt(lambda seconds: False, before_start=watch.mark_unread)
+        return replace(ending, interruption=watch.verdict(has_completed=not ending.failure))
 
     def move_limit(self, ends: float) -> None:
         """This holds until the hosts that are running have ended."""
         self.ends = ends
         JobState(ends).write(self.state_file)
 
-    def attempt(self, reclaims: Callable[[float], bool], variables: Mapping[str, str] | None = None) -> Ending:
+    def attempt(
+        self,
+        reclaims: Callable[[float], bool],
+        variables: Mapping[str, str] | None = None,
+        before_start: Callable[[], None] = lambda: None,
+    ) -> Ending:
         """Start new hosts. ``reclaims`` is asked again and again, with their seconds so far, whether to kill them."""
         folder, synced, python = self.record.folder, Path(self.record.run.checkpoint_dir), self.size.python
         # SageMaker keeps only an interrupted job's checkpoints, merged in S3, and gives every new host all of them.
@@ -116,6 +127,7 @@ class Hosts:
         # From here the hosts' copies are the truth, so that what they delete stays deleted.
         shutil.rmtree(synced)
         synced.mkdir()
+        before_start()
         if not self.record.plan.task:
             # The built-in trainer's pins are for the image, not for this machine.
             code, for_pip = self.containers[0].code, self.containers[0].install_environment()

@@ -13,6 +13,7 @@ from sm_launch.backends import Request
 from sm_launch.backends.disk import disk_runs
 from sm_launch.backends.disk.disk_runs import archive as archive
 from sm_launch.backends.disk.disk_runs import finished_trials as finished_trials
+from sm_launch.backends.disk.disk_runs import log_end as log_end
 from sm_launch.backends.disk.disk_runs import output_files as output_files
 from sm_launch.backends.local import image_releases, overlay
 from sm_launch.backends.local.hosts import Ending, Hosts, Signals
@@ -121,7 +122,7 @@ def follow(record: Record, console: Console) -> None:
         except OSError as error:
             ending = Ending(ending.failure or f"The job's results could not be stored: {error}")
         status = "Stopped" if ending.stopped else "Failed" if ending.failure else "Completed"
-        record.update(status=status, failure_reason=ending.failure)
+        record.update(status=status, failure_reason=ending.failure, interruption=ending.interruption)
     if signal.SIGINT in signals.received:
         raise KeyboardInterrupt
 

@@ -53,6 +53,13 @@ class LogReader:
                 write("".join(batch).encode(errors="backslashreplace"))
         return count
 
+    def leaders_end(self) -> str:
+        """The last page of the leader's newest stream. A stream's name ends with the time at which it began."""
+        self._find_streams()
+        name = max((each.name for each in self._streams.values() if each.host == "algo-1"), default=None)
+        events = self._call(self._client.get_log_events, logStreamName=name)["events"] if name else []
+        return "\n".join(event["message"] for event in events)
+
     def _find_streams(self) -> None:
         """Hosts start at different times, and each spot restart brings new streams."""
         place: dict[str, str] = {}

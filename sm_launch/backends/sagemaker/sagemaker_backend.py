@@ -57,6 +57,13 @@ def follow(record: Record, console: Console) -> None:
         _hand_over(record, Path(record.plan.output_dir), console)
 
 
+def log_end(record: Record) -> str:
+    with contextlib.suppress(*clients.aws_errors()):
+        client = clients.client("logs", record.plan.region, retries=0)
+        return LogReader(client, record.job_name, lambda text: None, following=False).leaders_end()
+    return ""
+
+
 def refresh(record: Record) -> None:
     ended = record.jobs.confirmed and record.run.status != "InProgress"
     if ended and not record.jobs.is_still_warm:

@@ -149,10 +149,10 @@ def _results(job: dict[str, Any], record: Record) -> dict[str, object]:
     planned, finished = record.plan.trials, record.run.trials
     values = {row["MetricName"]: float(row["Value"]) for row in job.get("FinalMetricDataList", [])}
     found = {name: value if math.isfinite(value) else None for name, value in values.items()}
-    if record.plan.task:
-        found = metrics.typed(found, job.get("FailureReason"))
+    found = metrics.typed(found, job.get("FailureReason") if record.plan.task else None)
+    lacks_model = found.pop("saved_models", None) == 0
     if not planned:
-        return {"metrics": found}
+        return {"metrics": found, "lacks_model": lacks_model}
     # The job's end is worth recording without them, and the report asks again.
     with contextlib.suppress(Unreachable):
         finished = max(s3_results.finished_trials(record, has_ended=True), finished, key=len)

@@ -10,6 +10,7 @@ from sm_launch.backends import Interrupted, Request
 from sm_launch.backends.disk import disk_runs
 from sm_launch.backends.disk.disk_runs import archive as archive
 from sm_launch.backends.disk.disk_runs import finished_trials as finished_trials
+from sm_launch.backends.disk.disk_runs import log_end as log_end
 from sm_launch.backends.disk.disk_runs import output_files as output_files
 from sm_launch.backends.local import overlay
 from sm_launch.backends.slurm import batch_script, pyxis, slurm_commands

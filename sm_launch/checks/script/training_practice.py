@@ -14,11 +14,10 @@ from sm_launch.errors import Finding
 from sm_launch.plan import Plan
 from sm_launch.planning.draft import Draft
 
-_CHECKPOINTS = re.compile(
-    r"(?<!gradient[_-])(?<!activation[_-])(?<!model[_-])checkpoint|ckpt|resum|snapshot(?!_download)", re.IGNORECASE
-)
-_MODEL_VARIABLE = re.compile(r"SM_MODEL_DIR|SM_TRAINING_ENV")
-_MODEL_PATH = re.compile(r"opt/ml/model|opt/ml/?$|^/opt/?$", re.MULTILINE)
+_SYNCED = re.compile(r"SM_LAUNCH_CHECKPOINT_DIR|^Checkpoints$|opt/ml/checkpoints|opt/ml/?$|^/opt/?$", re.MULTILINE)
+_READS = re.compile(r"^load$|^latest$|load_(state|checkpoint|file|model|weights)|resum|restore|last_checkpoint", re.M)
+_SAVES_MODEL = frozenset(("save_model", "save_pretrained"))
+_MODEL_FOLDER = re.compile(r"SM_MODEL_DIR|SM_TRAINING_ENV|opt/ml/model|opt/ml/?$|^/opt/?$", re.MULTILINE)
 _WRITES = re.compile(
     r"save|dump|write|open|copy|move|rename|replace|link|export|extract|download|^to_?\w|Trainer", re.M
 )
@@ -34,33 +33,64 @@ def findings(job: Draft) -> Iterator[Finding]:
     if plan.nodes * plan.workers > 1:
         yield from _distribution(plan, program)
         yield from _gradient_averaging(plan, program)
-    if unread_code(program):
+    if unread_code(program) or not job.is_complete or job.deferred:  # an option yet to come may name either folder
         return
-    names, texts = _vocabulary(program)
-    code = "\n".join(names | texts)
-    if not job.is_complete or job.deferred:  # an option that is yet to come may name either folder
-        return
-    everything = "\n".join([code, *plan.arguments, *plan.environment.values(), *_settings(job)])
-    traits = plan.traits
-    if plan.may_restart and not _CHECKPOINTS.search(everything):
-        cause, otherwise = traits.restart_cause, traits.restart_remedy
+    names, everything = _vocabulary(job, program)
+    if (cause := _restart_cause(plan)) and (lack := _why_it_starts_again(plan, program, names, everything)):
+        otherwise = f", or {plan.traits.restart_remedy}" if plan.may_restart else ""
         yield Finding(
             "warning",
-            f"{plan.script} never checkpoints, so {cause} would start it from the beginning.",
-            f"Save to and resume from $SM_LAUNCH_CHECKPOINT_DIR, as sm_launch.Checkpoints does, or {otherwise}.",
+            f"{plan.script} {lack}, so after {cause} it will start again from nothing.",
+            f"Save to and resume from $SM_LAUNCH_CHECKPOINT_DIR, as sm_launch.Checkpoints does{otherwise}.",
             "checkpoints",
         )
-    names_folder = _MODEL_VARIABLE.search(everything) or (
-        traits.has_sagemaker_containers and _MODEL_PATH.search(everything)
-    )
-    if not (names_folder and _WRITES.search("\n".join(names))):
-        caution = "" if traits.has_sagemaker_containers else f", which on {traits.title} is not /opt/ml/model"
+    # The launcher keeps what is saved in these ways, wherever that is.
+    is_kept = names & _SAVES_MODEL or _has_trainer(program, names) or plan.options.get("output_dir")
+    if not ((_MODEL_FOLDER.search(everything) or is_kept) and _WRITES.search("\n".join(names))):
         yield Finding(
             "warning",
             f"{plan.script} never saves to the model folder, so the job would end without a model.",
-            f'Save it in os.environ["SM_MODEL_DIR"]{caution}.',
+            'Save it in os.environ["SM_MODEL_DIR"].',
             "model-saved",
         )
+
+
+def notes(job: Draft) -> list[str]:
+    """What an interruption will do, where no finding says that the script starts again."""
+    plan, program = job.plan, job.program
+    if plan.task or not (plan.has_full_size and (cause := _restart_cause(plan))):
+        return []
+    if program:
+        names, everything = _vocabulary(job, program)
+        if not _why_it_starts_again(plan, program, names, everything):
+            how = "its Trainer is given" if _is_checkpointed(plan, program, names) else "it has code for"
+            return [f"After {cause}, {plan.script} should resume: {how} checkpoints. --interrupt-after rehearses that."]
+        if program.is_whole and not unread_code(program):
+            return []
+    return [f"It is not known whether {plan.script} starts again from nothing after {cause}. Try --interrupt-after."]
+
+
+def _restart_cause(plan: Plan) -> str:
+    if plan.may_restart:
+        return plan.traits.restart_cause
+    return "a stop at the budget's limit" if plan.budget and plan.instance else ""
+
+
+def _why_it_starts_again(plan: Plan, program: Program, names: set[str], everything: str) -> str:
+    if _is_checkpointed(plan, program, names):
+        return ""
+    if not (_SYNCED.search(everything) or "SM_LAUNCH_CHECKPOINT_DIR" in plan.environment):
+        return "saves nothing in the checkpoint folder"
+    return "" if _READS.search("\n".join([*names, *plan.options])) else "never loads a checkpoint"
+
+
+def _has_trainer(program: Program, names: set[str]) -> bool:
+    return bool(program.imported & {"transformers", "trl"}) and any(name.endswith("Trainer") for name in names)
+
+
+def _is_checkpointed(plan: Plan, program: Program, names: set[str]) -> bool:
+    is_on = plan.environment.get("SM_LAUNCH_AUTO_CHECKPOINTS") != "0" and plan.launcher != "smtc"
+    return is_on and _has_trainer(program, names) and "hyperparameter_search" not in names
 
 
 def _distribution(plan: Plan, program: Program) -> Iterator[Finding]:
@@ -106,8 +136,8 @@ def _gradient_averaging(plan: Plan, program: Program) -> Iterator[Finding]:
         yield Finding("error", message, "Give --hp max_grad_norm=1e9, which clips nothing.", "compiler")
 
 
-def _vocabulary(program: Program) -> tuple[set[str], set[str]]:
-    """The names that the program uses, less its own classes, and its strings, less the docstrings."""
+def _vocabulary(job: Draft, program: Program) -> tuple[set[str], str]:
+    """The names that the program uses, less its own classes; and as lines, those with its strings and settings."""
     names, texts, classes, docstrings = set(program.names), set(), set(), set()
     for node in program.nodes():
         if isinstance(node, ast.keyword):
@@ -120,7 +150,8 @@ def _vocabulary(program: Program) -> tuple[set[str], set[str]]:
             docstrings.add(node.value)
         elif (text := text_of(node)) and node not in docstrings:
             texts.add(text)
-    return names - {name for name in classes if name.endswith("Trainer")}, texts
+    names -= {name for name in classes if name.endswith("Trainer")}
+    return names, "\n".join([*names, *texts, *job.plan.arguments, *job.plan.environment.values(), *_settings(job)])
 
 
 def _settings(job: Draft) -> Iterator[str]:

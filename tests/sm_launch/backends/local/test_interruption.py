@@ -132,3 +132,5 @@ def test_a_reclaim_keeps_only_the_checkpoints_and_merges_them(tmp_path):
     run = run_json("train", write(tmp_path / "train.py", script), "--nodes", 2, "--interrupt-after", 20)
     assert "[algo-2 rank 1] sees ['algo-2']" in run["log"]
     assert run["log"].count("finds ['algo-1', 'algo-2'] [] False") == 2
+    # It lists its checkpoints and reads none. A disk that is mounted with noatime cannot show that.
+    assert run["interruption"]["verdict"] in ("started_again", "unknown")

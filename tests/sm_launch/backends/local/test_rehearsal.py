@@ -1,6 +1,7 @@
 """Whole rehearsals, from the command line."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -61,6 +62,7 @@ with open(os.environ["SM_CHANNEL_TRAIN"] + "/rows.txt", "r+") as rows:
     assert "nothing was submitted" in run["log"].splitlines()[0]
     assert "[algo-2 rank 1] read a row" in run["log"]
     assert "saved no model" in run["log"]
+    assert run["lacks_model"]
     assert json.loads(Path(run["output_dir"], "parsed.json").read_text()) == {**AWKWARD, "lr": "3e-5"}
     assert rows.read_text() == "a row"
     env = seen(run, "algo-2-0")["env"]
@@ -210,3 +212,16 @@ def test_the_compilers_job_is_rehearsed_without_xla_and_its_model_serves(tmp_pat
     request = """h.input_fn(b'{"inputs": "the [MASK] is", "parameters": {"top_k": 2}}', 'application/json')"""
     answer = ask(run["model_dir"], "smtc_launcher", f"h.output_fn(h.predict_fn({request}, m), 'application/json')")
     assert [row["token_str"] in WORDS[:6] for row in json.loads(answer)] == [True, True]
+
+
+def test_a_model_in_output_dir_is_kept_without_what_was_there_before_even_if_the_script_then_fails(tmp_path):
+    script = """
+    import pathlib, sys
+    for name in ("weights.pt", "labels.txt", "optimizer.pt"):
+        pathlib.Path(sys.argv[2], name).write_text("new")
+    sys.exit(3)
+    """
+    os.utime(write(tmp_path / "out" / "old.pt", "old"), (0, 0))
+    words = write(tmp_path / "src" / "train.py", script), "--hp", f"output_dir={tmp_path / 'out'}"
+    run = run_json("train", *words, status=1)
+    assert sorted(os.listdir(run["model_dir"])) == ["code", "labels.txt", "weights.pt"]

@@ -225,6 +225,19 @@ def test_a_watcher_of_the_old_job_does_not_undo_a_resume(cli, jobs):
     assert records.load("job").jobs.earlier == ["job"]
 
 
+def test_status_has_the_leaders_latest_progress_and_remarks_on_a_job_without_a_model(cli, jobs):
+    submitted()
+    jobs["job"] = RUNNING
+    assert as_json(cli, "status", "job")["metrics"] == {}
+    put_log("job/algo-1-100", (0, "[##------------------] 90/900 steps loss=3.0"))
+    put_log("job/algo-1-200", (1, "metric eval_rewards/margins=0.5000"), (2, "[####----] 200/900 steps loss=1.5000"))
+    metrics = {"eval_rewards/margins": 0.5, "global_step": 200, "max_steps": 900, "loss": 1.5}
+    assert as_json(cli, "status", "job")["metrics"] == metrics
+    assert "step 200 of 900" in cli("status", "job")[1]
+    jobs["job"] = {**ended("Completed", 60), "FinalMetricDataList": [{"MetricName": "saved_models", "Value": 0.0}]}
+    assert "the script saved no model" in cli("status", "job")[1]
+
+
 def test_the_bill_and_the_budget_span_all_of_a_runs_jobs(aws, cli, jobs):
     # Two instances cost $0.002 a second, so $10 buys 5,000 s, of which 120 are kept for stopping.
     limits = {"use_spot_instances": True, "max_run": 4880, "max_wait": 9760}

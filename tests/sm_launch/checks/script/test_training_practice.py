@@ -99,8 +99,22 @@ def test_spot_needs_checkpoints(found):
     spot = {"instance": "ml.g5.xlarge", "spot": True}
     assert found("checkpoints", SAVES + "model.gradient_checkpointing_enable()", **spot)[0].severity == "warning"
     assert not found("checkpoints", SAVES, instance="ml.g5.xlarge")
-    assert not found("checkpoints", SAVES + "torch.save({}, '/opt/ml/checkpoints/last.pt')", **spot)
-    assert not found("checkpoints", SAVES, hyperparameters={"output_dir": "/opt/ml/checkpoints"}, **spot)
+    saves, loads = SAVES + "torch.save({}, '/opt/ml/checkpoints/last.pt')\n", "torch.load(path)\n"
+    assert "never loads a checkpoint" in found("checkpoints", saves, **spot)[0].message
+    assert not found("checkpoints", saves + loads, **spot)
+    assert not found("checkpoints", SAVES + loads, hyperparameters={"output_dir": "/opt/ml/checkpoints"}, **spot)
+    elsewhere = found("checkpoints", SAVES + "torch.load('checkpoint.pt')", instance="ml.g5.xlarge", budget=5)
+    assert "after a stop at the budget's limit it will start again from nothing" in elsewhere[0].message
+
+
+def test_a_trainer_needs_no_code_of_its_own_for_checkpoints_or_its_model(check, tmp_path):
+    script, spot = "from trl import DPOTrainer\nDPOTrainer().train()\n", {"instance": "ml.g5.xlarge", "spot": True}
+    assert not {each.check for each in check(script, **spot)} & {"checkpoints", "model-saved"}
+    off = check(script, environment={"SM_LAUNCH_AUTO_CHECKPOINTS": "0"}, **spot)
+    assert "checkpoints" in {each.check for each in off}
+    for text, said in ((script, "should resume"), ("import our_framework", "It is not known whether")):
+        job = draft(make_spec({"script": write(tmp_path / "own" / "train.py", text), **spot}))
+        assert said in training_practice.notes(job)[0]
 
 
 def test_the_model_has_to_be_saved_in_its_folder(check, found):
@@ -117,7 +131,7 @@ def test_the_model_has_to_be_saved_in_its_folder(check, found):
 def test_a_slurm_job_gets_the_same_warnings_in_its_own_words(check):
     job = {"backend": "slurm", "nodes": 2, "hyperparameters": {"hub_token": "hf_" + "a" * 34}}
     findings = check("import torch\ntorch.save({}, '/opt/ml/model/m.pt')\nprint('hub_token')", **job)
-    assert [each.check for each in findings] == ["secrets", "distribution", "checkpoints", "model-saved"]
+    assert [each.check for each in findings] == ["secrets", "distribution", "checkpoints"]
     assert not any(word in str(each) for each in findings for word in ("SageMaker", "spot"))
     assert not check(SAVES, backend="slurm", slurm={"no-requeue": "true"})
 
