@@ -13,6 +13,7 @@ from pathlib import Path
 from sm_launch.entry_points.data.charsets import decode
 from sm_launch.entry_points.host import process_tree
 from sm_launch.entry_points.manifest import read_manifest
+from sm_launch.entry_points.shared.folders import OPT_ML_PATTERN
 from sm_launch.home import environment_cache
 
 _PRINT_SITE = """
@@ -58,11 +59,16 @@ def install(
     if not (wanted or is_shared or (manifest and manifest.script.endswith(".sh"))):
         return python
     overlay = create(python, folder)
-    text = decode((code / "requirements.txt").read_bytes())[0] if "-r" in wanted else ""
+    listed = text = decode((code / "requirements.txt").read_bytes())[0] if "-r" in wanted else ""
     if is_shared and (pin := _TORCH_LINE.search(text)):
         log(f"sm-launch: the rehearsal keeps its torch, where the job installs {pin[0].strip()}\n".encode())
-        wanted[1] = "requirements-without-torch.txt"
-        (code / wanted[1]).write_text(_TORCH_LINE.sub("", text), encoding="utf-8")
+        text = _TORCH_LINE.sub("", text)
+    if manifest:
+        # pip runs in the code folder, before the job has its own /opt/ml.
+        text = re.sub(OPT_ML_PATTERN, "..", text.replace("file:///opt/ml/", f"{code.parent.as_uri()}/"))
+    if text != listed:
+        wanted[1] = "requirements-here.txt"
+        (code / wanted[1]).write_text(text, encoding="utf-8")
     if wanted:
         log(f"sm-launch: pip install {' '.join(wanted)}\n".encode())
         command = [overlay, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *wanted]

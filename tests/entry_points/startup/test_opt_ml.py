@@ -66,6 +66,19 @@ def test_options_variables_and_code_reach_the_hosts_folder(tmp_path, home, monke
     assert_each_host_has_its_own(tmp_path, *flags)
 
 
+def test_rehearse_sees_that_a_script_resumes_from_there(tmp_path):
+    source = """
+    import os
+    assert os.path.samefile("/opt/ml/checkpoints", os.environ["SM_LAUNCH_CHECKPOINT_DIR"])
+    if os.path.exists("/opt/ml/checkpoints/state"):
+        open("/opt/ml/checkpoints/state").read()
+    open("/opt/ml/checkpoints/state", "w").write("1")
+    """
+    stages = run_json("rehearse", write(tmp_path / "train.py", source), "--nodes", 1, status=1)["stages"]
+    passed = {stage["name"]: stage["passed"] for stage in stages}
+    assert (passed["resume"], passed["save"]) == (True, False)
+
+
 def test_a_write_that_escapes_translation_is_stopped_at_its_line(tmp_path):
     script = write(tmp_path / "train.py", "print()\nopen('/op' + 't/ml/absent/weights', 'w')")
     reason = run_json("train", script, *TRANSLATED, status=1)["failure_reason"]

@@ -151,7 +151,7 @@ def test_requirements_and_setup_py_are_installed_beside_the_users_environment(tm
     for root, name in ((tmp_path, "own_package"), (tmp_path / "vendored", "required_package")):
         write(root / "setup.py", setup.format(name))
         write(root / "lib" / name / "__init__.py", "")
-    write(tmp_path / "requirements.txt", "./vendored\ntorch\n")
+    write(tmp_path / "requirements.txt", "/opt/ml/code/vendored\ntorch\n")
     script = write(tmp_path / "train.py", "import own_package, required_package; print('imported both')")
     assert "imported both" in run_json("train", script)["log"]
     assert subprocess.run([sys.executable, "-c", "import own_package"], capture_output=True).returncode == 1
