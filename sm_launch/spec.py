@@ -244,6 +244,7 @@ class JobSpec(SdkKeys):
     nccl: dict[str, Text | None] = {}
     slurm: dict[str, Text | None] = {}
     spot: bool = False
+    auto_checkpoints: Annotated[bool | Seconds, Mark.INCIDENTAL] = True
     budget: Annotated[float, Field(gt=0, le=1e9), Mark.INCIDENTAL] | None = None
     trials: Annotated[int, Field(ge=1, le=MOST_TRIALS)] | None = None
     clear_caches: bool = False

@@ -48,7 +48,8 @@ class Checkpoints:
         self._keep = None if keep is None else max(2, keep)
         self._ranks = Ranks()
         # Slurm's nodes share the job's folder, so one rank does for all of them what one a host does elsewhere.
-        is_shared = SLURM_VARIABLE in os.environ and str(self._folder) == os.environ.get("SM_LAUNCH_CHECKPOINT_DIR")
+        jobs_folder = Path(os.environ.get("SM_LAUNCH_CHECKPOINT_DIR") or os.devnull)
+        is_shared = SLURM_VARIABLE in os.environ and jobs_folder in (self._folder, *self._folder.parents)
         self._keeps_folder = not (self._ranks.rank if is_shared else self._ranks.local_rank)
         self._host = os.environ.get("SM_CURRENT_HOST") or socket.gethostname()
         self._good: set[int] = set()
@@ -113,8 +114,7 @@ class Checkpoints:
         else:
             folder, began = self._path(step), time.monotonic()
             with write_errors.plain_errors(folder):
-                self._on_each_host(shutil.rmtree, folder, True)
-                self._on_each_host(seals.begin, folder)
+                self._begin(step)
                 yield folder
                 if self._provenance:
                     self._provenance.write(folder)
@@ -123,6 +123,10 @@ class Checkpoints:
         self._tell()
         if self._stopping:
             self._stop()
+
+    def _begin(self, step: int) -> None:
+        self._on_each_host(shutil.rmtree, self._path(step), True)
+        self._on_each_host(seals.begin, self._path(step))
 
     def _stop(self) -> None:
         self._say(f"saved checkpoint-{self._step}, and stopping as asked")

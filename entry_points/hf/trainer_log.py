@@ -8,10 +8,9 @@ from typing import Dict
 import huggingface_hub.utils
 import transformers
 
-from sm_launch.entry_points.shared.wording import printable
+from sm_launch.entry_points.shared.wording import metric_line, printable
 
 Metrics = Dict[str, float]
-_CELLS = 20
 
 
 def silence_libraries() -> None:
@@ -20,11 +19,6 @@ def silence_libraries() -> None:
     warnings.simplefilter("ignore")
     huggingface_hub.utils.logging.set_verbosity_error()
     huggingface_hub.utils.disable_progress_bars()
-
-
-def progress_line(step: int, total: int, loss: float) -> str:
-    filled = _CELLS * step // total
-    return f"[{'#' * filled}{'-' * (_CELLS - filled)}] {step}/{total} steps loss={loss:.4f}"
 
 
 class Report:
@@ -39,4 +33,4 @@ class Report:
                 print(printable(line), flush=True)
 
     def metric(self, name: str, value: float) -> None:
-        self.say(f"metric {name}={value:.4f}" if isinstance(value, float) else f"metric {name}={int(value)}")
+        self.say(metric_line(name, value))

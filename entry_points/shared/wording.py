@@ -7,6 +7,7 @@ import re
 # All controls but tabs and line ends, the marks that reverse the order of a line, and what UTF-8 or XML cannot hold.
 CONTROL = r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 _CONTROL = re.compile(CONTROL)
+_CELLS = 20
 
 
 def plural(number: int, noun: str) -> str:
@@ -28,3 +29,13 @@ def duration(taken: float) -> str:
     seconds = round(taken)
     parts = (seconds // 3600, "h"), (seconds // 60 % 60, "min"), (seconds % 60, "s")
     return " ".join(f"{count} {unit}" for count, unit in parts if count) or "0 s"
+
+
+def progress_line(step: int, total: int, loss: float | None) -> str:
+    filled = _CELLS * step // total
+    line = f"[{'#' * filled}{'-' * (_CELLS - filled)}] {step}/{total} steps"
+    return line if loss is None else f"{line} loss={loss:.4f}"
+
+
+def metric_line(name: str, value: float) -> str:
+    return f"metric {name}={value:.4f}" if isinstance(value, float) else f"metric {name}={int(value)}"

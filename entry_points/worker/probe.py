@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, Iterator, NamedTuple
 
+from ..checkpoints import saving as launchers_saving
 from ..shared import failure_reasons, folders
 from . import absent_gpu
 from .short_loops import SAVING_STEP, ShortLoops
@@ -70,6 +71,9 @@ class Probe:
         # A width that the script spells out, as in Linear(768, 2), has to stay.
         self._models = SmallModels(self._loops.numbers if self._loops else (), self._telling("shrunk"), is_users)
         self._enter(self._working_stage)
+        if is_users:
+            # What we add to a script's Trainer has this module under the launcher's name for it.
+            self._watch_checkpoints(launchers_saving)
         sys.addaudithook(self._on_audit)
 
     def changes(self) -> list[tuple[str, Callable[[ModuleType], None]]]:

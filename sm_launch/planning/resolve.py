@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 from sm_launch import names
 from sm_launch.catalog.images import instance_named
 from sm_launch.entry_points.shared.instances import Instance
+from sm_launch.entry_points.worker import trainer_hooks
 from sm_launch.errors import JobError
 from sm_launch.plan import TRAINER, Plan, SdkSettings
 from sm_launch.planning import builtin_trainer
@@ -97,6 +98,8 @@ def _as_asked(spec: JobSpec, survey: Survey) -> Plan:
 
 def _environment(spec: JobSpec, instance: Instance | None) -> dict[str, str]:
     ours = {"SM_LAUNCH_SPOT": "1"} if spec.spot else {}
+    if spec.auto_checkpoints is not True:
+        ours[trainer_hooks.VARIABLE] = f"{spec.auto_checkpoints:g}"
     if spec.smtc and instance:
         ours["GPU_NUM_DEVICES"] = str(spec.procs or instance.gpus)
     return {**ours, **{name: value for name, value in spec.environment.items() if value is not None}}

@@ -18,7 +18,7 @@ from sm_launch.runs.status import is_out_of_memory
 from sm_launch.sweeps import sweep_record
 
 # Variables that follow from the other settings.
-_DERIVED = "SM_LAUNCH_SPOT", "GPU_NUM_DEVICES"
+_DERIVED = "SM_LAUNCH_SPOT", "SM_LAUNCH_AUTO_CHECKPOINTS", "GPU_NUM_DEVICES"
 
 
 @dataclass

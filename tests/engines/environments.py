@@ -31,7 +31,9 @@ class Environment:
 ENVIRONMENTS = {
     "transformers-4.21.1": Environment(("torch==1.11.0", "jinja2>=3.1", *requirements("1.11.0", None)), python="3.8"),
     "transformers-4.49.0": Environment(requirements("2.5.1", None)),
-    "transformers-4.56.2": Environment(requirements("2.8.0", None)),
+    "transformers-4.56.2": Environment(
+        (*requirements("2.8.0", None), "datasets==4.1.0", "peft==0.17.0", "trl==0.23.0")
+    ),
     "transformers-5.3.0": Environment((*requirements("2.9.0", None), "peft==0.18.1")),
     "serving": Environment(("transformers==4.51.3", "tokenizers==0.21.4", "huggingface_hub==0.36.2")),
     # Their requirements would bring audio libraries and another torch. Hugging Face's toolkit needs Transformers 4.

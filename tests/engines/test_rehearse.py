@@ -44,7 +44,8 @@ def test_a_trainer_script_with_a_model_that_has_no_weights_here(tmp_path, nothin
     (model / "config.json").write_text(json.dumps({**config, "n_layers": 80, "dim": 8192, "n_heads": 64}))
     outcome = run_json("rehearse", write(tmp_path / "source" / "train.py", TRAINER_SCRIPT), "--data", f"start={model}")
     assert outcome["passed"]
-    assert [each["name"] for each in outcome["not_rehearsed"]] == ["deadline"]
+    assert not outcome["not_rehearsed"]
+    assert "and a model" in next(stage["detail"] for stage in outcome["stages"] if stage["name"] == "deadline")
     assert "LABEL_" in outcome["stages"][-1]["detail"]
     for words in ("trainer.py", "accumulates 2", "without device_map and attn_implementation"):
         assert any(words in sentence for sentence in outcome["scaled_down"])

@@ -12,7 +12,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.options.renames import eval_strategy
-from sm_launch.entry_points.hf.trainer_log import Metrics, Report, progress_line
+from sm_launch.entry_points.hf.trainer_log import Metrics, Report
+from sm_launch.entry_points.shared.wording import progress_line
 
 
 class ProgressLog(TrainerCallback):

@@ -90,7 +90,8 @@ def test_a_container_installs_only_what_the_job_needs(tmp_path, monkeypatch):
 
 
 def test_the_patterns_find_what_the_trainer_prints(capsys):
-    from sm_launch.entry_points.hf.trainer_log import Report, progress_line
+    from sm_launch.entry_points.hf.trainer_log import Report
+    from sm_launch.entry_points.shared.wording import progress_line
 
     printed = {"eval_loss_before": 2.5, "eval_loss": 0.25, "eval_f1": 1.0, "diverged": 7, "fast_path": True}
     for name, value in {**printed, "train_loss": float("-inf")}.items():

@@ -1,0 +1,62 @@
+"""Unedited Trainer scripts on two hosts that share no disk: broken down, resumed, and then stopped."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.engines.environments import python_for
+from tests.support import run_json, start, wait_until
+from tests.tiny_model import make_family_model, make_tiny_model
+
+# The first step after the restart. The checkpoint of step 9 in `synced` is torn.
+FIRST_STEPS = {
+    "mid-epoch": 5, "by-length": 8, "best": 11, "patience": 12, "synced": 9, "stream": 8, "stream's end": 7, "dpo": 5
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("engine", [None, "transformers-4.56.2"])
+def test_each_trainer_resumes_to_the_weights_of_an_unbroken_run(engine, tmp_path, home, nothing_left):
+    (tmp_path / "source").mkdir()
+    script = shutil.copy(Path(__file__).with_name("own_trainers.py"), tmp_path / "source")
+    decoder = make_family_model(tmp_path / "decoder", "llama", "AutoModelForCausalLM", dropout=0.1)
+    data = ["--data", f"encoder={make_tiny_model(tmp_path / 'encoder', dropout=0.1)}", "--data", f"decoder={decoder}"]
+    flags = ["--name", "run", "--nodes", 2, "--python", python_for(engine) if engine else sys.executable]
+    flags += ["--set", "auto_checkpoints=0.001", "--hp", f"cases={','.join(FIRST_STEPS)}"]
+    broken = run_json("train", script, *data, *flags, status=1)
+    assert "The host was lost." in broken["failure_reason"], broken["log"]
+    for line in ("added to DPOTrainer: checkpoints in", "15/15 steps", "metric eval_loss=", "metric train_loss="):
+        assert line in broken["log"]
+    checkpoints, output = Path(broken["checkpoint_dir"]), Path(broken["output_dir"])
+    assert kept(checkpoints / "synced-whole") == [8, 12, 14, 15]
+    (checkpoints / "synced" / "checkpoint-9" / "rng_state_1.pth").unlink()
+    first = [json.loads((output / f"first-{rank}.json").read_text()) for rank in range(2)]
+
+    process = start("resume", "run", log=tmp_path / "log")
+    wait_until(lambda: list(home.glob("runs/run/hosts/algo-1/output/data/training")) or process.poll() is not None)
+    process.terminate()
+    stopped, log = json.loads(process.communicate()[0]), (tmp_path / "log").read_text()
+    assert stopped["status"] == "Stopped", log
+    assert "checkpoint-9 cannot be used: it lacks rng_state_1.pth" in log
+    for rank in range(2):
+        second = json.loads((output / f"second-{rank}.json").read_text())
+        for case, step in FIRST_STEPS.items():
+            # The Trainer's mean loss is partly that of the rank's own batches.
+            whole = {**first[rank][case], "loss": pytest.approx(first[rank][case]["loss"], rel=0.05)}
+            assert second[case] == {**whole, "steps": []}, case
+            assert second[f"{case}, broken"] == {**whole, "steps": whole["steps"][step - 1 :]}, case
+            assert whole["result"]["weights"] == first[0][case]["result"]["weights"], case
+    assert first[0]["patience"]["result"]["step"] < 45
+
+    assert not (output / "published").exists()
+    newest = max(checkpoints.glob("*/checkpoint-*/model.safetensors"), key=lambda file: file.stat().st_mtime)
+    assert newest.parent.name == f"checkpoint-{stopped['metrics']['global_step']}"
+    torch.testing.assert_close(load_file(Path(stopped["model_dir"], "model.safetensors")), load_file(newest))
+
+
+def kept(folder):
+    return sorted(int(seal.parent.name.removeprefix("checkpoint-")) for seal in folder.glob("*/sm-launch-seal.json"))
