@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import Sequence
 
 from ..manifest import OURS
+from ..shared.folders import GUARD_VARIABLE
 from ..shared.socket_messages import MOST_BYTES, decode, encode, listen_to_script, tell_launcher
-from ..worker.run_script import explain, own_local_rank, run_script
+from ..worker.run_script import RaisedElsewhere, explain, own_local_rank, run_script
+from ..worker.supervised_worker import refuse_real_opt_ml
 from . import process_tree
 
 # Every Python imports this as it starts, whether the shell, torchrun or Accelerate starts it.
@@ -47,24 +49,31 @@ def run_shell_script(code: Path, script: str, arguments: Sequence[str], local_ra
             Path(folder, "sitecustomize.py").write_text(text, encoding="utf-8")
             variables["PYTHONPATH"] = os.pathsep.join([folder, os.environ["PYTHONPATH"]])
         shell = subprocess.Popen(["/bin/sh", "-c", '"$0" "$@"', os.path.abspath(script), *arguments], env=variables)
-        _stand_between(shell, reports)
+        raised = _stand_between(shell, reports)
+    if shell.returncode and raised:
+        raise raised[0]
     sys.exit(shell.returncode if shell.returncode >= 0 else 128 - shell.returncode)
 
 
-def _stand_between(shell: subprocess.Popen[bytes], reports: socket.socket) -> None:
+def _stand_between(shell: subprocess.Popen[bytes], reports: socket.socket) -> list[RaisedElsewhere]:
     """Pass the Python scripts' reports up, and a stop to them alone: it would end the shell, and hurry torchrun."""
     stopping = threading.Event()
     scripts: set[int] = set()
+    # The shell may forgive an exception and go on, so only those since the last script began count.
+    raised: list[RaisedElsewhere] = []
     reports.settimeout(0.1)
     while True:
         try:
             report = decode(reports.recv(MOST_BYTES)) or {}
         except socket.timeout:
             if shell.poll() is not None:
-                return
+                return raised
         else:
-            if report.pop("kind") == "hello":
+            if (kind := report.pop("kind")) == "hello":
                 scripts.add(report["pid"])
+                raised.clear()
+            elif kind == "raised":
+                raised.append(RaisedElsewhere(*report["raised"]))
             else:
                 tell_launcher(**report)
         scripts = set(filter(_is_alive, scripts))
@@ -94,12 +103,14 @@ def _run_python_script(code: str, address: str, script: str, *arguments: str) ->
     if "SM_LAUNCH_WITHOUT_GPUS" in os.environ:
         # A rehearsal tells only the shell of a GPU that is not there.
         os.environ["SM_NUM_GPUS"] = "0"
+    if GUARD_VARIABLE in os.environ:
+        sys.addaudithook(refuse_real_opt_ml)
     tell("hello", pid=os.getpid())
     listen_to_script(lambda report: tell("step", **report))
     try:
         run_script(Path(code), script, arguments, own_local_rank(None), xla=False)
     except Exception as error:
-        explain(error)
+        tell("raised", raised=explain(error))
         sys.exit(1)
 
 

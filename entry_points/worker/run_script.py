@@ -35,6 +35,10 @@ class Raised(NamedTuple):
     is_mistake: bool = False
 
 
+class RaisedElsewhere(Exception):
+    """Holds the ``Raised`` of another process, which has printed its traceback."""
+
+
 def own_local_rank(index: int | None) -> int:
     if index is not None:
         return index
@@ -87,6 +91,8 @@ def explain(error: Exception) -> Raised:
     """Print the traceback as Python would have, or a mistake's message alone."""
     from ..shared import failure_reasons, folders, write_errors
 
+    if isinstance(error, RaisedElsewhere):
+        return Raised(*error.args)
     classes = [kind for kind in type(error).__mro__ if kind.__module__.startswith("sm_launch.entry_points.")]
     if any(kind.__name__ in _MISTAKES for kind in classes):
         print(printable(f"error: {error}"), file=sys.stderr, flush=True)

@@ -42,7 +42,7 @@ def run_supervised(
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
     if folders.GUARD_VARIABLE in os.environ:
-        sys.addaudithook(_refuse_real_opt_ml)
+        sys.addaudithook(refuse_real_opt_ml)
     supervisor = _join_supervisor(rank, local_rank)
 
     def tell(kind: str, **fields: object) -> None:
@@ -61,7 +61,7 @@ def run_supervised(
     return 0
 
 
-def _refuse_real_opt_ml(event: str, arguments: tuple[Any, ...]) -> None:
+def refuse_real_opt_ml(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _CHANGES and (event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)):
         for path in (os.fsdecode(each) for each in arguments[:2] if isinstance(each, (str, bytes, os.PathLike))):
             if f"{os.path.normpath(path)}/".startswith(f"{folders.OPT_ML}/"):

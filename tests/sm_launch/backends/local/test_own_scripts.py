@@ -72,9 +72,10 @@ def test_a_shell_script_runs_the_users_own_launcher_and_a_stop_reaches_its_pytho
     assert Path(run["output_dir"], "after").read_text() == "status 7\n"
 
 
-def test_a_shell_script_that_fails_gives_its_status_and_last_words(tmp_path):
-    run = run_json("train", write(tmp_path / "src" / "run.sh", "echo no such data\nexit 3"), status=1)
-    assert "3" in run["failure_reason"] and "no such data" in run["failure_reason"]
+def test_a_shell_script_fails_with_the_exception_that_it_did_not_forgive(tmp_path):
+    write(tmp_path / "src" / "a.py", "import sys\nraise KeyError(sys.argv[1])")
+    run = run_json("train", write(tmp_path / "src" / "run.sh", "python a.py first\npython a.py second"), status=1)
+    assert "raised KeyError: 'second' (a.py, line 2)" in run["failure_reason"]
 
 
 def test_each_of_a_tuners_jobs_has_its_own_checkpoint_folder(tmp_path):
