@@ -14,6 +14,10 @@ from typing import Any, Callable
 from ..shared import folders
 from ..shared.model_files import ADAPTER, ADAPTER_BASE
 
+_saved: list[str] = []
+# A script that saves no model by name may take a Trainer's last checkpoint for it, or write into output_dir itself.
+_implied: list[str] = []
+
 
 def changes() -> list[tuple[str, Callable[[Any], None]]]:
     hooks: list[tuple[str, str, str, Callable[..., object]]] = [
@@ -33,43 +37,44 @@ def _wrap(class_name: str, name: str, wrapper: Callable[..., object], module: ob
 
 def _save_pretrained(save: Any, model: Any, save_directory: str, *args: object, **keywords: object) -> object:
     result = save(model, save_directory, *args, **keywords)
+    # PEFT gives an adapter with a name of its own a folder of that name.
+    name = getattr(model, "active_adapter", None)
+    if isinstance(name, str) and Path(save_directory, name, ADAPTER).is_file():
+        save_directory = os.path.join(save_directory, name)
     if Path(save_directory, ADAPTER).is_file() and hasattr(model, "peft_config"):
         with contextlib.suppress(OSError, ValueError, AttributeError, StopIteration):
             Path(save_directory, ADAPTER_BASE).write_text(json.dumps(_base_of(model), indent=1, default=str))
-    _note(save_directory)
+    _note(_saved, save_directory)
     return result
 
 
 def _save_model(save: Any, trainer: Any, output_dir: str | None = None, *args: object, **keywords: object) -> object:
     """A module that is no Transformers model is saved without ``save_pretrained``."""
     result = save(trainer, output_dir, *args, **keywords)
-    _note(output_dir or trainer.args.output_dir)
+    _note(_saved, output_dir or trainer.args.output_dir)
     return result
 
 
 def _train(train: Any, trainer: Any, *args: object, **keywords: object) -> object:
-    _forget_untrained()
+    if not _implied:
+        # What was saved before the first training is a starting point, and must not pass for the result.
+        _saved.clear()
+    _note(_implied, folder := trainer.args.output_dir)
     result = train(trainer, *args, **keywords)
-    # A script may take the Trainer's last checkpoint for its model, or save into output_dir by other means.
-    folder, state = trainer.args.output_dir, trainer.state
-    best = state.best_model_checkpoint if trainer.args.load_best_model_at_end else None
-    _note(best or os.path.join(folder, f"checkpoint-{state.global_step}"), is_last=True)
-    _note(folder)
+    # The checkpoints of our timer are not in output_dir.
+    last = f"checkpoint-{trainer.state.global_step}"
+    last = next((each for each in reversed(_saved) if each.endswith(last)), os.path.join(folder, last))
+    _note(_implied, (trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint) or last, folder)
     return result
 
 
-@functools.lru_cache(maxsize=None)
-def _forget_untrained() -> None:
-    """What was saved before the first training is a starting point, and must not pass for the result."""
+def _note(kind: list[str], *places: str) -> None:
+    """The launcher tries the folders from the last to the first."""
+    kind.extend(map(os.path.abspath, places))
+    finals = (each for each in _saved if not re.search(r"checkpoint-\d+$", each))
     if notes := folders.saved_models():
         with contextlib.suppress(OSError):
-            notes.unlink()
-
-
-def _note(folder: str, is_last: bool = False) -> None:
-    if (notes := folders.saved_models()) and (is_last or not re.search(r"checkpoint-\d+$", os.path.abspath(folder))):
-        with contextlib.suppress(OSError), notes.open("ab") as file:
-            file.write(os.fsencode(os.path.abspath(folder)) + b"\0")
+            notes.write_bytes(os.fsencode("\0".join([*_implied, *finals])))
 
 
 def _base_of(model: Any) -> dict[str, object]:
@@ -80,8 +85,12 @@ def _base_of(model: Any) -> dict[str, object]:
     with contextlib.suppress(OSError, ValueError, TypeError):
         find = sys.modules["transformers.utils"].cached_file
         folder = os.path.abspath(os.path.dirname(find(name, "config.json", revision=commit, local_files_only=True)))
+        # The hub's cache names a folder for its commit, which newer releases no longer keep in the configuration.
+        commit = os.path.basename(folder) if Path(folder).parent.name == "snapshots" else commit
     # A model that was fetched with a token may be private, and an endpoint has no token.
     is_public = not (os.path.isabs(name) or os.path.isdir(name) or sys.modules["huggingface_hub"].get_token())
     ends = getattr(getattr(base, "generation_config", None), "eos_token_id", None)
-    place = {"folder": folder, "commit": commit, "is_public": is_public, "eos_token_id": ends}
+    # Under ZeRO 3 a weight's own count is that of its shard.
+    size = max(base.num_parameters(), sum(getattr(weight, "ds_numel", 0) for weight in base.parameters()))
+    place = {"folder": folder, "commit": commit, "is_public": is_public, "eos_token_id": ends, "parameters": size}
     return {**base.config.to_dict(), "architectures": [kind.__name__], "sm_launch": place}

@@ -32,10 +32,11 @@ def definitions(for_script: bool, users: dict[str, str]) -> dict[str, str]:
 
 def in_log(log: str) -> dict[str, Any]:
     """The last value of each metric, and the step that the last progress line has."""
-    found: dict[str, str] = {}
+    found: dict[str, float] = {}
     for name, value, step, last_step, loss in _LINE.findall(log):
-        found |= {name: value} if name else {"global_step": step, "max_steps": last_step, "loss": loss}
-    return typed({name: float(value) for name, value in found.items() if value}, None)
+        line = {"global_step": step, "max_steps": last_step, "loss": loss, name: value}
+        found |= {key: float(text) for key, text in line.items() if text}
+    return typed(found, None)
 
 
 def typed(metrics: dict[str, Any], failure_reason: str | None) -> dict[str, Any]:

@@ -83,8 +83,11 @@ def _stated(config: Mapping[str, object], plan: Plan) -> int:
     """The parameters by the model's configuration, or by the job's if that has not been seen. 0 if it does not tell."""
     if "model_type" not in config:
         return planned_weights(plan).parameters
-    shape = shape_of(config)
-    return shape.parameters(_takes(config, plan) != "text") if shape else 0
+    shape, of_base = shape_of(config), config.get("sm_launch")
+    if shape:
+        return shape.parameters(_takes(config, plan) != "text")
+    counted = of_base.get("parameters") if isinstance(of_base, dict) else None
+    return counted if isinstance(counted, int) else 0
 
 
 def _takes(config: Mapping[str, object], plan: Plan) -> Takes | None:

@@ -80,6 +80,18 @@ def test_only_the_start_of_a_large_archive_is_read(run, aws, gaps, monkeypatch):
     assert (read, record.archive.exists()) == ([30_000] * 2, False)
 
 
+def test_an_adapter_in_s3_is_sized_by_its_base_model(run, aws, monkeypatch):
+    monkeypatch.setattr(deploying, "MOST_CHECKED_BYTES", 40_000)
+    monkeypatch.setattr(deploying, "START_BYTES", 30_000)
+    base = json.dumps({"model_type": "unheard-of", "sm_launch": {"parameters": 8 * 10**9}})
+    texts = archive_with(OURS, **{"adapter_config.json": "{}", "adapter_base.json": base})
+    files = {"adapter_model.safetensors": os.urandom(100_000), **{name: text.encode() for name, text in texts.items()}}
+    in_s3()
+    boto3.client("s3").create_bucket(Bucket="own")
+    boto3.client("s3").put_object(Bucket="own", Key="model.tar.gz", Body=packed(files))
+    assert "cannot hold a model of 8" in run("deploy", "r", "--instance", "g4dn.xlarge").text
+
+
 @pytest.mark.parametrize(("dtype", "width", "billions"), [("BF16", 2, 9), ("F32", 4, 4)])
 def test_a_model_of_unknown_shape_is_sized_by_its_archive(dtype, width, billions):
     header = bytes(8) + json.dumps({"w": {"dtype": dtype}}).encode()
