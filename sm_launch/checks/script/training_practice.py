@@ -10,6 +10,7 @@ from sm_launch.analysis.process_model import read_processes, unread_code
 from sm_launch.analysis.program import Program, text_of
 from sm_launch.checks.script import channels
 from sm_launch.entry_points.shared.arguments import TRUE_WORDS
+from sm_launch.entry_points.worker import trainer_hooks
 from sm_launch.errors import Finding
 from sm_launch.plan import Plan
 from sm_launch.planning.draft import Draft
@@ -89,7 +90,7 @@ def _has_trainer(program: Program, names: set[str]) -> bool:
 
 
 def _is_checkpointed(plan: Plan, program: Program, names: set[str]) -> bool:
-    is_on = plan.environment.get("SM_LAUNCH_AUTO_CHECKPOINTS") != "0" and plan.launcher != "smtc"
+    is_on = plan.environment.get(trainer_hooks.VARIABLE) != "0" and plan.launcher != "smtc"
     return is_on and _has_trainer(program, names) and "hyperparameter_search" not in names
 
 

@@ -110,7 +110,7 @@ def test_spot_needs_checkpoints(found):
 def test_a_trainer_needs_no_code_of_its_own_for_checkpoints_or_its_model(check, tmp_path):
     script, spot = "from trl import DPOTrainer\nDPOTrainer().train()\n", {"instance": "ml.g5.xlarge", "spot": True}
     assert not {each.check for each in check(script, **spot)} & {"checkpoints", "model-saved"}
-    off = check(script, environment={"SM_LAUNCH_AUTO_CHECKPOINTS": "0"}, **spot)
+    off = check(script, auto_checkpoints=False, **spot)
     assert "checkpoints" in {each.check for each in off}
     for text, said in ((script, "should resume"), ("import our_framework", "It is not known whether")):
         job = draft(make_spec({"script": write(tmp_path / "own" / "train.py", text), **spot}))
