@@ -216,7 +216,7 @@ class _OptionCheck:
                 message = f"{self.script} needs the positional argument {name} ({option.place})."
                 yield _finding(True, message, f"Give it as its command line: -- {name.upper()}.")
         elif not RANK_FLAGS & set(option.flags):
-            is_folder = name == "--output_dir" and self.job.plan.traits.has_sagemaker_containers
+            is_folder = name == "--output_dir"
             value = "true" if option.nargs == 0 else "/opt/ml/model" if is_folder else "VALUE"
             message = f"{self.script} needs the option {name} ({option.place})."
             yield _finding(True, message, f"Add --hp {name.lstrip('-')}={value}.")
