@@ -185,7 +185,7 @@ def _of_packed(places: Iterable[object]) -> Iterator[Finding]:
 def _program(plan: Plan) -> Program | None:
     """The source is shipped as it is now."""
     script = Path(plan.source_dir or "", plan.script)
-    is_there = plan.source_dir and script.is_file()
+    is_there = plan.source_dir and script.suffix == ".py" and script.is_file()
     return read_program(script, Path(plan.source_dir or ""), plan.dependencies) if is_there else None
 
 

@@ -47,7 +47,7 @@ def differences(plan: Plan, before: Fingerprints, now: Fingerprints, has_failed:
     """A new file that is not code may be what a failed run lacked. Otherwise it is a result, unless it joins inputs."""
     folders = {PurePosixPath(name).parent for name in before if not name.endswith(_CODE)} - {PurePosixPath()}
     return [
-        f"{Path(plan.source_dir or '', name)} {kind}"
+        f"{located(name, Path(plan.source_dir or ''), plan.dependencies)} {kind}"
         for name, kind in fingerprints.changes(before, now)
         if kind != fingerprints.NEW or has_failed or name.endswith(_CODE) or PurePosixPath(name).parent in folders
     ]

@@ -7,13 +7,13 @@ import threading
 
 import pytest
 
-from sm_launch import JobError
+from sm_launch import JobError, make_estimator
 from sm_launch.config.layers import combine
 from sm_launch.config.origins import describe_origins
 from sm_launch.home import home
 from sm_launch.prepare import prepare
 from sm_launch.spec import make_spec
-from tests.support import write
+from tests.support import ROLE, write
 
 TOKEN = "q7Lm2xW9pR4t"
 
@@ -65,6 +65,16 @@ def test_a_job_files_paths_are_in_the_repository(repository, tmp_path):
     assert f"at {git(repository, 'rev-parse', 'HEAD')[:12]}" in prepared.describe()
     with pytest.raises(JobError, match=r"has no script ./src/trian.py. Did you mean train.py\?"):
         prepare(combine(job, {"script": "trian.py"}))
+
+
+def test_an_estimator_submits_a_repositorys_shell_script(repository, aws):
+    write(repository / "src" / "run.sh", "python train.py")
+    commit(repository, "import transformers")
+    source = {"entry_point": "run.sh", "source_dir": "./src", "dependencies": ["common"]}
+    estimator = make_estimator(**source, git_config={"repo": str(repository)}, instance_type="ml.g5.xlarge", role=ROLE)
+    estimator.fit(wait=False)
+    assert "huggingface" in estimator.training_image_uri()
+    assert {"run.sh", "train.py", "common"} <= set(os.listdir(estimator.source_dir))
 
 
 @pytest.fixture
