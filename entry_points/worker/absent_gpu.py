@@ -33,6 +33,7 @@ def stand_in(on_use: Callable[[str], None], torch: Any) -> None:
     torch.Tensor.cuda = lambda tensor, *arguments, **keywords: tensor.to("cuda")
     # Dynamo tells these two apart by identity.
     torch.cuda.set_device, torch.cuda.synchronize = lambda device: None, lambda device=None: None
+    torch.cuda.get_device_capability = lambda device=None: (8, 0)
     group, ddp = torch.distributed, torch.nn.parallel.DistributedDataParallel
     for owner, name in ((group, "init_process_group"), (group, "barrier"), (ddp, "__init__"), (torch, "load")):
         original = getattr(owner, name)

@@ -94,6 +94,7 @@ class SmallModels:
             "transformers.modeling_utils": self._stand_in,
             "huggingface_hub.hf_api": self._hold_uploads,
             "transformers.training_args": self._shorten_steps,
+            "transformers.trainer": self._hold_pushes,
         }
 
     def _shorten_steps(self, module: Any) -> None:
@@ -104,6 +105,9 @@ class SmallModels:
             if self._is_users and not (args.deepspeed or hasattr(args, "num_generations")):
                 vars(args).update({name: min(getattr(args, name), 2) for name in _BATCHES})
                 self._on_shrunk("The Trainer takes batches of 2 at most, and accumulates 2 at most.")
+            if getattr(args, "optim", None) == "adamw_apex_fused":
+                args.optim = "adamw_torch"
+                self._on_shrunk("Torch's AdamW stands in for Apex's, which would need a GPU.")
             finish(args)
 
         module.TrainingArguments.__post_init__ = with_small_batches
@@ -118,6 +122,12 @@ class SmallModels:
         for name in ("create_commit", "upload_file", "upload_folder", "upload_large_folder"):
             setattr(module, name, held)
             setattr(module.HfApi, name, held)
+
+    def _hold_pushes(self, module: Any) -> None:
+        """Before 4.32 the Trainer pushes with git, and not through the calls that are held above."""
+        if hasattr(module.Trainer, "init_git_repo") and not hasattr(module.Trainer, "init_hf_repo"):
+            for name in ("init_git_repo", "_push_from_checkpoint", "push_to_hub"):
+                setattr(module.Trainer, name, lambda *_, **__: self._on_shrunk("Nothing is uploaded to the hub."))
 
     def _shrink_configs(self, module: Any) -> None:
         read = module.PretrainedConfig.get_config_dict.__func__

@@ -42,3 +42,15 @@ def test_nothing_is_uploaded_to_the_hub(tmp_path):
     module.api.create_commit("me/model", [], commit_message="trained")
     module.upload_folder(repo_id="me/model", folder_path=tmp_path, run_as_future=True).result()
     assert said == ["Nothing is uploaded to the hub."] * 2
+
+
+def test_an_old_trainer_pushes_nothing_with_git():
+    class Trainer:
+        init_git_repo = _push_from_checkpoint = push_to_hub = None
+
+    said = []
+    SmallModels((), said.append, is_users=True).changes()["transformers.trainer"](SimpleNamespace(Trainer=Trainer))
+    Trainer().init_git_repo(at_init=True)
+    Trainer()._push_from_checkpoint("checkpoint-1")
+    Trainer().push_to_hub()
+    assert said == ["Nothing is uploaded to the hub."] * 3

@@ -134,6 +134,7 @@ def test_a_script_for_gpus_runs_here_only_if_its_job_may_have_one(tmp_path, noth
         import os, torch
         torch.distributed.init_process_group("nccl")
         torch.cuda.set_device(0)
+        bf16 = torch.cuda.get_device_capability()[0] == 8
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).cuda(), device_ids=[0])
         model(torch.ones(1, 2, device="cuda:0")).sum().backward()
         torch.save(model.state_dict(), os.environ["SM_MODEL_DIR"] + "/weights.pt")
