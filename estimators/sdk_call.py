@@ -8,12 +8,15 @@ from sm_launch.analysis.program import Program
 from sm_launch.analysis.trace import trace
 from sm_launch.checks.options.quotes import unwrapped
 from sm_launch.entry_points.shared.arguments import SCRIPT_KEY
+from sm_launch.errors import refusal
 
 
 def implied_keys(keywords: Mapping[str, object]) -> dict[str, object]:
     """The job keys that follow from the SDK's keywords. Those that the user gives outrank them."""
     options, distribution = keywords.get("hyperparameters"), keywords.get("distribution")
     keys: dict[str, object] = {}
+    if keywords.get("tensorflow_version"):
+        raise refusal("tensorflow_version was given, and sm-launch runs PyTorch.", "Use the SDK's own estimator.")
     if "framework_version" in keywords and "transformers_version" not in keywords:
         keys["framework"] = "pytorch"
     if getattr(keywords.get("compiler_config"), "enabled", False):

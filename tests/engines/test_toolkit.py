@@ -16,7 +16,7 @@ import pytest
 from moto.sagemaker.models import sagemaker_backends
 from moto.sagemaker.responses import SageMakerResponse
 
-from sm_launch import train
+from sm_launch import make_estimator, train
 from sm_launch.aws.s3 import split_uri
 from tests.cloud import command as cli
 from tests.engines.environments import python_for
@@ -103,6 +103,31 @@ def test_the_script_sees_what_it_saw_in_the_rehearsal(aws, toolkit, tmp_path, ho
         here = comparable(tmp_path / "rehearsed" / "output" / f"{host}-0.json", home / "runs" / "job" / "hosts" / host)
         assert there == here
         assert AWKWARD["shell"] in there["argv"]
+
+
+def test_an_sdk_call_starts_the_script_as_the_sdk_and_its_toolkit_do(aws, tmp_path):
+    from sagemaker.pytorch import PyTorch
+
+    script = """
+        import json, os, sys
+        if "a branch that is not taken" in sys.argv:
+            from accelerate import Accelerator
+            Accelerator()
+        variables = {name: os.getenv(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "SM_MODEL_DIR")}
+        with open(os.environ["SM_OUTPUT_DATA_DIR"] + "/seen.json", "w") as file:
+            json.dump([sys.argv[1:], os.getcwd(), variables], file)
+    """
+    options = {"a_flag": "", "fsdp_mode": '"full_shard auto_wrap"', "lr": 3e-5, "map": {"b": 2, "a": 1}, "on": True}
+    call = {"entry_point": "train.py", "source_dir": str(write(tmp_path / "src" / "train.py", script).parent)}
+    call |= {"instance_type": "ml.m5.xlarge", "instance_count": 1, "framework_version": "2.6.0", "py_version": "py312"}
+    ours, seen = make_estimator(**call, role=ROLE, hyperparameters=options), []
+    theirs = PyTorch(**call, role=ROLE, hyperparameters=options, sagemaker_session=ours.sagemaker_session)
+    for estimator, folder in ((ours, tmp_path / "ours"), (theirs, tmp_path / "theirs")):
+        estimator.fit(wait=False)
+        assert statuses_of(start_toolkit("toolkit-5.1.2", aws["CreateTrainingJob"], folder, HOSTS[:1])) == [0]
+        seen.append((folder / "algo-1" / "output" / "data" / "seen.json").read_text().replace(str(folder), ""))
+    assert seen[0] == seen[1]
+    assert "full_shard auto_wrap" in json.loads(seen[0])[0]
 
 
 def test_a_setup_py_runs_and_a_failure_stays_a_failure(aws, tmp_path):

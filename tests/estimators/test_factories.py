@@ -401,6 +401,7 @@ def test_telemetry_is_off_without_a_defaults_file(aws, script, monkeypatch):
     ("keywords", "message"),
     [
         ({"instnace": "x"}, "Did you mean instance"),
+        ({"tensorflow_version": "2.6"}, "sm-launch runs PyTorch"),
         ({"role": None}, "needs an execution role"),
         ({"instance_type": "ml.g5.xlarge"}, "the same setting"),
         ({"trials": 2, "distribution": {"mpi": {"enabled": True}}}, "which distribution replaces"),

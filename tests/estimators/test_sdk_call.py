@@ -33,7 +33,6 @@ def call(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "keywords", "processes"),
     [
-        (HuggingFace, HF, ONE),
         (HuggingFace, {**HF, "distribution": {"torch_distributed": {"enabled": False}}}, ONE),
         (HuggingFace, {**HF, "distribution": SMDDP, "instance_count": 2}, EACH_GPU),
         (HuggingFace, {**COMPILED, "compiler_config": TrainingCompilerConfig(debug=True)}, ONE),
