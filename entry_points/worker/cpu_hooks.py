@@ -22,6 +22,7 @@ def changes() -> dict[str, Callable[[ModuleType], None]]:
         "transformers.training_args": _train_on_the_cpu,
         "accelerate.state": _join_on_the_cpu,
         "deepspeed.comm.torch": build_nothing,
+        "torch.distributed.fsdp.api": _gather_in_place,
     }
     return {name: functools.partial(_without_a_device, change) for name, change in found.items()}
 
@@ -58,6 +59,11 @@ def _train_on_the_cpu(module: ModuleType) -> None:
         finish(args)
 
     module.TrainingArguments.__post_init__ = on_the_cpu
+
+
+def _gather_in_place(module: ModuleType) -> None:
+    """FSDP frees the weights that it has offloaded to the CPU, and here those are the only ones."""
+    module.FullStateDictConfig.offload_to_cpu = property(lambda config: False, lambda config, value: None)
 
 
 def _join_on_the_cpu(module: ModuleType) -> None:

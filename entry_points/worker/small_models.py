@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import copy
+import functools
 import os
 import shutil
 import sys
@@ -95,6 +96,7 @@ class SmallModels:
             "huggingface_hub.hf_api": self._hold_uploads,
             "transformers.training_args": self._shorten_steps,
             "transformers.trainer": self._hold_pushes,
+            "peft.utils.other": _prepare_as_quantized,
         }
 
     def _shorten_steps(self, module: Any) -> None:
@@ -165,10 +167,23 @@ class SmallModels:
             if self._is_users:
                 # Few CPUs are built for half precision, in which a step can take a minute.
                 model.float()
+            model._stands_for_quantized = any(key.startswith(("quantization", "load_in")) for key in dropped)
             model.name_or_path = model.config.name_or_path = str(name)
             return loaded
 
         module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+
+
+def _prepare_as_quantized(module: Any) -> None:
+    """PEFT lets gradients through checkpointed layers only in a quantized model, which a stand-in is not."""
+
+    def prepare_stand_in(prepare: Any, model: Any, *arguments: object, **keywords: object) -> object:
+        if getattr(model, "_stands_for_quantized", False):
+            model.enable_input_require_grads()
+        return prepare(model, *arguments, **keywords)
+
+    for name in {"prepare_model_for_int8_training", "prepare_model_for_kbit_training"} & vars(module).keys():
+        setattr(module, name, functools.partial(prepare_stand_in, getattr(module, name)))
 
 
 def _random_weights(model_class: Any, config: object, more: tuple[object, ...]) -> str:

@@ -45,7 +45,11 @@ def rehearse(record: Record, outcome: Outcome, given: Request | None, inputs: Se
             model = stack.enter_context(model_process.loaded(record, console))
         outcome.note("serve", True, "the archive loads in an endpoint's handlers")
         with outcome.timing("answer"):
-            values = [*map(json.loads, inputs), "The sky is blue."]
+            values = [
+                *map(json.loads, inputs),
+                "The sky is blue.",
+                {"question": "What is blue?", "context": "The sky is blue."},
+            ]
             guesses = [body for value in values for body in (value, {"inputs": value})]
             if takes:
                 guesses = [first_request.REQUESTS[takes], *(guesses if plan.handlers else ())]

@@ -86,7 +86,9 @@ def create(python: str, folder: Path, sees_packages: bool = True) -> str:
         raise InstallError(f"`{python} -m venv` failed:\n{cause(made.stdout)}")
     if sees_packages:
         # addsitedir, unlike a plain path, also follows the .pth files of editable installs.
-        lines = "".join(f"import site; site.addsitedir({path!a})\n" for path in _site_folders(python))
+        # pip cannot hide such a folder from its isolated builds, where setuptools would load the plugins in it.
+        unless_building = "import os, site; 'pip-build-env' in os.getenv('PYTHONPATH', '') or"
+        lines = "".join(f"{unless_building} site.addsitedir({path!a})\n" for path in _site_folders(python))
         Path(_site_folders(python_in(folder))[0], "underlying.pth").write_text(lines)
         _add_commands(python_in(folder))
     return python_in(folder)
