@@ -112,11 +112,11 @@ def _translate(root: Path, code: Path, pattern: re.Pattern[str]) -> None:
     def translated(text: str) -> str:
         return pattern.sub(lambda found: plain if found[0] == OPT_ML else found[0], text)
 
-    _rewrite(own, translated)
-    _rewrite(root / "input" / "config", translated)
+    rewrite(own, translated)
+    rewrite(root / "input" / "config", translated)
     os.environ.update({name: translated(value) for name, value in os.environ.items()})
     # The code that goes with the model runs on an endpoint, where /opt/ml is right.
-    atexit.register(_rewrite, root / "model" / "code", lambda text: text.replace(plain, OPT_ML))
+    atexit.register(rewrite, root / "model" / "code", lambda text: text.replace(plain, OPT_ML))
 
 
 def _name_untranslated(code: Path, is_rehearsal: bool) -> None:
@@ -137,7 +137,7 @@ def _in_pieces(code: Path) -> Iterator[str]:
                 yield f"{path.relative_to(code)}, line {number}"
 
 
-def _rewrite(folder: Path, change: Callable[[str], str]) -> None:
+def rewrite(folder: Path, change: Callable[[str], str]) -> None:
     for path, text in _texts(folder):
         if (changed := change(text)) != text:
             path.chmod(path.stat().st_mode | 0o200)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -23,7 +24,9 @@ from sm_launch.catalog.images import serving_image
 from sm_launch.console import Console
 from sm_launch.entry_points.host.launcher_log import Relay
 from sm_launch.entry_points.shared import saved_releases
+from sm_launch.entry_points.shared.folders import OPT_ML_PATTERN
 from sm_launch.entry_points.shared.unpacking import unpack
+from sm_launch.entry_points.startup import opt_ml
 from sm_launch.errors import JobError, refusal
 from sm_launch.runs.records import Record
 from sm_launch.serving import archive_check, handler_worker
@@ -175,6 +178,8 @@ def loaded(record: Record, console: Console) -> Iterator[Model]:
         folder = Path(scratch, "model")
         with archive_check.reading(archive):
             unpack(archive, folder)
+        # An endpoint has the model in /opt/ml/model, which handlers may spell out.
+        opt_ml.rewrite(folder / "code", lambda text: re.sub(OPT_ML_PATTERN, lambda _: scratch, text))
         pins, has_own_requirements = saved_releases.read_requirements(folder)
         python = _interpreter(record.plan.python, saved_releases.of_model(folder), pins, console)
         if has_own_requirements:

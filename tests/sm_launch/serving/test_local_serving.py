@@ -251,3 +251,10 @@ def test_a_files_name_is_never_taken_for_a_text_and_a_sentence_always_is(tmp_pat
     sentences = ["I cannot open new.csv", "see data/validation.csv", "data", "example.com", "12.50", "and/or", "..."]
     for text in [*sentences, "https://example.com/a.json", "Hello.", "/help"]:
         assert json.loads(predict_input.read(text, None)[0]) == {"inputs": text}
+
+
+def test_handlers_may_spell_out_the_endpoints_model_folder(capfd):
+    handlers = "def model_fn(model_dir): return open('/opt/ml/model/weights.bin').read()\n"
+    finished(archive_with(handlers + "def transform_fn(model, body, kind, accept): return model * 3, 'text/plain'\n"))
+    done = command(capfd, "predict", "r", "hello")
+    assert done.out.strip() == "www", done.text
