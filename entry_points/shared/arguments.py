@@ -25,6 +25,8 @@ class Declared(NamedTuple):
     flag: str
     switch: bool = False
     off_flag: str | None = None
+    # It is told only of the options in a command line, where other words may follow the value.
+    takes_one: bool = False
 
 
 def is_for_script(key: str) -> bool:
@@ -64,17 +66,30 @@ def spelled(
 ) -> list[Piece]:
     """The words that were typed stay as they are, except those of an option that has another value by now."""
     same = {key for key, value in options_of(as_typed).items() if to_value(options.get(key)) == value}
-    kept = [piece for piece in pieces_of(as_typed) if piece.key in same or not piece.key]
+    others = {
+        key: _spelling(value, declared.get(key) or Declared(f"--{key}"))
+        for key, value in options.items()
+        if value is not None and key not in same
+    }
+    kept = []
+    for key, words in pieces_of(as_typed):
+        end = _own_words(words, declared.get(key)) if key else 0
+        kept += [Piece(key, words[:end] if key in same else others.pop(key, [])), Piece("", words[end:])]
     # Whatever follows a -- is no option.
-    rest = [kept.pop()] if kept and kept[-1].words[0] == "--" else []
-    for key, value in options.items():
-        if value is not None and key not in same:
-            kept.append(Piece(key, _spelling(value, declared.get(key) or Declared(f"--{key}"))))
-    return [piece for piece in kept + rest if piece.words and is_for_script(piece.key)]
+    rest = [kept.pop()] if "--" in as_typed else []
+    pieces = [*kept, *map(Piece, others, others.values()), *rest]
+    return [piece for piece in pieces if piece.words and is_for_script(piece.key)]
+
+
+def _own_words(words: list[str], declared: Declared | None) -> int:
+    """How many of the words from a flag on are that option's. The rest are positional."""
+    if "=" in words[0] or (declared and declared.switch):
+        return 1
+    return 2 if declared and declared.takes_one else len(words)
 
 
 def _spelling(value: str | Sequence[str], declared: Declared) -> list[str]:
-    flag, switch, off_flag = declared
+    flag, switch, off_flag, _ = declared
     values = [value] if isinstance(value, str) else list(value)
     if switch and isinstance(is_on := typed(value), bool):
         chosen = flag if is_on else off_flag

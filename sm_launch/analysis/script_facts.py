@@ -1,7 +1,7 @@
 """What a script's source shows without being run: its switches, its imports, and whether it compiles or serves."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,15 +9,18 @@ from sm_launch.analysis.parsers_argparse import SWITCH_ACTIONS
 from sm_launch.analysis.program import Program, argument, last_name, parse, read_bytes, text_of
 from sm_launch.analysis.trace import trace
 from sm_launch.analysis.training_arguments import CLASS_NAME
-from sm_launch.entry_points.shared.arguments import Declared
+from sm_launch.entry_points.shared.arguments import Declared, options_of
 
 _HANDLERS = ("model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn")
+_OF_HYDRA = ["config-name", "config-path", "config-dir", "cn", "cp", "cd"]
 _COMPILE_OPTIONS = ("compile", "torch_compile", "torch-compile")
 
 
 @dataclass(frozen=True)
 class ScriptFacts:
     declared: dict[str, Declared] = field(default_factory=dict)
+    # The options that take exactly one value.
+    single: frozenset[str] = frozenset()
     # What it imports from outside its source folder and the standard library.
     libraries: frozenset[str] = frozenset()
     # The script's own option for torch.compile, and the value that turns it on: None if it has choices of its own.
@@ -30,6 +33,11 @@ class ScriptFacts:
     # The norm at which a loop of its own clips gradients: 0 if it does not, and None if the source does not say.
     clips_at: float | None = None
 
+    def declared_for(self, command_line: Sequence[str]) -> dict[str, Declared]:
+        keys = (key for key in options_of(command_line) if key in self.single)
+        usual = {key: self.declared.get(key) or Declared(f"--{key}") for key in keys}
+        return self.declared | {key: each._replace(takes_one=True) for key, each in usual.items()}
+
 
 def read_script(program: Program) -> ScriptFacts:
     """An option's declaration in the parser that runs counts, or else its nearest one."""
@@ -40,13 +48,16 @@ def read_script(program: Program) -> ScriptFacts:
             options.setdefault(key, declared)
             if key in _COMPILE_OPTIONS and not compile_option:
                 compile_option = key, _value_for_on(call)
-    options.update(_traced(program))
+    traced = _traced(program)
+    options.update((key, declared._replace(takes_one=False)) for key, declared in traced.items())
+    single = [key for key, declared in traced.items() if declared.takes_one]
     imported, used = program.imported, program.names
     compilers = [node.value for node in program.nodes() if isinstance(node, ast.Attribute) and node.attr == "compile"]
     unusual = {key: declared for key, declared in options.items() if declared != Declared(f"--{key}")}
     has_trainer = bool(imported & {"transformers", "trl"}) and any(map(CLASS_NAME.fullmatch, used))
     return ScriptFacts(
         declared=unusual,
+        single=frozenset(single + (_OF_HYDRA if "hydra" in imported else [])),
         libraries=program.libraries,
         compile_option=compile_option,
         parses_training_arguments=has_trainer and bool(used & {"HfArgumentParser", "TrlParser"}),
@@ -82,7 +93,7 @@ def _traced(program: Program) -> dict[str, Declared]:
         for option in reading.parser.options:
             for flag in option.spellings if option.is_read and not option.is_positional else ():
                 off_flag = option.off_flag if flag != option.off_flag else None
-                found.setdefault(flag.lstrip("-"), Declared(flag, option.nargs == 0, off_flag))
+                found.setdefault(flag.lstrip("-"), Declared(flag, option.nargs == 0, off_flag, option.nargs is None))
     return found
 
 

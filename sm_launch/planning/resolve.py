@@ -70,7 +70,7 @@ def _as_asked(spec: JobSpec, survey: Survey) -> Plan:
         taken_names=survey.taken_names,
         libraries=tuple(sorted(survey.facts.libraries)),
         options=builtin_trainer.options(spec, is_default_job) if task else spec.hyperparameters,
-        declared=survey.facts.declared,
+        declared=survey.facts.declared_for(spec.arguments),
         as_typed=() if task else spec.arguments,
         environment=_environment(spec, instance),
         secrets={name: secret_id for name, secret_id in spec.secrets.items() if secret_id},

@@ -54,6 +54,13 @@ def test_it_outranks_the_job_file_and_gives_way_to_hp(planned, tmp_path):
     assert planned(arguments=["in.txt", "-n3", "--fast"]).findings == ()
 
 
+@pytest.mark.parametrize("options", ["--lr 1", "--lr=1", "--lr 1 --fast"])
+def test_a_positional_word_after_an_option_is_not_its_value(planned, options):
+    assert planned(arguments=f"{options} in.txt").findings == ()
+    plan = planned(arguments=f"{options} in.txt", hyperparameters={"lr": "3", "fast": "false"})
+    assert plan.arguments == ["--lr", "3", "in.txt"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
