@@ -11,9 +11,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Container, Sequence
 
-from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data import DataError, shown
 from sm_launch.entry_points.data.decoding import MAX_LINE
-from sm_launch.entry_points.data.reader_notes import shown
 
 _WHOLE = re.compile(r"(-?\d+)(\.0+)?")
 # This is how spreadsheets and NumPy write a large number. A code such as 1E5 does not match, and stays text.

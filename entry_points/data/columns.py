@@ -6,8 +6,7 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Container, Iterator, NamedTuple, Sequence, Tuple
 
-from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.reader_notes import Notes, listed, shown
+from sm_launch.entry_points.data import DataError, Notes, listed, shown
 from sm_launch.entry_points.shared.tasks import Task
 
 # What each form's reader yields: a row's place, and its values in the columns that were picked.

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data import DataError, listed, shown
 from sm_launch.entry_points.data.columns import Picker, Rows, plain
 from sm_launch.entry_points.data.decoding import DataFile, lines
-from sm_launch.entry_points.data.reader_notes import listed, shown
 
 MAX_WORDS = 100_000
 _TAG = re.compile(r"[BIESLU]-\S+|[^a-z]+")

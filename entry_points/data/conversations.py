@@ -6,9 +6,8 @@ import json
 import re
 from typing import Any, Dict, Mapping, NamedTuple, Sequence
 
-from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data import DataError, listed, shown
 from sm_launch.entry_points.data.cells import as_list, as_structure, as_text, without_nulls
-from sm_launch.entry_points.data.reader_notes import listed, shown
 from sm_launch.entry_points.default_handlers.chat_prompt import (
     ARGUMENT_KEYS,
     CALLING_ROLES,

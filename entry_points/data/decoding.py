@@ -13,9 +13,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Generator, Iterator
 
-from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data import DataError, one_line
 from sm_launch.entry_points.data.charsets import Charset, charset_of
-from sm_launch.entry_points.data.reader_notes import one_line
 
 MAX_LINE = 16 << 20
 MAX_UNPACKED = 4 << 30

@@ -9,8 +9,7 @@ from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Collection, Iterable, Iterator, NamedTuple, Sequence
 
-from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.reader_notes import Notes, listed, one_line
+from sm_launch.entry_points.data import DataError, Notes, listed, one_line
 
 _FORMS = {
     suffix: form

@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Callable, Collection, Iterator, Mapping, NamedTuple
 
-from sm_launch.entry_points.data import DataError, conll, delimited, excel, json_records, parquet
+from sm_launch.entry_points.data import DataError, Notes, conll, delimited, excel, json_records, parquet, shown
 from sm_launch.entry_points.data.cells import as_label, as_list, as_text
 from sm_launch.entry_points.data.charsets import check_name
 from sm_launch.entry_points.data.columns import CHAT_ROLES, Columns, Picker, Rows, plain
@@ -15,7 +15,6 @@ from sm_launch.entry_points.data.conversations import Tool, as_chat, holds_messa
 from sm_launch.entry_points.data.decoding import DataFile, head, lines
 from sm_launch.entry_points.data.discovery import data_files, form_of, suffix_of
 from sm_launch.entry_points.data.labels import is_unlabelled
-from sm_launch.entry_points.data.reader_notes import Notes, shown
 from sm_launch.entry_points.default_handlers.chat_prompt import Message
 from sm_launch.entry_points.shared.tasks import INSTRUCTIONS, LABELLED_TEXTS, PROSE, TAGGED_WORDS, TASKS
 
@@ -63,8 +62,6 @@ class Reader:
         channel: str = "train",
         only: Collection[Path] | None = None,
     ) -> None:
-        if task not in TASKS:
-            raise ValueError(f"{task!r} is not one of {', '.join(TASKS)}")
         if columns.encoding:
             check_name(columns.encoding)
         self.path, self.task, self.columns, self.channel = Path(path), TASKS[task], columns, channel

@@ -8,7 +8,7 @@ from contextlib import closing
 from itertools import islice
 from typing import IO, TYPE_CHECKING
 
-from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data import DataError, one_line, shown
 from sm_launch.entry_points.data.columns import (
     REPEATED,
     SEARCHED_ROWS,
@@ -21,7 +21,6 @@ from sm_launch.entry_points.data.columns import (
 )
 from sm_launch.entry_points.data.decoding import MAX_RATIO, MAX_UNPACKED, DataFile, seekable
 from sm_launch.entry_points.data.discovery import import_reader, splits_named
-from sm_launch.entry_points.data.reader_notes import one_line, shown
 
 if TYPE_CHECKING:
     from openpyxl import Workbook

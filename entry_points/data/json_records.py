@@ -8,10 +8,9 @@ from contextlib import closing
 from itertools import chain, count, islice
 from typing import Any, Iterator, Tuple
 
-from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data import DataError, listed, shown
 from sm_launch.entry_points.data.columns import OPTIONAL_ROLES, Picker, Rows, plain, usual
 from sm_launch.entry_points.data.decoding import DataFile, lines, pieces
-from sm_launch.entry_points.data.reader_notes import listed, shown
 from sm_launch.entry_points.shared.tasks import TAGGED_WORDS
 
 Records = Iterator[Tuple[str, object]]

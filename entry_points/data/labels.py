@@ -7,8 +7,7 @@ import unicodedata
 from collections import Counter
 from typing import Sequence
 
-from sm_launch.entry_points.data import DataError
-from sm_launch.entry_points.data.reader_notes import listed
+from sm_launch.entry_points.data import DataError, listed
 from sm_launch.entry_points.shared.tasks import TASKS
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")

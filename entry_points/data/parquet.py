@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 import zlib
 
-from sm_launch.entry_points.data import DataError
+from sm_launch.entry_points.data import DataError, one_line
 from sm_launch.entry_points.data.cells import without_nulls
 from sm_launch.entry_points.data.columns import Picker, Rows
 from sm_launch.entry_points.data.decoding import DataFile, seekable
 from sm_launch.entry_points.data.discovery import import_reader
 from sm_launch.entry_points.data.labels import NO_LABEL
-from sm_launch.entry_points.data.reader_notes import one_line
 
 _BATCH = 256
 
