@@ -50,6 +50,16 @@ def join_group(kind: str, with_deepspeed: bool = False) -> dict[str, int]:
     return {}
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The type of products under autocast, if that is on. torch 2.0 to 2.3 spell it in another way."""
+    if hasattr(torch, "get_autocast_dtype"):
+        kind = "cpu" if device.type == "cpu" else "cuda"
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    if device.type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
 def barrier(args: TrainingArguments) -> None:
     sum_over_workers([0], args)
 

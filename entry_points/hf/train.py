@@ -56,13 +56,12 @@ from sm_launch.entry_points.hf.callbacks.best_model import BestModel
 from sm_launch.entry_points.hf.callbacks.progress import ProgressLog, TensorBoardLog
 from sm_launch.entry_points.hf.callbacks.time_to_target import MLPerfLog, TimeToTarget
 from sm_launch.entry_points.hf.dataset import pieces
-from sm_launch.entry_points.hf.fast import eligibility
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
 from sm_launch.entry_points.hf.loop import fitting, results, trained_on
 from sm_launch.entry_points.hf.loop.checkpointing import TrainerCheckpoints, whole_or_nothing
-from sm_launch.entry_points.hf.loop.forward import ForwardPass, compiler
+from sm_launch.entry_points.hf.loop.forward import ForwardPass, compiler, fast_path_verdict
 from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer, data_seed
-from sm_launch.entry_points.hf.model import precision, pretrained, quantization, starting_model
+from sm_launch.entry_points.hf.model import precision, pretrained, starting_model
 from sm_launch.entry_points.hf.options import parsing, trainer_arguments
 from sm_launch.entry_points.hf.preparation import prepare
 from sm_launch.entry_points.hf.trainer_log import Report, silence_libraries
@@ -116,11 +115,11 @@ def train(argv: Sequence[str], scratch: Path) -> None:
         lambda: trained_on.describe(options, args, seed, source, model, data, first_split), checkpoint
     )
     if options.quantization:
-        report.say(quantization.quantize(model, args.device, precision.half_of(args)))
+        report.say(precision.quantize(model, args.device, precision.half_of(args)))
     if not job.zero:
         precision.place(model, args.device, precision.half_of(args))
     static_shapes = job.static_shapes or args.device.type == "xla"
-    verdict = eligibility.verdict(model, task.head, options.fast_path, args, static_shapes)
+    verdict = fast_path_verdict(model, task.head, options.fast_path, args, static_shapes)
     report.say(verdict.line)
     facts["fast_path"] = fast = not verdict.obstacle
     if verdict.uses_every_weight is not None and args.ddp_find_unused_parameters is None:

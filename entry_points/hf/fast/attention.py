@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sm_launch.entry_points.hf.dataset.packed_rows import Packing
+from sm_launch.entry_points.hf.dataset.batches import Packing
 from sm_launch.entry_points.hf.fast.cpu_ops import dropout
 from sm_launch.entry_points.hf.kernels import flash
 from sm_launch.entry_points.hf.kernels.flash import Settings

@@ -1,18 +1,24 @@
-"""Cheaper equivalents of what is slow on a CPU."""
+"""Cheaper equivalents of what is slow on a CPU, and the forward passes that give them to a decoder's stock modules."""
 
 from __future__ import annotations
 
+import functools
 import math
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from transformers.pytorch_utils import Conv1D
 
-from sm_launch.entry_points.hf.fast.torch_releases import autocast_dtype, is_compiling
+from sm_launch.entry_points.hf.devices import autocast_dtype
+
+if hasattr(getattr(torch, "compiler", None), "is_compiling"):
+    from torch.compiler import is_compiling
+else:
+    from torch._dynamo import is_compiling
 
 _LEVELS = 1 << 16
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -114,3 +120,77 @@ def dropout(values: Tensor, probability: float) -> Tensor:
     words = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(count // 4 + 1)
     kept = np.multiply(words.view(np.uint16)[:count] >= dropped, np.float32(_LEVELS / (_LEVELS - dropped)))
     return values * torch.from_numpy(kept).view(values.shape).to(values.dtype)
+
+
+def quicken(module: nn.Module) -> None:
+    kind = type(module)
+    if "forward" in vars(module):
+        return
+    if kind in (nn.Linear, Conv1D):
+        module.forward = functools.partial(_dense, module)
+    elif kind is nn.Dropout:
+        module.forward = lambda values: dropout(values, module.p if module.training else 0.0)
+    elif kind.__name__ == "NewGELUActivation":
+        module.forward = TanhGelu.apply
+    elif hasattr(module, "lora_A") and type(module.base_layer) in (nn.Linear, Conv1D):
+        module.forward = functools.partial(_adapted, module)
+
+
+def _is_exact(hidden: Tensor, *weights: Tensor) -> bool:
+    """In 16 bits, the stock code decides where to round."""
+    same = all(weight.dtype == hidden.dtype for weight in weights)
+    return same and hidden.element_size() >= 4 and not autocast_dtype(hidden.device)
+
+
+def _dense(module: nn.Module, hidden: Tensor) -> Tensor:
+    weight = weight_of(module)
+    if not suits_onednn(hidden, weight):
+        return type(module).forward(module, hidden)
+    return Linear.apply(hidden, weight, module.bias)
+
+
+def _adapted(module: nn.Module, hidden: Tensor) -> Tensor:
+    (name,), base = module.lora_A, module.base_layer
+    down, up = module.lora_A[name].weight, module.lora_B[name].weight
+    if not _is_exact(hidden, base.weight, down, up) or any(weight.requires_grad for weight in base.parameters()):
+        return type(module).forward(module, hidden)
+    dropped = module.lora_dropout[name](hidden)
+    operands = (weight_of(base), base.bias, down, up, module.scaling[name])
+    return _Adapted.apply(hidden, None if dropped is hidden else dropped, *operands)
+
+
+class _Adapted(torch.autograd.Function):
+    """A frozen dense layer, with its adapter's products added in place, so that only their narrow side is scaled."""
+
+    @staticmethod
+    def forward(
+        ctx: FunctionCtx,
+        hidden: Tensor,
+        dropped: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        scaling: float,
+    ) -> Tensor:
+        inputs = (hidden if dropped is None else dropped).flatten(0, -2)
+        narrow = (inputs @ down.t()).mul_(scaling)
+        ctx.save_for_backward(inputs, narrow, weight, down, up)
+        ctx.scaling, ctx.drops = scaling, dropped is not None
+        result = product(hidden, weight, bias).contiguous()
+        result.flatten(0, -2).addmm_(narrow, up.t())
+        return result
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, narrow, weight, down, up), rows = ctx.saved_tensors, grad.flatten(0, -2)
+        narrow_grad, shape = (rows @ up).mul_(ctx.scaling), (*grad.shape[:-1], inputs.shape[1])
+        hidden_grad = dropped_grad = None
+        if ctx.needs_input_grad[0]:
+            hidden_grad = product(rows, weight.t())
+            if ctx.drops:
+                dropped_grad = (narrow_grad @ down).view(shape)
+            else:
+                hidden_grad.addmm_(narrow_grad, down)
+            hidden_grad = hidden_grad.view(shape)
+        return hidden_grad, dropped_grad, None, None, narrow_grad.t() @ inputs, rows.t() @ narrow, None

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from sm_launch.entry_points.hf.dataset.packed_rows import PackedRows
-from sm_launch.entry_points.hf.fast import attention, cpu_modules
+from sm_launch.entry_points.hf.dataset.batches import PackedRows
+from sm_launch.entry_points.hf.fast import attention, cpu_ops
 from sm_launch.entry_points.hf.fast.ends import FastForward, Logits, Targets, class_loss
 from sm_launch.entry_points.hf.kernels.flash import Settings
 from sm_launch.entry_points.hf.model import padded_forward
@@ -111,7 +111,7 @@ class Decoder(FastForward):
                 compiled.update(part.modules())
         for module in set(model.modules()) - compiled:
             if device.type == "cpu" and not self._is_sharded:
-                cpu_modules.quicken(module)
+                cpu_ops.quicken(module)
             elif type(module).__name__ == "NewGELUActivation":  # The stock module takes eight passes over memory.
                 module.forward = functools.partial(nn.functional.gelu, approximate="tanh")
         if not self._packs:

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from transformers import PreTrainedModel
 
-from sm_launch.entry_points.hf.dataset.batches import IGNORED
-from sm_launch.entry_points.hf.dataset.packed_rows import PackedRows
+from sm_launch.entry_points.hf.dataset.batches import IGNORED, PackedRows
 from sm_launch.entry_points.hf.fast.vocabulary import vocabulary_loss
 
 

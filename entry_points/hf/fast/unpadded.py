@@ -1,18 +1,106 @@
-"""An encoder's forward pass with no work that the loss doesn't need."""
+"""An encoder's forward pass over packed rows, made of its own modules, with no work that the loss doesn't need."""
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Callable, NamedTuple, Sequence
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from sm_launch.entry_points.hf.dataset.packed_rows import PackedRows, Packing
-from sm_launch.entry_points.hf.fast import attention
-from sm_launch.entry_points.hf.fast.blocks import Blocks, Rows, apply_all
+from sm_launch.entry_points.hf.dataset.batches import PackedRows, Packing
+from sm_launch.entry_points.hf.fast import attention, cpu_ops
 from sm_launch.entry_points.hf.fast.ends import FastForward, Logits, Targets, class_loss
-from sm_launch.entry_points.hf.model.families import ENCODERS, find, find_all
+from sm_launch.entry_points.hf.kernels.flash import Settings
+from sm_launch.entry_points.hf.model.families import ENCODERS, Layer, find, find_all
+
+
+class AfterAttention(NamedTuple):
+    """These parts are found ahead, so that torch.compile sees every layer as the same function."""
+
+    after_attention: list[Callable | float]
+    attention_norm: torch.nn.Module
+    feed_forward: list[Callable | float]
+    feed_forward_norm: torch.nn.Module
+
+
+class Rows(NamedTuple):
+    """What a layer has to know of the batch."""
+
+    attend: Callable[..., Tensor]
+    heads: int
+    # The rows whose outputs are read, or None for all. Of the others, keys and values are all that is needed.
+    outputs: Tensor | None = None
+    few_outputs: bool = False
+
+
+def apply_all(parts: Sequence[Callable | float], hidden: Tensor) -> Tensor:
+    """Apply each part in turn. A number stands for dropout with that probability."""
+    for part in parts:
+        hidden = cpu_ops.dropout(hidden, part) if isinstance(part, float) else cpu_ops.apply(part, hidden)
+    return hidden
+
+
+def before_attention(projections: list[torch.nn.Module], hidden: Tensor, outputs: Tensor | None) -> Sequence[Tensor]:
+    query, key, value = projections
+    return cpu_ops.apply(query, _select(hidden, outputs)), cpu_ops.apply(key, hidden), cpu_ops.apply(value, hidden)
+
+
+def after_attention(parts: AfterAttention, hidden: Tensor, context: Tensor) -> Tensor:
+    hidden = parts.attention_norm(hidden + apply_all(parts.after_attention, context))
+    return parts.feed_forward_norm(hidden + apply_all(parts.feed_forward, hidden))
+
+
+class Blocks:
+    """Runs a layer. `wrap` may compile its dense halves; attention, whose shapes never repeat, stays outside."""
+
+    def __init__(self, names: Layer, wrap: Callable[[Callable], Callable]) -> None:
+        self._names = names
+        self._before, self._after = wrap(before_attention), wrap(after_attention)
+
+    def __call__(self, layer: torch.nn.Module, hidden: Tensor, rows: Rows) -> Tensor:
+        names = self._names
+        projections = [find(layer, name) for name in names.query_key_value]
+        settings = Settings(causal=False, dropout=find(layer, names.attention_dropout))
+        if rows.few_outputs and all(map(cpu_ops.is_plain_linear, projections)):
+            context = _attend_unprojected(projections, hidden, rows, settings)
+        else:
+            projected = self._before(projections, hidden, rows.outputs)
+            context = rows.attend(
+                *(each.unflatten(1, (rows.heads, each.shape[1] // rows.heads)) for each in projected), settings
+            )
+        after = AfterAttention(
+            find_all(layer, names.after_attention),
+            find(layer, names.attention_norm),
+            find_all(layer, names.feed_forward),
+            find(layer, names.feed_forward_norm),
+        )
+        return self._after(after, _select(hidden, rows.outputs), context.flatten(1))
+
+
+def _attend_unprojected(projections: list[torch.nn.Linear], hidden: Tensor, rows: Rows, settings: Settings) -> Tensor:
+    """With few queries, project them and their results instead of every token's key and value: q(Wx) = (qW)x."""
+
+    def by_head(linear: torch.nn.Linear) -> tuple[Tensor, Tensor]:
+        bias = linear.weight.new_zeros(len(linear.weight)) if linear.bias is None else linear.bias
+        return linear.weight.unflatten(0, (rows.heads, -1)), bias.view(rows.heads, -1, 1)
+
+    (key_weight, key_bias), (value_weight, value_bias) = map(by_head, projections[1:])
+    size, width = key_weight.shape[1:]
+    query = projections[0](_select(hidden, rows.outputs)).unflatten(1, (rows.heads, size)).transpose(0, 1)
+    # A last column of ones carries the biases.
+    query = torch.cat([query @ key_weight, query @ key_bias], 2).transpose(0, 1)
+    tokens = F.pad(hidden, (0, 1), value=1.0)[:, None]
+    mixed, total = (
+        rows.attend(query, tokens, tokens, settings._replace(scale=size**-0.5)).transpose(0, 1).split(width, 2)
+    )
+    return torch.baddbmm(total * value_bias.mT, mixed, value_weight.mT).transpose(0, 1)
+
+
+def _select(rows: Tensor, chosen: Tensor | None) -> Tensor:
+    return rows if chosen is None else rows.index_select(0, chosen)
 
 
 class Unpadded(FastForward):

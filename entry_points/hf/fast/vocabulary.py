@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from sm_launch.entry_points.hf.devices import autocast_dtype
 from sm_launch.entry_points.hf.fast import cpu_ops
-from sm_launch.entry_points.hf.fast.torch_releases import autocast_dtype
 from sm_launch.entry_points.hf.kernels import cross_entropy
 
 # Logits in a chunk. Each chunk reads the whole table three times, so smaller ones would wait for memory.

@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sm_launch.entry_points.hf.kernels import agreement, projections
+from sm_launch.entry_points.hf.devices import autocast_dtype
+from sm_launch.entry_points.hf.kernels import agreement
 
 # The rows of a check in fp32 have these sizes: a norm's epsilon shows in the smallest, and a clamp in the largest.
 _SIZES = (1e-3, 0.03, 1.0, 1.0, 4.0, 30.0)
@@ -85,7 +86,7 @@ def _rms_norm(module: nn.Module, hidden: Tensor, eps: float, offset: float) -> T
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
     # Otherwise each projection that reads the output casts it for itself, and keeps its copy for the backward pass.
-    hidden = hidden.bfloat16() if projections.autocasts_to_bf16(hidden.device) else hidden
+    hidden = hidden.bfloat16() if autocast_dtype(hidden.device) == torch.bfloat16 else hidden
     # In place, the kernel would overwrite a gradient that a residual connection may share.
     return LigerRMSNormFunction.apply(hidden, module.weight, eps, offset, "gemma" if offset else "llama", False)
 

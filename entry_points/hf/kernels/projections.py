@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
+from sm_launch.entry_points.hf.devices import autocast_dtype
 from sm_launch.entry_points.hf.kernels import agreement
 from sm_launch.entry_points.hf.releases import release
 
@@ -23,11 +24,6 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     if total is None:
         return torch.mm(left, right, out_dtype=torch.float32)
     return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-
-
-def autocasts_to_bf16(device: torch.device) -> bool:
-    kind = "cpu" if device.type == "cpu" else "cuda"
-    return bool(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16)
 
 
 def candidates(model: nn.Module) -> list[nn.Linear]:
@@ -59,7 +55,8 @@ class Projections:
     def forward(self, module: nn.Linear, hidden: Tensor) -> Tensor:
         last, self._last = self._last, None
         # DeepSpeed narrows the weights themselves, and a model may turn autocast off around a layer.
-        if module.weight.dtype != torch.float32 or not (torch.is_grad_enabled() and autocasts_to_bf16(hidden.device)):
+        trains_in_bf16 = torch.is_grad_enabled() and autocast_dtype(hidden.device) == torch.bfloat16
+        if module.weight.dtype != torch.float32 or not trains_in_bf16:
             return F.linear(hidden, module.weight, module.bias)
         if last and last[0] is hidden and last[1] == hidden._version:
             rows = last[2]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import types
 from typing import Callable, Iterator, NamedTuple
 
@@ -40,29 +39,22 @@ class Installed:
     def __init__(self) -> None:
         self._used: dict[str, None] = {}
         self._left_out: dict[str, dict[str, None]] = {}
-        self._undo: list[Callable[[], object]] = []
 
-    def record(self, what: str, fault: str | None, undo: Callable[[], object] | None = None) -> None:
+    def record(self, what: str, fault: str | None) -> None:
         (self._left_out.setdefault(fault, {}) if fault else self._used)[what] = None
-        if undo:
-            self._undo.append(undo)
 
     @property
     def lines(self) -> list[str]:
         used = [f"Kernels checked on this GPU: {', '.join(self._used)}."] if self._used else []
         return used + [f"Kernels left out: {', '.join(what)}, since {why}." for why, what in self._left_out.items()]
 
-    def remove(self) -> None:
-        """The rotary function and the loss are the whole process's, which matters where it goes on to another model."""
-        while self._undo:
-            self._undo.pop()()
 
+def install(model: PreTrainedModel, device: torch.device, dtype: torch.dtype, wanted: Wanted) -> Installed:
+    """The passes will run in `dtype` on `device`. The model's weights need not be there yet.
 
-def install(
-    model: PreTrainedModel, device: torch.device, dtype: torch.dtype, wanted: Wanted | None = None
-) -> Installed:
-    """The passes will run in `dtype` on `device`. The model's weights need not be there yet."""
-    installed, wanted, config = Installed(), wanted or Wanted(), model.config.get_text_config()
+    The rotary function and the loss are then the whole process's.
+    """
+    installed, config = Installed(), model.config.get_text_config()
     no_triton = agreement.triton_fault(device)
     if wanted.attention:
         # The attention function asks for its kernel itself. Asked here first, the answer can be told.
@@ -76,7 +68,7 @@ def install(
         fault = fault or cross_entropy.fault(device, config.vocab_size, wanted.smoothing, cap)
         if not fault:
             cross_entropy.in_use.add(device.type)
-        installed.record("Liger's cross-entropy", fault, lambda: cross_entropy.in_use.discard(device.type))
+        installed.record("Liger's cross-entropy", fault)
     if wanted.layers and no_triton:
         installed.record("Liger's layers", no_triton)
     elif wanted.layers:
@@ -127,7 +119,7 @@ def _swap_modules(
         if form:
             module.forward = types.MethodType(form.forward, module)
         what = name if form else f"{name} for {type(module).__name__}"
-        installed.record(what, fault, functools.partial(vars(module).pop, "forward", None))
+        installed.record(what, fault)
 
 
 def _first_that_agrees(
@@ -149,7 +141,7 @@ def _swap_projections(installed: Installed, model: nn.Module, device: torch.devi
     for module in candidates:
         if not fault:
             module.forward = types.MethodType(shared.forward, module)
-        installed.record("gradients straight into fp32", fault, functools.partial(vars(module).pop, "forward", None))
+        installed.record("gradients straight into fp32", fault)
 
 
 def _swap_rotary(installed: Installed, model: nn.Module, device: torch.device, dtype: torch.dtype, size: int) -> None:
@@ -159,6 +151,4 @@ def _swap_rotary(installed: Installed, model: nn.Module, device: torch.device, d
         if not fault:
             in_part = not rotary.fault(stock, device, dtype, size, turned=size // 4 * 2)
             namespace[rotary.FUNCTION] = rotary.replacement(stock, device, in_part)
-        installed.record(
-            "Liger's rotary embedding", fault, functools.partial(namespace.update, {rotary.FUNCTION: stock})
-        )
+        installed.record("Liger's rotary embedding", fault)

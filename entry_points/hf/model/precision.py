@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, TrainingArguments
 
-from sm_launch.entry_points.hf.model import adapters, quantization
+from sm_launch.entry_points.hf.model import adapters
+from sm_launch.entry_points.hf.options import extra_packages
+from sm_launch.entry_points.hf.usage_error import UsageError, import_for
 
 # The bits of fp32's significand that each type lacks.
 _LACKING_BITS = {torch.bfloat16: 16, torch.float16: 13}
@@ -30,7 +32,7 @@ def place(model: PreTrainedModel, device: torch.device, half: torch.dtype | None
     """Move the weights from their mapped files to the device one at a time, each into the type that it is held in."""
     narrow = _narrow(model, half) if half else set()
     for weight in model.parameters():
-        if not quantization.is_packed(weight):
+        if not is_packed(weight):
             move(weight, device, half if weight in narrow else torch.float32)
     widen_buffers(model)
     for name in adapters.adapted(model) if half else ():
@@ -100,3 +102,40 @@ def _available_bytes() -> int:
     except ImportError:  # It comes with Accelerate, which only the oldest release does without.
         return _SPARE_BYTES
     return int(psutil.virtual_memory().available)
+
+
+def quantize(model: PreTrainedModel, device: torch.device, half: torch.dtype | None) -> str:
+    """QLoRA's base: put the layers' frozen linear parts in bitsandbytes' four-bit NormalFloat. Returns a line to say.
+
+    They are packed one matrix at a time on the device, which so never holds them all in 16 bits.
+    """
+    obstacle = "--quantization needs a GPU or a CPU, and this is XLA" if device.type == "xla" else None
+    if obstacle := obstacle or extra_packages.quantization_obstacle(torch.__version__):
+        raise UsageError(f"{obstacle}. Choose another image, or leave out --quantization.")
+    library = import_for("--quantization", "bitsandbytes", "bitsandbytes")
+    layers, dtype = adapters.layers_of(model)[1], half or torch.float32
+    names = adapters.frozen_linear(layers)
+    count = sum(layers.get_submodule(name).weight.numel() for name in names)
+    frozen = sum(weight.numel() for weight in layers.parameters() if not weight.requires_grad)
+    if 2 * count <= frozen:
+        raise UsageError(
+            f"--quantization packs linear parts, and they hold only {count:,} of the {frozen:,} frozen weights of this "
+            f"{model.config.model_type} model's layers. Leave it out, and add --zero 3 if the model is too large."
+        )
+    for name in names:
+        part, (owner, _, attribute) = layers.get_submodule(name), name.rpartition(".")
+        matrix = part.weight.data if isinstance(part, nn.Linear) else part.weight.data.T  # GPT-2 keeps it turned.
+        packed = library.nn.Linear4bit(*matrix.T.shape, compute_dtype=dtype, device="meta")
+        packed.weight = library.nn.Params4bit(matrix.to(device, dtype), quant_type="nf4").to(device)
+        packed.bias = part.bias
+        # Otherwise an evaluation on such a CPU repacks the weights into a form that passes no gradient.
+        packed.support_avx512bf16_for_cpu = False
+        setattr(layers.get_submodule(owner), attribute, packed)
+    return (
+        f"{count:,} frozen weights are held in 4 bits (NF4, by bitsandbytes {library.__version__}). "
+        "The scores are with those, and the saved model gets the original ones."
+    )
+
+
+def is_packed(weight: Tensor) -> bool:
+    return hasattr(weight, "quant_state")

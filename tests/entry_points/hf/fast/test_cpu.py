@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from sm_launch.entry_points.hf.fast import cpu_modules, cpu_ops
+from sm_launch.entry_points.hf.fast import cpu_ops
 from sm_launch.entry_points.hf.fast.cpu_step import LeanAdamW
 
 
@@ -39,7 +39,7 @@ def test_a_dense_layer_is_the_same_by_either_library(monkeypatch, kind, sizes, c
     torch.nn.init.normal_(layer.bias)
     slopes, inputs = torch.randn(count, sizes[1]), [rows, *layer.parameters()]
     right = layer(rows)
-    cpu_modules.quicken(layer)
+    cpu_ops.quicken(layer)
     ours = layer(rows[None])[0]
     torch.testing.assert_close(ours, right, rtol=1e-4, atol=1e-4)
     gradients = (torch.autograd.grad(result, inputs, slopes) for result in (ours, right))

@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from sm_launch.entry_points.hf.dataset.batches import IGNORED
-from sm_launch.entry_points.hf.dataset.packed_rows import PackedRows
-from sm_launch.entry_points.hf.fast import cpu_modules, twin_check
+from sm_launch.entry_points.hf.dataset.batches import IGNORED, PackedRows
+from sm_launch.entry_points.hf.fast import cpu_ops, twin_check
 from sm_launch.entry_points.hf.loop.forward import ForwardPass
 from sm_launch.entry_points.hf.model import adapters, padded_forward
 from sm_launch.entry_points.hf.options.parsing import Options
@@ -54,7 +53,7 @@ def test_an_adapters_dropout_acts_on_its_input_alone(monkeypatch):
     def drop_every_other(values, probability, *_):
         return values * 2 * (torch.arange(values.shape[-1]) % 2) if probability else values
 
-    monkeypatch.setattr(cpu_modules.cpu_ops, "dropout", drop_every_other)
+    monkeypatch.setattr(cpu_ops, "dropout", drop_every_other)
     monkeypatch.setattr(torch.nn.Dropout, "forward", lambda module, values: drop_every_other(values, module.p))
     model = adapted("qwen3", "vocabulary", lora_dropout=0.5).train()
     batch = make_batch(model, "vocabulary", LAYOUT)
@@ -65,7 +64,7 @@ def test_an_adapters_dropout_acts_on_its_input_alone(monkeypatch):
 def test_the_twin_notices_an_adapter_that_is_passed_over(monkeypatch):
     model, cpu = adapted("gpt2", "vocabulary"), torch.device("cpu")
     assert twin_check.verdict(model, "vocabulary", cpu).obstacle is None
-    monkeypatch.setattr(cpu_modules, "_adapted", lambda module, rows: module.base_layer(rows))
+    monkeypatch.setattr(cpu_ops, "_adapted", lambda module, rows: module.base_layer(rows))
     assert "its loss is" in twin_check.verdict(model, "vocabulary", cpu).obstacle
 
 
@@ -114,4 +113,4 @@ def test_the_quicker_modules_outlast_a_change_from_evaluation_to_training(tmp_pa
     model = type(saved).from_pretrained(tmp_path)
     ForwardPass(model, "vocabulary", True, model.device, lambda function: function, None)
     model(*make_batch(model, "vocabulary", LAYOUT), 1.0, 0.0)
-    assert model.train().transformer.h[0].mlp.act.forward == cpu_modules.cpu_ops.TanhGelu.apply
+    assert model.train().transformer.h[0].mlp.act.forward == cpu_ops.TanhGelu.apply

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sm_launch.entry_points.hf.fast import attention, twins
-from sm_launch.entry_points.hf.fast.eligibility import verdict
+from sm_launch.entry_points.hf.loop.forward import fast_path_verdict as verdict
 from sm_launch.entry_points.hf.model.families import ENCODERS
 from sm_launch.entry_points.hf.usage_error import UsageError
 from tests.entry_points.hf.fast.models import (

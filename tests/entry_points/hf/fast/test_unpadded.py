@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sm_launch.entry_points.hf.fast import attention, blocks, vocabulary
+from sm_launch.entry_points.hf.fast import attention, unpadded, vocabulary
 from sm_launch.entry_points.hf.fast.twin_check import fast_forward
 from sm_launch.entry_points.hf.model.families import INNER_SIZES
 from tests.entry_points.hf.fast.models import (
@@ -161,7 +161,7 @@ def test_dense_layers_see_no_padding_and_the_head_only_labelled_tokens():
 
 @pytest.mark.parametrize(("family", "head"), [("bert", "example"), ("roberta", "vocabulary")])
 def test_a_few_queries_need_no_keys_or_values(family, head, monkeypatch):
-    original, calls = blocks._attend_unprojected, []
-    monkeypatch.setattr(blocks, "_attend_unprojected", lambda *given: calls.append(1) or original(*given))
+    original, calls = unpadded._attend_unprojected, []
+    monkeypatch.setattr(unpadded, "_attend_unprojected", lambda *given: calls.append(1) or original(*given))
     assert_matches_stock(make_model(family, head), head, SPARSE)
     assert calls == [1]

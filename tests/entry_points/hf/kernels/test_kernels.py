@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from sm_launch.entry_points.hf.fast import attention, cpu_modules
+from sm_launch.entry_points.hf.fast import attention, cpu_ops
 from sm_launch.entry_points.hf.fast.decoder import Decoder
 from sm_launch.entry_points.hf.fast.ends import Logits
-from sm_launch.entry_points.hf.kernels import cross_entropy, flash, swaps
+from sm_launch.entry_points.hf.kernels import cross_entropy, flash, rotary, swaps
 from sm_launch.entry_points.hf.model import adapters, padded_forward
 from sm_launch.entry_points.hf.options.parsing import Options
 from tests.entry_points.hf.kernels import stand_ins
@@ -23,16 +23,16 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "
 @pytest.fixture(autouse=True)
 def install(monkeypatch):
     stand_ins.install(monkeypatch)
-    done = []
+    monkeypatch.setattr(cross_entropy, "in_use", set())
 
     def run(model, wanted=LAYERS, dtype=torch.bfloat16):
-        done.append(swaps.install(model, CPU, dtype, wanted))
+        for namespace in rotary.namespaces(model):
+            monkeypatch.setitem(namespace, rotary.FUNCTION, namespace[rotary.FUNCTION])
+        installed = swaps.install(model, CPU, dtype, wanted)
         stand_ins.calls.clear()
-        return "\n".join(done[-1].lines)
+        return "\n".join(installed.lines)
 
     yield run
-    for installed in reversed(done):
-        installed.remove()
     flash.choose.cache_clear()
 
 
@@ -92,7 +92,7 @@ def test_the_fast_path_with_every_kernel_keeps_the_stock_gradients(install, monk
     fast = Decoder(model, "vocabulary", logits=Logits(cap=model.config.final_logit_softcapping))
     monkeypatch.setattr(attention, "method_for", lambda _: attention.VariableLength)
     monkeypatch.setattr(flash, "kernel_for", lambda *case: flash.choose(*case).kernel)
-    monkeypatch.setattr(cpu_modules, "quicken", lambda _: None)
+    monkeypatch.setattr(cpu_ops, "quicken", lambda _: None)
     assert "left out" not in install(model, swaps.Wanted())
     with torch.autocast("cpu"):
         fast.forward(*batch)  # A layer without a window has its kernel checked at its first call.
@@ -185,7 +185,7 @@ def test_a_kernel_with_a_wrong_gradient_is_left_out(install, monkeypatch):
 
 def test_on_a_t4_nothing_is_tried_and_the_log_says_that_attention_is_padded(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    attention, liger = swaps.install(make_model("llama"), torch.device("cuda"), torch.float16).lines
+    attention, liger = swaps.install(make_model("llama"), torch.device("cuda"), torch.float16, swaps.Wanted()).lines
     assert attention.endswith("since it needs an A10G, an A100 or a later GPU. Attention alone is padded.")
     assert liger.endswith("since Triton needs an A10G, an A100 or a later GPU.")
 

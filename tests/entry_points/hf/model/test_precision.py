@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from sm_launch.entry_points import inference
-from sm_launch.entry_points.hf.model import adapters, precision, pretrained, quantization, starting_model
+from sm_launch.entry_points.hf.model import adapters, precision, pretrained, starting_model
 from sm_launch.entry_points.hf.options import extra_packages
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.usage_error import UsageError
@@ -138,7 +138,7 @@ def test_packed_weights_take_an_eighth_of_fp32_and_compute_nearly_the_same(store
     model = start_from(stored(FP32), lora_r=2).model
     part, rows = model.model.layers[0].mlp.up_proj, torch.randn(20, 16)
     size, exact = part.weight.nbytes, part(rows)
-    quantization.quantize(model, CPU, BF16)
+    precision.quantize(model, CPU, BF16)
     assert part.weight.nbytes == size / 8
     assert (part(rows) - exact).norm() < 0.15 * exact.norm()
 
@@ -152,7 +152,7 @@ def test_quantization_is_refused_where_it_cannot_work(train, stored):
     model = start_from(folder, lora_r=2).model
     adapters.layers_of(model)[1][0].experts = torch.nn.Parameter(torch.zeros(8, 32, 32), requires_grad=False)
     with pytest.raises(UsageError, match="they hold only"):
-        quantization.quantize(model, CPU, None)
+        precision.quantize(model, CPU, None)
     model.config.quantization_config = {"quant_method": "gptq"}
     model.config.save_pretrained(folder)
     train(**QLORA, model=folder, fails=r"quantised already \(gptq\)")
