@@ -6,11 +6,13 @@ import re
 import sys
 from collections.abc import Iterator
 from importlib import metadata
-from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from sm_launch.analysis.control_flow import surely_run
-from sm_launch.analysis.program import Program, located, text_of
+from sm_launch.analysis.program import Program, text_of
 from sm_launch.analysis.training_arguments import UNKNOWN_RELEASE, Release
+from sm_launch.bundle import requirements_file
 from sm_launch.entry_points.hf.releases import release as numbers
 from sm_launch.errors import Finding
 from sm_launch.planning.draft import Draft
@@ -32,10 +34,10 @@ def release_of(job: Draft) -> Release:
             version = metadata.version("transformers") if plan.python else None
         is_sure = plan.python == sys.executable
     has_last_word = not ((plan.allocation and plan.allocation.image) or installs_more(job))
-    for line in _requirements(job):
-        if pin := re.fullmatch(r"transformers(\[.*])?==(\d{1,4}\.\d{1,4}\.\d{1,4})", line):
+    for wanted in (line.requirement for line in requirements_file.read(job.contents)):
+        if pin := re.fullmatch(r"transformers(\[.*])?==(\d{1,4}\.\d{1,4}\.\d{1,4})", str(wanted).lower()):
             return Release.nearest(pin[2], has_last_word)
-        is_sure &= bool(plan.task) or re.split(r"[^\w-]", line)[0].replace("_", "-") in _HARMLESS_PACKAGES
+        is_sure &= bool(plan.task) or bool(wanted and canonicalize_name(wanted.name) in _HARMLESS_PACKAGES)
     return Release.nearest(version, is_sure and has_last_word) if version else UNKNOWN_RELEASE
 
 
@@ -60,15 +62,3 @@ def installs_more(job: Draft) -> bool:
     commands = job.program.calls(*_RUN_COMMANDS) if job.program else []
     texts = (text_of(each) or "" for node in commands for each in ast.walk(node))
     return "setup.py" in job.contents or any(re.search(r"\b(pip3?|install)\b", text) for text in texts)
-
-
-def _requirements(job: Draft) -> list[str]:
-    if job.plan.task or not job.plan.source_dir:
-        return list(job.plan.requirements)
-    path = located("requirements.txt", Path(job.plan.source_dir), job.plan.dependencies)
-    try:
-        with path.open(errors="replace") as file:
-            lines = file.read(1 << 20).lower().splitlines()
-    except OSError:
-        return []
-    return [bare for line in lines if (bare := "".join(line.partition("#")[0].split()))]
