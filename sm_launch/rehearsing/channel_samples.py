@@ -1,9 +1,8 @@
 """A sample of each channel that is large or in S3, for a job whose way of reading it is not known."""
 
-import contextlib
 import itertools
 import posixpath
-from collections.abc import Iterator
+import re
 from pathlib import Path
 
 from sm_launch.aws import clients
@@ -31,7 +30,11 @@ def take(plan: Plan, folder: Path, said: list[str], console: Console) -> Plan:
         is_whole = channel == MODEL_CHANNEL or channel in plan.inputs.values()
         sample = folder / "channels" / channel
         if place.startswith("s3://"):
-            sentence = _download(place, sample, is_whole, console)
+            try:
+                sentence = _download(place, sample, is_whole, console)
+            except clients.aws_errors() as error:
+                fix = "Set up AWS credentials that may read it, or give a local sample in its place."
+                raise refusal(f"{place} cannot be sampled: {str(error).rstrip('.')}.", fix) from None
         else:
             # The built-in trainer reads no further than it needs to.
             sentence = _link(Path(place), sample, is_whole or bool(plan.task))
@@ -64,48 +67,38 @@ def _link(place: Path, sample: Path, is_whole: bool) -> str | None:
 def _download(uri: str, sample: Path, is_whole: bool, console: Console) -> str:
     bucket, prefix = split_uri(uri)
     base = prefix[: prefix.rfind("/") + 1]
-    with _reading(uri):
-        s3 = clients.client("s3", None)
-        sizes, _ = s3_sample.listing(s3, bucket, prefix, base)
-        # SageMaker puts the content of a folder at the top of the channel.
-        if prefix != base and sizes and all(f"{base}{name}".startswith(f"{prefix}/") for name in sizes):
-            sizes, base = {name.partition("/")[2]: size for name, size in sizes.items()}, f"{prefix}/"
-        # A key such as ../x would land outside the folder.
-        sizes = {name: size for name, size in sizes.items() if posixpath.normpath(f"/{name.lstrip('/')}") == f"/{name}"}
-        if not sizes:
-            raise refusal(f"there are no files at {uri}.", "Check the location.")
-        sample.mkdir(parents=True)
-        if "config.json" in sizes:
-            s3.download_file(bucket, f"{base}config.json", str(sample / "config.json"))
-        if small_models.smaller(read_config(sample / "config.json")):
-            wanted = _without_weights(sizes)
-        else:
-            wanted = sizes if is_whole else _spread(sizes)
-        if (total := sum(wanted.values())) > MOST_DOWNLOADED_BYTES:
-            raise refusal(
-                f"the least that can be used of {uri} is {total / 2**30:,.1f} GiB, and a rehearsal downloads at most "
-                f"{MOST_DOWNLOADED_BYTES >> 30} GiB a channel.",
-                "Give a small local copy in its place. Of a model, the configuration and the tokenizer are enough.",
-            )
-        with console.transfer(f"sampling {uri}", total) as advance:
-            for name, size in wanted.items():
-                (sample / name).parent.mkdir(parents=True, exist_ok=True)
-                if size < sizes[name]:
-                    start = s3.get_object(Bucket=bucket, Key=base + name, Range=f"bytes=0-{size - 1}")["Body"].read()
-                    (sample / name).write_bytes(_whole_rows(name, start))
-                else:
-                    s3.download_file(bucket, base + name, str(sample / name))
-                advance(size)
+    s3 = clients.client("s3", None)
+    sizes, _ = s3_sample.listing(s3, bucket, prefix, base)
+    # SageMaker puts the content of a folder at the top of the channel.
+    if prefix != base and sizes and all(f"{base}{name}".startswith(f"{prefix}/") for name in sizes):
+        sizes, base = {name.partition("/")[2]: size for name, size in sizes.items()}, f"{prefix}/"
+    # A key such as ../x would land outside the folder.
+    sizes = {name: size for name, size in sizes.items() if posixpath.normpath(f"/{name.lstrip('/')}") == f"/{name}"}
+    if not sizes:
+        raise refusal(f"there are no files at {uri}.", "Check the location.")
+    sample.mkdir(parents=True)
+    if "config.json" in sizes:
+        s3.download_file(bucket, f"{base}config.json", str(sample / "config.json"))
+    if small_models.smaller(read_config(sample / "config.json")):
+        wanted = _without_weights(sizes)
+    else:
+        wanted = sizes if is_whole else _spread(sizes)
+    if (total := sum(wanted.values())) > MOST_DOWNLOADED_BYTES:
+        raise refusal(
+            f"the least that can be used of {uri} is {total / 2**30:,.1f} GiB, and a rehearsal downloads at most "
+            f"{MOST_DOWNLOADED_BYTES >> 30} GiB a channel.",
+            "Give a small local copy in its place. Of a model, the configuration and the tokenizer are enough.",
+        )
+    with console.transfer(f"sampling {uri}", total) as advance:
+        for name, size in wanted.items():
+            (sample / name).parent.mkdir(parents=True, exist_ok=True)
+            if size < sizes[name]:
+                start = s3.get_object(Bucket=bucket, Key=base + name, Range=f"bytes=0-{size - 1}")["Body"].read()
+                (sample / name).write_bytes(_whole_rows(name, start))
+            else:
+                s3.download_file(bucket, base + name, str(sample / name))
+            advance(size)
     return f"was read from S3 with your own credentials, and {_described(wanted, sizes)}"
-
-
-@contextlib.contextmanager
-def _reading(uri: str) -> Iterator[None]:
-    try:
-        yield
-    except clients.aws_errors() as error:
-        fix = "Set up AWS credentials that may read it, or give a local sample in its place."
-        raise refusal(f"{uri} cannot be sampled: {str(error).rstrip('.')}.", fix) from None
 
 
 def _without_weights(sizes: dict[str, int]) -> dict[str, int]:
@@ -121,7 +114,7 @@ def _spread(sizes: dict[str, int]) -> dict[str, int]:
     groups: dict[tuple[str, str], list[str]] = {}
     for name in sizes:
         # Shards differ only in their numbers.
-        groups.setdefault((posixpath.dirname(name), _without_digits(posixpath.basename(name))), []).append(name)
+        groups.setdefault((posixpath.dirname(name), re.sub(r"\d", "", posixpath.basename(name))), []).append(name)
     wanted: dict[str, int] = {}
     total = 0
     for turn, names in enumerate(itertools.zip_longest(*groups.values())):
@@ -131,10 +124,6 @@ def _spread(sizes: dict[str, int]) -> dict[str, int]:
                 wanted[name] = _cut(name, sizes[name])
                 total += wanted[name]
     return wanted
-
-
-def _without_digits(name: str) -> str:
-    return "".join(letter for letter in name if not letter.isdigit())
 
 
 def _whole_rows(name: str, start: bytes) -> bytes:
