@@ -5,7 +5,7 @@ import dataclasses
 from sm_launch.bundle import packing
 from sm_launch.checks import options, pretrained_model
 from sm_launch.checks.account import api_limits
-from sm_launch.checks.hardware import gpu_memory, gpus, storage
+from sm_launch.checks.hardware import gpus, storage
 from sm_launch.checks.leaks import exposed_secrets, shipped_credentials
 from sm_launch.checks.script import bundle_contents, imports, syntax, training_practice
 from sm_launch.console import Console
@@ -27,7 +27,6 @@ OFFLINE_CHECKS = (
     imports,
     pretrained_model,
     gpus,
-    gpu_memory,
     storage,
     api_limits,
 )

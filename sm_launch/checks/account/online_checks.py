@@ -17,7 +17,7 @@ from sm_launch.aws.clients import code
 from sm_launch.aws.s3 import split_uri
 from sm_launch.catalog.prices import DEFAULT_REGION
 from sm_launch.checks import pretrained_model
-from sm_launch.checks.account import buckets, quotas, routes
+from sm_launch.checks.account import buckets, quotas
 from sm_launch.checks.hardware import storage
 from sm_launch.checks.leaks import exposed_secrets
 from sm_launch.entry_points.host.secrets_manager import region_in
@@ -103,7 +103,7 @@ def _questions(job: Draft, region: str | None) -> Iterator[_Question]:
             arguments = name, secret_id, job.where(f"secrets.{name}")
             yield _Question(("secrets",), ("secretsmanager",), _of_secret, arguments)
     if pretrained_model.needs_route(job):
-        yield _Question(("hub",), ("ec2",), routes.findings, (job,))
+        yield _Question(("hub",), ("ec2",), _of_routes, (job,))
     places, needs_size = _places(job), storage.holds_copy(plan)
     checks = ("data", "volume") if needs_size else ("data",)
     for place in places:
@@ -187,6 +187,35 @@ def _of_secret(client: BaseClient, name: str, secret_id: str, where: str) -> lis
         fix = f"Restore it: `aws secretsmanager restore-secret --region {region} --secret-id {secret_id}`."
         return [Finding("error", f"the secret {secret_id}, for {name}{where}, is being deleted.", fix, "secrets")]
     return []
+
+
+def _of_routes(ec2: BaseClient, job: Draft) -> list[Finding]:
+    """Whether a job in a VPC can reach the hub."""
+    subnets = ec2.describe_subnets(SubnetIds=list(job.network.subnets))["Subnets"]
+    in_vpcs = [{"Name": "vpc-id", "Values": sorted({subnet["VpcId"] for subnet in subnets})}]
+    tables = ec2.get_paginator("describe_route_tables").paginate(Filters=in_vpcs).build_full_result()["RouteTables"]
+    # A subnet without a table of its own has the main table of its VPC.
+    leads_out = {
+        link.get("SubnetId") or table["VpcId"]: any(map(_may_lead_out, table["Routes"]))
+        for table in tables
+        for link in table["Associations"]
+        if link.get("SubnetId") or link.get("Main")
+    }
+    verdicts = {each["SubnetId"]: leads_out.get(each["SubnetId"], leads_out.get(each["VpcId"])) for each in subnets}
+    if None in verdicts.values():
+        raise probes.Skipped("the VPC's route tables are another account's")
+    closed = [name for name, is_open in verdicts.items() if not is_open]
+    if not closed:
+        return []
+    cause = f"no route leads from {', '.join(closed)} to a NAT gateway or another network"
+    # SageMaker may choose any of the subnets.
+    return [pretrained_model.unreachable(job, cause, is_sure=len(closed) == len(verdicts))]
+
+
+def _may_lead_out(route: dict[str, str]) -> bool:
+    """A job has no public address, so an internet gateway is of no use to it. S3's endpoint is a gateway too."""
+    is_useless = route.get("GatewayId", "").startswith(("local", "igw-")) or "DestinationPrefixListId" in route
+    return not is_useless and route.get("State") != "blackhole"
 
 
 def _of_volume(job: Draft, in_s3: int) -> list[Finding]:
