@@ -17,7 +17,6 @@ from sm_launch.planning.steps import (
     key_rules,
     lr_scaling,
     nccl,
-    pending_time,
     process_count,
     throughput_run,
     time_limit,
@@ -30,7 +29,7 @@ from sm_launch.spec import JobSpec, SdkKeys
 from sm_launch.traits import BACKENDS, backend_package, traits_of
 
 # These steps decide what a backend needs to know before it places the job on hosts.
-FIRST_STEPS = (key_rules, image, time_limit, pending_time, compilation)
+FIRST_STEPS = (key_rules, image, time_limit, compilation)
 # These follow, since they depend on the hosts and their workers.
 LAST_STEPS = (process_count, inputs, lr_scaling, nccl, zero_stage, deepspeed_config, throughput_run, trial_seeds)
 

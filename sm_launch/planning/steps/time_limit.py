@@ -1,10 +1,14 @@
-"""How long a job may run within its budget, and how long a spot job may wait."""
+"""How long a job may run within its budget, and how long it may wait for its instances."""
 
 from sm_launch import costs
+from sm_launch.catalog.images import RETIRED_FAMILIES
 from sm_launch.errors import Finding, collecting, refusal
 from sm_launch.plan import Plan
 from sm_launch.planning.survey import Survey
-from sm_launch.spec import JobSpec
+from sm_launch.spec import DAY, JobSpec
+
+# Waiting costs nothing and often pays off, except for instances that may never come.
+_RETIRED_SECONDS = 3600
 
 
 def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
@@ -20,6 +24,9 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
         if limits["max_wait"] < limits["max_run"]:
             message = f"max_wait is shorter than max_run ({limits['max_run']} s){spec._where('max_wait')}."
             found.append(Finding("error", message, "It includes the run: raise it.", "spot"))
+    elif plan.hardware and plan.hardware.gpus and not spec.max_pending:
+        # A spot job's max_wait covers its waiting. Without a limit, SageMaker lets any other wait without end.
+        limits["max_pending"] = _RETIRED_SECONDS if plan.hardware.family in RETIRED_FAMILIES else DAY
     return plan.model_copy(update={"sagemaker": plan.sagemaker.model_copy(update=limits)}).adding(findings=found)
 
 
