@@ -41,6 +41,22 @@ def handles(pid: int, number: int) -> bool:
         return True
 
 
+def is_alive(pid: int) -> bool:
+    """A zombie is not. macOS has no /proc, and refuses to tell a zombie's group."""
+    with contextlib.suppress(OSError):
+        return _stat(pid)[0] != b"Z" if os.path.exists("/proc/self/stat") else os.getpgid(pid) >= 0
+    return False
+
+
+def shells_above(pid: int) -> Iterator[int]:
+    """The shells between this process and one of its descendants, where the system tells."""
+    with contextlib.suppress(OSError):
+        above = []
+        while (pid := int(_stat(pid)[1])) != os.getpid():
+            above.append(pid)
+        yield from (each for each in above if os.readlink(f"/proc/{each}/exe").endswith("sh"))
+
+
 def kill_marked(mark: str, groups: Iterable[int] = ()) -> None:
     """Kill what has the mark or is in one of the process groups, and their descendants. Wait until they are gone."""
     known = set(groups)

@@ -56,9 +56,12 @@ def run_shell_script(code: Path, script: str, arguments: Sequence[str], local_ra
 
 
 def _stand_between(shell: subprocess.Popen[bytes], reports: socket.socket) -> list[RaisedElsewhere]:
-    """Pass the Python scripts' reports up, and a stop to them alone: it would end the shell, and hurry torchrun."""
+    """Pass the Python scripts' reports up, and a stop down. It is kept from torchrun, which would hurry them."""
     stopping = threading.Event()
     scripts: set[int] = set()
+    savers: set[int] = set()
+    asked: set[int] = set()
+    held: set[int] = set()
     # The shell may forgive an exception and go on, so only those since the last script began count.
     raised: list[RaisedElsewhere] = []
     reports.settimeout(0.1)
@@ -66,7 +69,8 @@ def _stand_between(shell: subprocess.Popen[bytes], reports: socket.socket) -> li
         try:
             report = decode(reports.recv(MOST_BYTES)) or {}
         except socket.timeout:
-            if shell.poll() is not None:
+            # Slurm's own SIGTERM ends the shell while its Python still saves.
+            if shell.poll() is not None and not (stopping.is_set() and savers | asked):
                 return raised
         else:
             if (kind := report.pop("kind")) == "hello":
@@ -76,23 +80,26 @@ def _stand_between(shell: subprocess.Popen[bytes], reports: socket.socket) -> li
                 raised.append(RaisedElsewhere(*report["raised"]))
             else:
                 tell_launcher(**report)
-        scripts = set(filter(_is_alive, scripts))
+        scripts = set(filter(process_tree.is_alive, scripts))
         savers = {pid for pid in scripts if process_tree.handles(pid, signal.SIGTERM)}
-        if stopping.is_set():
-            scripts -= savers
-            for pid in savers:
-                process_tree.send(pid, signal.SIGTERM)
-        else:
+        if not stopping.is_set():
             # From this handler the supervisor tells whether a stop would leave anything saved.
             signal.signal(signal.SIGTERM, (lambda *_: stopping.set()) if savers else signal.SIG_DFL)
+            continue
+        # The shell's next line would take the model for finished, and its traps may remove what the save needs.
+        if savers - asked:
+            held |= {shell.pid, *(each for pid in savers - asked for each in process_tree.shells_above(pid))}
+            _send(held, signal.SIGSTOP)
+            _send(savers - asked, signal.SIGTERM)
+        if not (asked := (asked | savers) & scripts):
+            _send(held, signal.SIGTERM)
+            _send(held, signal.SIGCONT)
+            held.clear()
 
 
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True
+def _send(pids: set[int], number: int) -> None:
+    for pid in pids:
+        process_tree.send(pid, number)
 
 
 def _run_python_script(code: str, address: str, script: str, *arguments: str) -> None:

@@ -46,13 +46,20 @@ SHELL = """#!/bin/bash
 set -e
 words=("$@")
 python ddp_launcher.py "${words[@]}" "$SM_NUM_GPUS" "${RANK-none}" > "$SM_OUTPUT_DATA_DIR/seen"
-python wait.py || echo "status $?" > "$SM_OUTPUT_DATA_DIR/after"
+trap 'ls "$SM_OUTPUT_DATA_DIR" > "$SM_OUTPUT_DATA_DIR/trapped"' EXIT
+(python wait.py || true; touch "$SM_OUTPUT_DATA_DIR/published") || true
+touch "$SM_OUTPUT_DATA_DIR/published"
 """
 WAITS = """
 import os, signal, sys, time
 import ddp_launcher
 
-signal.signal(signal.SIGTERM, lambda *_: sys.exit(ddp_launcher.STATUS))
+def save(*_):
+    time.sleep(0.3)
+    open(os.environ["SM_OUTPUT_DATA_DIR"] + f"/saved-{ddp_launcher.STATUS}", "w").close()
+    sys.exit(143)
+
+signal.signal(signal.SIGTERM, save)
 time.sleep(0.5)
 print("waiting", flush=True)
 time.sleep(100)
@@ -69,7 +76,8 @@ def test_a_shell_script_runs_the_users_own_launcher_and_a_stop_reaches_its_pytho
         run = json.loads(process.stdout.read())
     assert run["status"] == "Stopped", log.read_text()
     assert Path(run["output_dir"], "seen").read_text() == str(["--text", "a 'b' $c", "1", "none"]) + "\n"
-    assert Path(run["output_dir"], "after").read_text() == "status 7\n"
+    assert "saved-7" in Path(run["output_dir"], "trapped").read_text()
+    assert not Path(run["output_dir"], "published").exists()
 
 
 def test_a_shell_script_fails_with_the_exception_that_it_did_not_forgive(tmp_path):
