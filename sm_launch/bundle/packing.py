@@ -50,6 +50,14 @@ def select(plan: Plan) -> Selection:
             selection.add(source_folder(Path(place), None, skip=[home()]), name)
         else:
             selection.add(data_folder(Path(place)), "")
+    # Whoever committed a link must not get to choose which of this machine's files are shipped.
+    checkouts = home() / "repositories"
+    for name, path in selection.files.items():
+        if path.is_relative_to(checkouts):
+            checkout = checkouts.joinpath(*path.relative_to(checkouts).parts[:2])
+            if not path.resolve().is_relative_to(checkout.resolve()):
+                message = f"{name} is a link out of the repository, to {path.resolve()} on this machine."
+                raise refusal(message, "Remove it there, or clone the repository and give that as source_dir.")
     return selection
 
 

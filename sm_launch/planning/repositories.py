@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from urllib.parse import unquote
 
 from sm_launch.errors import refusal
 from sm_launch.home import home
@@ -21,14 +22,17 @@ def check_out(config: GitConfig) -> Path:
     """A folder that is named for the commit, and has its files."""
     repo = str(local_path(config.repo)) if os.path.exists(local_path(config.repo)) else config.repo
     store = home() / "repositories" / hashlib.sha256(without_login(repo).encode()).hexdigest()[:12]
+    user, secret = config.username, config.token or config.password
+    password = secret.get_secret_value() if secret else None
+    if login := re.match(r"https?://([^/\s:]*):([^/\s]+)@", repo):
+        repo, user, password = without_login(repo), unquote(login[1]), unquote(login[2])
     command = ["git", f"--git-dir={store / 'git'}", "-c", f"remote.origin.url={repo}"]
     variables = {**os.environ, "GIT_TERMINAL_PROMPT": "0"}
-    if password := config.token or config.password:
+    if password:
         # The empty value keeps the user's own helpers from storing it. No other host is given it.
         helper = f"credential.{'/'.join(without_login(repo).split('/')[:3])}.helper"
         command += ["-c", "credential.helper=", "-c", f"{helper}={_HELPER}"] if repo.startswith("http") else []
-        variables["SM_LAUNCH_GIT_USER"] = config.username or password.get_secret_value()
-        variables["SM_LAUNCH_GIT_PASSWORD"] = password.get_secret_value()
+        variables.update(SM_LAUNCH_GIT_USER=user or password, SM_LAUNCH_GIT_PASSWORD=password)
 
     def git(*words: str) -> str:
         ran = subprocess.run([*command, *words], env=variables, input="", capture_output=True, text=True)

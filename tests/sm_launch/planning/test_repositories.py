@@ -67,6 +67,17 @@ def test_a_job_files_paths_are_in_the_repository(repository, tmp_path):
         prepare(combine(job, {"script": "trian.py"}))
 
 
+def test_a_committed_link_does_not_ship_this_machines_files(repository, tmp_path):
+    job = make_spec({"script": "src/train.py", "git_config": {"repo": repository}})
+    (repository / "src" / "tools.py").symlink_to("../common/tools.py")
+    commit(repository, "second = 2")
+    assert "tools.py" in prepare(job).contents
+    (repository / "src" / "notes.txt").symlink_to(write(tmp_path / "diary.txt", "private"))
+    commit(repository, "third = 3")
+    with pytest.raises(JobError, match=r"notes\.txt is a link out of the repository"):
+        prepare(job)
+
+
 def test_an_estimator_submits_a_repositorys_shell_script(repository, aws):
     write(repository / "src" / "run.sh", "python train.py")
     commit(repository, "import transformers")
