@@ -248,7 +248,8 @@ class Supervisor:
         if verdict.status == 0:
             model, is_benchmark = folders.model(), "throughput_run" in self._job.manifest.options
             saved = model_folder.finish_model(self._job, verdict.saved, self._cluster.leads)
-            if self._cluster.leads and model and not (saved or is_benchmark):
+            is_in_doubt = self._cluster.leads and saved < Saved.MODEL and not is_benchmark
+            if is_in_doubt and model and model_files.fault(model_files.in_folder(model), is_finished=False):
                 say(f"warning: the job saved no model. Only what is saved in $SM_MODEL_DIR ({model}) is kept.")
                 say("metric saved_models=0")
         elif verdict.status == STOPPED and self._cluster.leads:

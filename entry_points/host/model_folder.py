@@ -16,7 +16,7 @@ from .launcher_log import say
 from .script_call import ScriptCall
 
 _CHECKPOINT = r"checkpoint-\d+"
-_NOT_THE_MODEL = re.compile(rf"{_CHECKPOINT}|runs|logs|events\.out\..*")
+_NOT_THE_MODEL = re.compile(rf"{_CHECKPOINT}|code|runs|logs|events\.out\..*")
 _NOT_WEIGHTS = (".json", ".txt", ".md", ".log", ".csv", ".yaml", ".jinja")
 # A checkpoint has these beside its model.
 _STATE = re.compile(
@@ -37,9 +37,15 @@ class Saved(enum.IntEnum):
 
 def what_is_saved() -> Saved:
     model = folders.model()
+    if any(not (name.endswith(_NOT_WEIGHTS) or model_files.is_beside_weights(name)) for name in _final_names()):
+        return Saved.MODEL
+    return Saved.NO_FINAL_MODEL if model and any(path.is_file() for path in model.rglob("*")) else Saved.NOTHING
+
+
+def _final_names() -> list[str]:
+    model = folders.model()
     files = [path.relative_to(model) for path in model.rglob("*") if path.is_file()] if model else []
-    weights = (f for f in files if not (_NOT_THE_MODEL.fullmatch(f.parts[0]) or f.suffix in _NOT_WEIGHTS))
-    return Saved.MODEL if any(weights) else Saved.NO_FINAL_MODEL if files else Saved.NOTHING
+    return [file.name for file in files if not _NOT_THE_MODEL.fullmatch(file.parts[0])]
 
 
 def finish_model(job: ScriptCall, saved: Saved, leads: bool) -> Saved:
@@ -68,11 +74,12 @@ def gather_model(job: ScriptCall, saved: Saved) -> Saved:
     model, notes = folders.model(), folders.saved_models()
     if not (job.bundled and model and notes):
         return saved
-    places = [str(job.manifest.options.get("output_dir") or "")]
+    places = [str(job.manifest.options.get("output_dir") or "")] if saved < Saved.MODEL else []
     with contextlib.suppress(OSError):
         places += os.fsdecode(notes.read_bytes()).split("\0")
         notes.unlink()
-    for place in reversed(places if saved < Saved.MODEL else []):
+    is_on_another_host = saved == Saved.MODEL > what_is_saved()
+    for place in reversed([] if is_on_another_host or any(map(model_files.is_weights, _final_names())) else places):
         # The folder may be a shared one, with what earlier jobs have left.
         files = [path for path in _model_in(place) if path.stat().st_mtime >= _STARTED or path.is_dir()]
         if any(model_files.is_weights(path.name) for path in files):

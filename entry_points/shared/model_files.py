@@ -53,8 +53,14 @@ def in_archive(tar: tarfile.TarFile, name: str, member: tarfile.TarInfo) -> File
     return _examine(name, member.size, content) if content else File(name, len(member.linkname))
 
 
+def is_beside_weights(name: str) -> bool:
+    return bool(_BESIDE.fullmatch(name.lower()))
+
+
 def is_weights(name: str) -> bool:
-    return name.endswith(_WEIGHTS) and not _BESIDE.fullmatch(name.lower())
+    """By its name, this is surely a model, which ``labels.pkl`` is not."""
+    is_named_so = name.startswith("model.") and not name.endswith(_TEXT)
+    return (is_named_so or name.endswith((*_WEIGHTS, ".onnx", ".gguf", ".h5", ".pt2"))) and not is_beside_weights(name)
 
 
 def promises_weights(files: Iterable[File]) -> bool:
@@ -65,7 +71,7 @@ def fault(files: Iterable[File], is_finished: bool) -> str | None:
     """Why these files are no model. What a job that finished has saved is one, unless its weights are broken."""
     saved = [file for file in files if not file.name.startswith("code/")]
     broken = flaws(saved, is_finished)
-    weights = [file for file in saved if file.size and not _BESIDE.fullmatch(PurePosixPath(file.name).name.lower())]
+    weights = [file for file in saved if file.size and not is_beside_weights(PurePosixPath(file.name).name)]
     if broken or promises_weights(saved):
         weights = [file for file in weights if not file.name.endswith(_TEXT)]
     if any(file.name not in broken for file in weights):

@@ -60,7 +60,7 @@ class Run:
     seconds: float | None = None
     # Those that had finished when the run last ended.
     trials: list[Trial] = field(default_factory=list)
-    # Whether it completed with nothing in its model folder.
+    # Whether it completed with no weights in its model folder.
     lacks_model: bool = False
     interruption: Interruption | None = None
 

@@ -17,6 +17,7 @@ tokenizer.add_tokens(["zebra"])
 model = t.AutoModelForSequenceClassification.from_pretrained(base, id2label=dict(enumerate("xyz")))
 model.resize_token_embeddings(len(tokenizer))
 model.save_pretrained("untrained")
+torch.save([*"xyz"], os.environ["SM_MODEL_DIR"] + "/labels.pkl")
 model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["query", "value"]))
 rows = [{**tokenizer("the zebra sat"), "labels": 2}] * 8
 arguments = t.TrainingArguments("out", max_steps=3, learning_rate=0.02, report_to=[], use_cpu=True)
@@ -30,7 +31,7 @@ def test_the_adapter_in_a_trainers_last_checkpoint_is_kept_and_answers_as_it_did
     run = run_json("train", write(tmp_path / "src" / "train.py", SCRIPT), "--data", f"base={base}")
     shutil.rmtree(base)
     kept = {path.name for path in Path(run["model_dir"]).iterdir()}
-    assert {"adapter_model.safetensors", "base_model"} <= kept
+    assert {"adapter_model.safetensors", "base_model", "labels.pkl"} <= kept
     assert not kept & {"optimizer.pt", "config.json"}
     assert "peft==" in Path(run["model_dir"], "code", "requirements.txt").read_text()
     scores = json.loads(run["log"].partition("scores ")[2].splitlines()[0])

@@ -160,7 +160,7 @@ def collect(record: Record, log: Callable[[bytes], object], completed: bool) -> 
         shutil.rmtree(record.folder / name, ignore_errors=True)
     return dataclasses.replace(
         record.run,
-        lacks_model=completed and not (record.plan.is_throughput_run or any(model.iterdir())),
+        lacks_model=completed and not (record.plan.is_throughput_run or _has_weights(model)),
         model_dir=model_dir,
         metrics=metrics.typed(found, None) if record.plan.task else found,
         trials=in_folders(record.plan, record.run.checkpoint_dir, output),

@@ -225,3 +225,9 @@ def test_a_model_in_output_dir_is_kept_without_what_was_there_before_even_if_the
     words = write(tmp_path / "src" / "train.py", script), "--hp", f"output_dir={tmp_path / 'out'}"
     run = run_json("train", *words, status=1)
     assert sorted(os.listdir(run["model_dir"])) == ["code", "labels.txt", "weights.pt"]
+
+
+def test_a_tokenizer_alone_is_no_model(tmp_path):
+    script = "import os, pathlib; pathlib.Path(os.environ['SM_MODEL_DIR'], 'spiece.model').write_text('pieces')"
+    run = run_json("train", write(tmp_path / "train.py", script))
+    assert (run["lacks_model"], "metric saved_models=0" in run["log"]) == (True, True)
