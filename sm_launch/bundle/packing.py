@@ -6,7 +6,7 @@ import re
 import shutil
 import tarfile
 import time
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from sm_launch import entry_points
 from sm_launch.analysis.program import read_bytes
@@ -173,3 +173,6 @@ def _refuse_clashes(files: dict[str, Path], entry_point: str) -> None:
         if name.split("/")[0] == OURS or (name == entry_point and is_users(path)):
             fix = "Rename it, or list it in .smignore."
             raise refusal(f"{path} has a name that sm-launch uses in the bundle.", fix)
+        if clash := next((files[str(each)] for each in PurePosixPath(name).parents if str(each) in files), None):
+            message = f"the file {clash} and a folder above {path} have one name in the bundle."
+            raise refusal(message, "Rename one, or drop it from dependencies.")

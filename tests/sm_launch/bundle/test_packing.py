@@ -99,6 +99,9 @@ def test_dependencies_lie_where_the_sdk_puts_them(tmp_path):
     assert plan.arguments == ["--fast"] and any("common/.env" in finding.message for finding in plan.findings)
     with pytest.raises(JobError, match="Did you mean common"):
         shipped(tmp_path, script, dependencies=[tmp_path / "comon"])
+    write(tmp_path / "src" / "common", "")
+    with pytest.raises(JobError, match="have one name in the bundle"):
+        shipped(tmp_path, script, dependencies=places)
 
 
 def test_a_huge_folder_is_refused(tmp_path):
