@@ -12,7 +12,7 @@ _TEXT = (".json", ".jsonl", ".txt", ".md", ".log", ".csv", ".yaml", ".yml", ".ji
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 # What is saved beside weights, and is no model without them.
 _BESIDE = re.compile(
-    r"\..*|events\.out\..*|sm-launch-.*|.*\.(md|log|jinja|png|tmp|index\.json)|training_args\.bin|adapter_base\.json"
+    r"\..*|events\.out\..*|sm-launch-.*|.*\.(md|log|jinja|png|tmp|index\.json)|training_args\.bin|adapter_base\..*"
     r"|(tokenizer|spiece|sentencepiece|spm).*|(optimizer|scheduler|scaler|rng_state).*\.(pt|pth|bin)"
     r"|.*(config|token|vocab|merges|args|hparams|hyperparam|label|metric|result|history|trainer|training)"
     r".*\.(json|txt|csv|ya?ml)"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from typing import Any, Callable
 from ..shared import folders
 from ..shared.model_files import ADAPTER, ADAPTER_BASE
 
+_MOST_OUTER_VALUES = 1 << 24
 _saved: list[str] = []
 # A script that saves no model by name may take a Trainer's last checkpoint for it, or write into output_dir itself.
 _implied: list[str] = []
@@ -42,8 +44,10 @@ def _save_pretrained(save: Any, model: Any, save_directory: str, *args: object, 
     if isinstance(name, str) and Path(save_directory, name, ADAPTER).is_file():
         save_directory = os.path.join(save_directory, name)
     if Path(save_directory, ADAPTER).is_file() and hasattr(model, "peft_config"):
-        with contextlib.suppress(OSError, ValueError, AttributeError, StopIteration):
-            Path(save_directory, ADAPTER_BASE).write_text(json.dumps(_base_of(model), indent=1, default=str))
+        with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError, StopIteration):
+            base = model.get_base_model() if hasattr(model, "get_base_model") else model
+            Path(save_directory, ADAPTER_BASE).write_text(json.dumps(_describe(base), indent=1, default=str))
+            _save_outer_weights(base, Path(save_directory, ADAPTER_BASE).with_suffix(".safetensors"))
     _note(_saved, save_directory)
     return result
 
@@ -77,9 +81,20 @@ def _note(kind: list[str], *places: str) -> None:
             notes.write_bytes(os.fsencode("\0".join([*_implied, *finals])))
 
 
-def _base_of(model: Any) -> dict[str, object]:
+def _save_outer_weights(base: Any, file: Path) -> None:
+    """A pooler that the base's files lack is drawn at random and stays frozen, so the adapter does not hold it."""
+    outer = {
+        name.replace(".base_layer.", "."): weight.detach().cpu().clone().contiguous()
+        for name, weight in base.named_parameters()
+        if not re.search(r"\.\d+\.|embed|lm_head|wte|lora_|modules_to_save|original_module", name)
+        and type(weight).__name__ == "Parameter"
+        and 0 < weight.numel() <= _MOST_OUTER_VALUES
+    }
+    importlib.import_module("safetensors.torch").save_file(outer, str(file))
+
+
+def _describe(base: Any) -> dict[str, object]:
     """An adapter's own files lack its model's class, labels and vocabulary, and where that model's files are."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
     kind = next(each for each in type(base).__mro__ if each.__module__.startswith("transformers.models."))
     name, commit, folder = base.name_or_path, getattr(base.config, "_commit_hash", None), None
     with contextlib.suppress(OSError, ValueError, TypeError):

@@ -27,7 +27,8 @@ print("scores", json.dumps(model.eval()(**tokenizer("a zebra", return_tensors="p
 
 
 def test_the_adapter_in_a_trainers_last_checkpoint_is_kept_and_answers_as_it_did_in_training(tmp_path):
-    base = make_family_model(tmp_path / "base", "bert", "AutoModel")
+    # Such a model has no pooler, so the script's is a random one that the adapter does not hold.
+    base = make_family_model(tmp_path / "base", "bert", "AutoModelForMaskedLM")
     run = run_json("train", write(tmp_path / "src" / "train.py", SCRIPT), "--data", f"base={base}")
     shutil.rmtree(base)
     kept = {path.name for path in Path(run["model_dir"]).iterdir()}
