@@ -9,6 +9,7 @@ from pathlib import Path
 from sm_launch.analysis.process_model import read_processes, unread_code
 from sm_launch.analysis.program import Program, text_of
 from sm_launch.checks.script import channels
+from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.shared.arguments import TRUE_WORDS
 from sm_launch.entry_points.worker import trainer_hooks
 from sm_launch.errors import Finding
@@ -81,6 +82,8 @@ def _why_it_starts_again(plan: Plan, program: Program, names: set[str], everythi
     if _is_checkpointed(plan, program, names):
         return ""
     if not (_SYNCED.search(everything) or "SM_LAUNCH_CHECKPOINT_DIR" in plan.environment):
+        if _has_trainer(program, names) and not _can_resume(plan):
+            return f"gets no checkpoints with Transformers {plan.transformers} on this image's torch"
         return "saves nothing in the checkpoint folder"
     return "" if _READS.search("\n".join([*names, *plan.options])) else "never loads a checkpoint"
 
@@ -91,7 +94,16 @@ def _has_trainer(program: Program, names: set[str]) -> bool:
 
 def _is_checkpointed(plan: Plan, program: Program, names: set[str]) -> bool:
     is_on = plan.environment.get(trainer_hooks.VARIABLE) != "0" and plan.launcher != "smtc"
-    return is_on and _has_trainer(program, names) and "hyperparameter_search" not in names
+    return is_on and _can_resume(plan) and _has_trainer(program, names) and "hyperparameter_search" not in names
+
+
+def _can_resume(plan: Plan) -> bool:
+    """As far as the job's releases are known. From 4.52 on, the Trainer loads no optimizer on a torch before 2.6."""
+    if not (plan.transformers and plan.image):
+        return True
+    has_own_torch = plan.sagemaker.image_uri or any(re.match(r"torch[=~<]", line) for line in plan.pinned)
+    has_old_torch = release(plan.image.torch) < (2, 6) and not has_own_torch
+    return release(plan.transformers) >= (4, 21) and not (has_old_torch and release(plan.transformers) >= (4, 52))
 
 
 def _distribution(plan: Plan, program: Program) -> Iterator[Finding]:

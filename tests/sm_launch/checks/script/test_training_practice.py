@@ -117,6 +117,25 @@ def test_a_trainer_needs_no_code_of_its_own_for_checkpoints_or_its_model(check, 
         assert said in training_practice.notes(job)[0]
 
 
+@pytest.mark.parametrize(
+    ("image", "requirements", "resumes"),
+    [
+        ("4.17", "", False),
+        ("4.49", "", True),
+        ("4.49", "transformers==4.56.2", False),
+        ("4.49", "transformers==4.56.2\ntorch==2.8.0", True),
+    ],
+)
+def test_no_resuming_is_promised_on_releases_that_get_none(tmp_path, image, requirements, resumes):
+    script = write(tmp_path / "train.py", "from transformers import Trainer\nTrainer().train()\n")
+    write(tmp_path / "requirements.txt", requirements)
+    job = draft(
+        make_spec({"script": script, "instance": "ml.g4dn.xlarge", "spot": True, "transformers_version": image})
+    )
+    assert bool(training_practice.notes(job)) == resumes
+    assert any("gets no checkpoints" in each.message for each in training_practice.findings(job)) != resumes
+
+
 def test_the_model_has_to_be_saved_in_its_folder(check, found):
     cloud, elsewhere = {"instance": "ml.g5.xlarge"}, "import torch\ntorch.save({}, 'model.pt')\n"
     assert not check(SAVES, **cloud)
