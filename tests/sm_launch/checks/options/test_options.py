@@ -11,11 +11,12 @@ from sm_launch.analysis.training_arguments_table import RELEASES
 from sm_launch.catalog.images import TRAINING_IMAGES
 from sm_launch.checks import options
 from sm_launch.checks.review import review
+from sm_launch.config.layers import combine
 from sm_launch.console import Console
 from sm_launch.planning.draft import draft
 from sm_launch.spec import Origin, make_spec
 from tests import real_training_arguments
-from tests.support import write
+from tests.support import ROOT, write
 
 G5 = {"instance": "ml.g5.xlarge"}
 PLAIN = """
@@ -262,3 +263,8 @@ def test_the_example_passes():
 def test_the_table_has_every_image_and_agrees_with_the_installed_release():
     assert {image.transformers for image in TRAINING_IMAGES} - {None} < set(RELEASES)
     real_training_arguments.assert_table_agrees(real_training_arguments.describe())
+
+
+def test_the_dpo_example_gets_no_finding():
+    spec = combine(ROOT / "examples" / "dpo" / "job.yaml", {})
+    assert review(draft(spec, "check"), Console(io.StringIO())).plan.findings == ()
