@@ -169,7 +169,9 @@ class Deadline:
         is_spot = os.environ.get("SM_LAUNCH_SPOT") == "1"
         if is_spot and math.isfinite(self._earliest) and now - self._noted_at > _NOTE_SECONDS:
             self._noted_at = now
-            self._note("seconds", str(self._limit - (self._ends - time.time()) + _NOTE_SECONDS))
+            # Transformers' scripts refuse an `output_dir` that holds something and no checkpoint.
+            if self._notes and any(self._notes.parent.glob("*")):
+                self._note("seconds", str(self._limit - (self._ends - time.time()) + _NOTE_SECONDS))
 
     def _note(self, kind: str, text: str) -> None:
         if self._notes:

@@ -10,8 +10,10 @@ import os
 import re
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Callable, NamedTuple
 
 from ..checkpoints import seals
@@ -25,9 +27,11 @@ NOTE = "sm-launch-trainer.json"
 _SHARE, _LEAST_SECONDS, _SPOT_SECONDS, _OTHER_SECONDS = 50, 5, 300, 1800
 # Training arguments that may change when a job is resumed, or that differ between its workers.
 _INCIDENTAL = re.compile(
-    r"^_|^do_|max_steps|epochs|accumulation|batch|local_rank|eval|log(ging|_)|save|loader|tqdm|hub|ddp|resume|overwrite"
-    r"|f(p)?16|tf32|cpu|cuda|checkpointing"
+    r"^_|^do_|max.steps|epochs|accumulation|batch|local.rank|eval|log(ging|_|-)|save|loader|tqdm|hub|ddp|resume|overwrite"
+    r"|f(p)?16|tf32|cpu|cuda|checkpointing|output.dir|run.name|report.to|token$|deepspeed"
 )
+_CODE = (os.getcwd() + os.sep, os.path.dirname(os.path.abspath(sys.argv[0])) + os.sep)
+_SETTINGS = (".yaml", ".yml", ".json", ".jinja")
 # This process's earlier trainers.
 _earlier: list[TrainerCheckpoints] = []
 
@@ -177,8 +181,24 @@ def _kind(trainer: Any, counts: list[tuple[int, bool]]) -> str:
     model = os.path.basename(str(getattr(trainer.model, "name_or_path", "")))
     # Hosts that each train alone still share the synced folder.
     is_alone = trainer.args.world_size == 1 and "," in os.environ.get("SM_HOSTS", "")
-    facts = [sorted(numbers.items()), model, counts, os.environ.get("SM_CURRENT_HOST") if is_alone else None]
+    facts = [_script(), sorted(numbers.items()), model, counts, os.environ.get("SM_CURRENT_HOST") if is_alone else None]
     return f"{type(trainer).__name__}-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]}"
+
+
+@functools.lru_cache(maxsize=None)
+def _script() -> list[str]:
+    """The user's code and options, so that a mended job does not take an earlier job's result for its own."""
+    words, is_kept = [], True
+    for word in sys.argv[1:]:
+        is_kept = not _INCIDENTAL.search(word[2:].partition("=")[0]) if word.startswith("--") else is_kept
+        words += [word] if is_kept else []
+    modules = [each for name, each in list(sys.modules.items()) if not name.startswith(("_sm_launch", "sm_launch"))]
+    loaded = [vars(each).get("__file__") for each in modules if type(each) is ModuleType]
+    named = [os.path.abspath(word.rpartition("=")[2]) for word in words if word.endswith(_SETTINGS)]
+    files = sorted({file for file in (*loaded, *named) if str(file).startswith(_CODE) and os.path.isfile(str(file))})
+    texts = [*words, *(Path(str(file)).read_text(errors="replace") for file in files)]
+    # Off SageMaker, the host's folder may be written into both, and it is another at each start.
+    return [text.replace(os.environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml", "/opt/ml") for text in texts]
 
 
 def _within(root: Path, folder: Path) -> Path | None:
@@ -195,5 +215,5 @@ def _place(root: Path, name: str, output: Path | None, args: Any) -> tuple[str, 
     place = next((folder for folder, owner in owners.items() if owner == name), output if is_free else Path(name))
     if owners and name not in owners.values() and not _earlier:
         others = ", ".join(map(str, owners))
-        print(f"warning: the checkpoints in {others} are of another model or other training arguments", flush=True)
+        print(f"warning: the checkpoints in {others} are of other code, options or models than {name}", flush=True)
     return name, str(place), place == output

@@ -13,6 +13,10 @@ from .trainer_checkpoints import Note
 from .trainer_progress import Callback
 
 
+def release(module: Any) -> tuple[int, ...]:
+    return tuple(map(int, module.__version__.split(".")[:2]))
+
+
 class Position(Callback):
     def __init__(self, module: Any, trainer: Any, checkpoint: object, note: Note | None, is_over: bool) -> None:
         self._module, self._trainer, self._checkpoint, self._is_over = module, trainer, checkpoint, is_over
@@ -21,6 +25,7 @@ class Position(Callback):
         self._note = None if trainer.args.ignore_data_skip else note
         self.epoch, self.epoch_step, self.epoch_random = -1, 0, ""
         self._steps_per_epoch = self._skipped_steps = 0
+        self._miscounts = (4, 52) <= release(module) < (4, 57)
         self._short_epoch = contextlib.ExitStack()
 
     def install(self, patches: contextlib.ExitStack) -> None:
@@ -62,7 +67,7 @@ class Position(Callback):
             sampler = getattr(getattr(train_dataloader, "batch_sampler", None), "batch_sampler", None)
             if type(getattr(sampler, "sampler", None)).__name__ == "SeedableRandomSampler":
                 sampler.sampler.set_epoch(self.epoch)  # type: ignore[union-attr]
-        if self._steps_per_epoch and "4.52" <= self._module.__version__ < "4.57":
+        if self._steps_per_epoch and self._miscounts:
             # These count batches from where they resume, and so miss the epoch's last step if that has fewer batches.
             left = len(train_dataloader) - self._skipped_steps * args.gradient_accumulation_steps
             short = mock.patch.object(self._module, "len", lambda each: left if each is train_dataloader else len(each))
@@ -83,7 +88,7 @@ class Position(Callback):
         self._mark(state.global_step - self._skipped_steps)
 
     def on_step_end(self, args: object, state: Any, control: object, **_: object) -> None:
-        if self._steps_per_epoch and self._skipped_steps and "4.52" <= self._module.__version__ < "4.57":
+        if self._steps_per_epoch and self._skipped_steps and self._miscounts:
             state.epoch = state.global_step / self._steps_per_epoch
 
     def _mark(self, step: int) -> None:

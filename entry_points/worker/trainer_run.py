@@ -12,10 +12,11 @@ from typing import Any, Callable
 from unittest import mock
 
 from ..checkpoints.provenance import ALLOW_VARIABLE
+from ..checkpoints.seals import BEGUN
 from ..shared import folders, write_errors
 from ..shared.wording import duration
 from .trainer_checkpoints import Note, TrainerCheckpoints
-from .trainer_position import Position
+from .trainer_position import Position, release
 from .trainer_progress import Callback, say, say_metrics
 
 _OFF = "--set auto_checkpoints=false"
@@ -23,6 +24,8 @@ _OFF = "--set auto_checkpoints=false"
 
 def obstacle(module: Any, trainer: Any) -> str | None:
     """Why this trainer is left as it is."""
+    if release(module) < (4, 21):
+        return "that needs Transformers 4.21 or later"
     if trainer.hp_search_backend:
         return "it is in a hyperparameter search"
     if trainer.args.device.type == "xla" or module.is_sagemaker_mp_enabled():
@@ -179,12 +182,11 @@ class Run(Callback):
             saved = getattr(state, "stateful_callbacks", {}).get(type(callback).__name__)
             if isinstance(saved, dict):
                 vars(callback).update(saved.get("attributes", {}))
-        state.best_model_checkpoint = None
         if note.best_step and self._checkpoints.bring_back(note.best_step, Path(self._args.output_dir)):
             state.best_model_checkpoint = os.path.join(self._args.output_dir, f"checkpoint-{note.best_step}")
-        elif note.best_step:
+        elif note.best_step and not self._gather(_is_elsewhere(state.best_model_checkpoint))[0]:
             say(state, f"warning: the best model so far, checkpoint-{note.best_step}, is not whole and is passed over")
-            state.best_metric = state.best_global_step = None
+            state.best_model_checkpoint = state.best_metric = state.best_global_step = None
 
     def _finish(self, result: Any) -> object:
         trainer = self._trainer
@@ -222,3 +224,8 @@ class Run(Callback):
 
     def _differing(self, note: Note) -> list[str]:
         return [name for name, checksum in self._checksums().items() if note.weights.get(name, checksum) != checksum]
+
+
+def _is_elsewhere(checkpoint: str | None) -> bool:
+    """Whether it is at hand and none of ours, as the best of the run that the script began from may be."""
+    return bool(checkpoint and Path(checkpoint, "trainer_state.json").exists() and not Path(checkpoint, BEGUN).exists())

@@ -1,6 +1,8 @@
 """Unedited Trainer scripts on two hosts that share no disk: broken down, resumed, and then stopped."""
 
+import itertools
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -10,12 +12,12 @@ import torch
 from safetensors.torch import load_file
 
 from tests.engines.environments import python_for
-from tests.support import run_json, start, wait_until
+from tests.support import make_hosts, run_json, start, wait_until, write
 from tests.tiny_model import make_family_model, make_tiny_model
 
 # The first step after the restart. The checkpoint of step 9 in `synced` is torn.
 FIRST_STEPS = {
-    "mid-epoch": 5, "by-length": 8, "best": 11, "patience": 12, "synced": 9, "stream": 8, "stream's end": 7, "dpo": 5
+    "mid-epoch": 5, "by-length": 8, "best": 11, "patience": 12, "synced": 9, "experts": 8, "stream's end": 7, "dpo": 5
 }  # fmt: skip
 
 
@@ -56,6 +58,50 @@ def test_each_trainer_resumes_to_the_weights_of_an_unbroken_run(engine, tmp_path
     newest = max(checkpoints.glob("*/checkpoint-*/model.safetensors"), key=lambda file: file.stat().st_mtime)
     assert newest.parent.name == f"checkpoint-{stopped['metrics']['global_step']}"
     torch.testing.assert_close(load_file(Path(stopped["model_dir"], "model.safetensors")), load_file(newest))
+
+
+SMALL = """
+    import os, sys, torch, transformers
+
+    class Line(torch.nn.Linear):
+        def forward(self, x):
+            return (super().forward(x).square().mean(),)
+
+    class Kill(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 5 and "KILL" in os.environ:
+                os._exit(9)
+
+    del os.environ["LOCAL_RANK"]  # This release would ask for NCCL.
+    torch.manual_seed(0)
+    args = transformers.TrainingArguments("out", max_steps=8, save_steps=2, learning_rate=0.1, report_to="none")
+    rows = [{"x": x} for x in torch.rand(24, 3)]
+    trainer = transformers.Trainer(Line(3, 1), args, train_dataset=rows, callbacks=[Kill])
+    trainer.train()
+    print("weights", trainer.model.weight.tolist())
+"""
+
+
+def test_only_the_same_code_and_options_resume_in_a_folder_and_one_key_turns_it_off(tmp_path):
+    script, numbers = write(tmp_path / "source" / "train.py", SMALL), itertools.count()
+
+    def log(*words, **variables):
+        [host] = make_hosts(tmp_path / str(next(numbers)), 1)
+        variables["SM_LAUNCH_CHECKPOINT_DIR"] = str(tmp_path / "synced")
+        python = [python_for("transformers-4.21.1")]
+        host.start("--training_script", "train.py", *words, cwd=script.parent, python=python, **variables).wait()
+        return host.log
+
+    untouched = log("--text", "a", SM_LAUNCH_AUTO_CHECKPOINTS="0")
+    assert "added to" not in untouched and not any((tmp_path / "synced").iterdir())
+    log("--text", "a", KILL="1")
+    resumed = log("--text", "a", "--logging_steps", "3")
+    assert "training starts at step 4" in resumed
+    assert re.search("weights .*", untouched)[0] in resumed
+    assert "training starts at step 0" in log("--text", "b")
+    script.write_text(script.read_text() + "# Mended.\n")
+    mended = log("--text", "a")
+    assert "training starts at step 0" in mended and "are of other code, options or models" in mended
 
 
 def kept(folder):
