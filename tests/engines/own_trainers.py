@@ -60,16 +60,10 @@ def glue(folder, callbacks=(), **options):
     return transformers.Trainer(model, arguments(folder, **options), callbacks=list(callbacks), **data)
 
 
-def clm(folder, **options):
-    model = transformers.AutoModelForCausalLM.from_pretrained(DECODER)
-    if folder.startswith("experts"):
-        # Transformers 5 saves these weights under other names than the model's.
-        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-        config = transformers.MixtralConfig(vocab_size=50, num_hidden_layers=1, num_local_experts=2, **sizes)
-        transformers.MixtralForCausalLM(config).save_pretrained("mixtral")
-        model = transformers.AutoModelForCausalLM.from_pretrained("mixtral")
+def clm(folder, source=DECODER):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(3, 50, (12, 8)).tolist()]
-    return transformers.Trainer(model, arguments(folder, max_steps=10, **options), train_dataset=Stream(rows))
+    return transformers.Trainer(model, arguments(folder, max_steps=10), train_dataset=Stream(rows))
 
 
 def dpo(folder):
@@ -99,7 +93,8 @@ CASES = {
     "best": (lambda name: glue(name, save_total_limit=1, **BY_EPOCH), 11),
     "patience": (lambda name: glue(name, [transformers.EarlyStoppingCallback(2)], num_train_epochs=9, **BY_EPOCH), 12),
     "synced": (lambda name: glue(SYNCED / name, save_strategy="steps", save_steps=4, save_total_limit=3), 10),
-    "experts": (clm, 8),
+    # Transformers 5 saves these weights under other names than the model's.
+    "experts": (lambda name: clm(name, os.environ["SM_CHANNEL_EXPERTS"]), 8),
     "stream's end": (clm, 7),
     "dpo": (dpo, 5),
 }

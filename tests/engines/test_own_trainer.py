@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import MixtralConfig, MixtralForCausalLM
 
 from tests.engines.environments import python_for
 from tests.support import make_hosts, run_json, start, wait_until, write
@@ -27,6 +28,10 @@ def test_each_trainer_resumes_to_the_weights_of_an_unbroken_run(engine, tmp_path
     script = shutil.copy(Path(__file__).with_name("own_trainers.py"), tmp_path / "source")
     decoder = make_family_model(tmp_path / "decoder", "llama", "AutoModelForCausalLM", dropout=0.1)
     data = ["--data", f"encoder={make_tiny_model(tmp_path / 'encoder', dropout=0.1)}", "--data", f"decoder={decoder}"]
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    experts = MixtralConfig(vocab_size=50, num_hidden_layers=1, num_local_experts=2, **sizes)
+    MixtralForCausalLM(experts).save_pretrained(tmp_path / "experts")
+    data += ["--data", f"experts={tmp_path / 'experts'}"]
     flags = ["--name", "run", "--nodes", 2, "--python", python_for(engine) if engine else sys.executable]
     flags += ["--set", "auto_checkpoints=0.001", "--hp", f"cases={','.join(FIRST_STEPS)}"]
     broken = run_json("train", script, *data, *flags, status=1)
