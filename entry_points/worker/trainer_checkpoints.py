@@ -4,34 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import json
 import os
-import re
 import shutil
 import signal
-import sys
 import time
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Callable, NamedTuple
 
 from ..checkpoints import seals
 from ..checkpoints.collectives import Ranks
+from ..checkpoints.provenance import ALLOW_VARIABLE
 from ..checkpoints.saving import Checkpoints
+from ..shared.failure_reasons import shorten
 from ..shared.socket_messages import BYTES_A_SECOND
 from ..shared.write_errors import MAKE_ROOM
+from .trainer_identity import name_of
 
 NOTE = "sm-launch-trainer.json"
 # The timer gives saving and uploading a fiftieth of the time, within these bounds.
 _SHARE, _LEAST_SECONDS, _SPOT_SECONDS, _OTHER_SECONDS = 50, 5, 300, 1800
-# Training arguments that may change when a job is resumed, or that differ between its workers.
-_INCIDENTAL = re.compile(
-    r"^_|^do_|max.steps|epochs|accumulation|batch|local.rank|eval|log(ging|_|-)|save|loader|tqdm|hub|ddp|resume|overwrite"
-    r"|f(p)?16|tf32|cpu|cuda|checkpointing|output.dir|run.name|report.to|token$|deepspeed"
-)
-_CODE = (os.getcwd() + os.sep, os.path.dirname(os.path.abspath(sys.argv[0])) + os.sep)
-_SETTINGS = (".yaml", ".yml", ".json", ".jinja")
 # This process's earlier trainers.
 _earlier: list[TrainerCheckpoints] = []
 
@@ -40,7 +32,6 @@ class Note(NamedTuple):
     """What a checkpoint holds besides the Trainer's own files."""
 
     trainer: str
-    examples: int | None
     # Whether the script saved this one itself, and so counts it towards `save_total_limit`.
     is_scripts: bool
     # `max_steps` and `num_train_epochs`, once training is over.
@@ -65,12 +56,11 @@ class TrainerCheckpoints(Checkpoints):
         args, root = trainer.args, Path(os.environ["SM_LAUNCH_CHECKPOINT_DIR"])
         # Under ZeRO 3 a weight's own count is that of its shard.
         counts = [(getattr(each, "ds_numel", each.numel()), each.requires_grad) for each in trainer.model.parameters()]
-        self.kind = _kind(trainer, counts)
-        name = f"{self.kind}-{1 + sum(each.kind == self.kind for each in _earlier)}"
         output = _within(root, Path(args.output_dir).absolute())
         # Only rank 0 is sure to see every trainer's files.
         ranks = Ranks()
-        self.name, place, self.is_in_place = ranks.gather(None if ranks.rank else _place(root, name, output, args))[0]
+        found = None if ranks.rank else _place(root, name_of(trainer, counts), output, args)
+        self.name, place, self.is_in_place = ranks.gather(found)[0]
         super().__init__(root / place, every_seconds=seconds or None)
         self.folder, self.ranks, self._fixed_seconds = self._folder, self._ranks, seconds
         self._scripts_limit: int = args.save_total_limit or 0
@@ -78,7 +68,6 @@ class TrainerCheckpoints(Checkpoints):
         _earlier.append(self)
         # Adam keeps two more numbers for each weight that is trained.
         self._state_bytes = sum(12 * count for count, is_trained in counts if is_trained)
-        self._written: int | None = None
 
     def resume_point(self, named: object) -> tuple[object, Note | None]:
         """The newest whole checkpoint of this trainer, or else what the script named, which is where it first began."""
@@ -133,22 +122,40 @@ class TrainerCheckpoints(Checkpoints):
         return True
 
     def make_way(self, step: int) -> None:
-        """The Trainer is about to write this checkpoint for the script, and `saving` is to keep what it writes."""
+        """The Trainer is about to write this checkpoint."""
+        self._began = time.monotonic()
         super()._begin(step)
-        self._written = step
 
-    def save(self, step: int, note: Note, write: Callable[[], None]) -> None:
+    def save(self, step: int, note: Note, write: Callable[[], None] | None) -> None:
+        """Seal the checkpoint, which ``write`` first writes unless the script has had that done."""
         # An epoch of a stream is known to be over only after its last step, which is then saved again.
         self._good.discard(step)
+        if write:
+            self.make_way(step)
+            if not self.attempt(f"checkpoint-{step}", write):
+                self._on_each_host(shutil.rmtree, self._path(step), True)
+                return
         self._spared = note.best_step
         with self.saving(step) as folder:
-            write()
             if self._keeps_folder:
                 (folder / NOTE).write_text(json.dumps(note._asdict()))
 
+    def attempt(self, what: str, write: Callable[[], None]) -> bool:
+        """A save that the script never asked for must not fail its job. Returns whether every rank has succeeded."""
+        problem = None
+        try:
+            write()
+        except Exception as error:
+            problem = shorten(f"{type(error).__name__}: {error}")
+        if problem := next(filter(None, self.ranks.gather(problem)), None):
+            self._say(f"warning: the Trainer could not save {what}: {problem}")
+        return not problem
+
     def _begin(self, step: int) -> None:
-        if step != self._written:
-            super()._begin(step)
+        """`make_way` has done this."""
+
+    def _complete(self, step: int, began: float) -> None:
+        super()._complete(step, self._began)
 
     def _outdated(self) -> list[Path]:
         notes = {step: read_note(self._path(step)) for step in sorted(self._steps())}
@@ -172,35 +179,6 @@ class TrainerCheckpoints(Checkpoints):
             super()._defer_sigterm()
 
 
-def _kind(trainer: Any, counts: list[tuple[int, bool]]) -> str:
-    """What tells trainers apart. Their order alone would not, since a restarted script may skip those that are done."""
-    arguments = vars(trainer.args).items()
-    numbers = {
-        key: value for key, value in arguments if isinstance(value, (int, float)) and not _INCIDENTAL.search(key)
-    }
-    model = os.path.basename(str(getattr(trainer.model, "name_or_path", "")))
-    # Hosts that each train alone still share the synced folder.
-    is_alone = trainer.args.world_size == 1 and "," in os.environ.get("SM_HOSTS", "")
-    facts = [_script(), sorted(numbers.items()), model, counts, os.environ.get("SM_CURRENT_HOST") if is_alone else None]
-    return f"{type(trainer).__name__}-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]}"
-
-
-@functools.lru_cache(maxsize=None)
-def _script() -> list[str]:
-    """The user's code and options, so that a mended job does not take an earlier job's result for its own."""
-    words, is_kept = [], True
-    for word in sys.argv[1:]:
-        is_kept = not _INCIDENTAL.search(word[2:].partition("=")[0]) if word.startswith("--") else is_kept
-        words += [word] if is_kept else []
-    modules = [each for name, each in list(sys.modules.items()) if not name.startswith(("_sm_launch", "sm_launch"))]
-    loaded = [vars(each).get("__file__") for each in modules if type(each) is ModuleType]
-    named = [os.path.abspath(word.rpartition("=")[2]) for word in words if word.endswith(_SETTINGS)]
-    files = sorted({file for file in (*loaded, *named) if str(file).startswith(_CODE) and os.path.isfile(str(file))})
-    texts = [*words, *(Path(str(file)).read_text(errors="replace") for file in files)]
-    # Off SageMaker, the host's folder may be written into both, and it is another at each start.
-    return [text.replace(os.environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml", "/opt/ml") for text in texts]
-
-
 def _within(root: Path, folder: Path) -> Path | None:
     """The folder's path from the root, which may be mounted or linked under another name."""
     tops = (each for each in (folder, *folder.parents) if each.exists() and root.exists() and each.samefile(root))
@@ -211,9 +189,14 @@ def _place(root: Path, name: str, output: Path | None, args: Any) -> tuple[str, 
     """The trainer's name, its folder from the root, and whether that is the script's own `output_dir`."""
     notes = ((file.parents[1].relative_to(root), read_note(file.parent)) for file in sorted(root.rglob(NOTE)))
     owners = {folder: note.trainer for folder, note in notes if note}
+    alike = [owner for owner in owners.values() if owner.split("-")[:2] == name.split("-")[:2]]
+    if os.environ.get(ALLOW_VARIABLE) == "1" and len(alike) == 1 and not _earlier and name.endswith("-1"):
+        name = alike[0]
     is_free = output is not None and output not in owners and not getattr(args, "save_only_model", False)
     place = next((folder for folder, owner in owners.items() if owner == name), output if is_free else Path(name))
     if owners and name not in owners.values() and not _earlier:
         others = ", ".join(map(str, owners))
-        print(f"warning: the checkpoints in {others} are of other code, options or models than {name}", flush=True)
+        print(
+            f"warning: the checkpoints in {others} are of other code, options, data or models than {name}", flush=True
+        )
     return name, str(place), place == output

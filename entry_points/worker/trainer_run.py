@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import json
 import os
 import signal
 import zlib
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager
 from unittest import mock
 
-from ..checkpoints.provenance import ALLOW_VARIABLE
 from ..checkpoints.seals import BEGUN
-from ..shared import folders, write_errors
+from ..shared import folders
 from ..shared.wording import duration
 from .trainer_checkpoints import Note, TrainerCheckpoints
 from .trainer_position import Position, release
@@ -50,15 +50,9 @@ class Run(Callback):
         self._length = [self._args.max_steps, self._args.num_train_epochs]
         self._is_over = bool(self._note and self._note.finished == self._length)
         self._position = Position(module, trainer, self._start, self._note, self._is_over)
-        self._examples = len(trainer.train_dataset) if module.has_length(trainer.train_dataset) else None
         self._is_sharded = bool(self._args.deepspeed or getattr(trainer, "is_fsdp_enabled", False))
         self._is_due = self._has_epoch_ended = self._is_written = False
         self._scripts_step = 0
-        if self._note and self._note.examples != self._gather(self._examples)[0] and not os.environ.get(ALLOW_VARIABLE):
-            raise RuntimeError(
-                f"{self._start} was trained on {self._note.examples} examples, and there are {self._examples} now. "
-                "Start a new run with a checkpoint folder of its own, or use `sm-launch resume --allow-changed-data`."
-            )
 
     def train(self, train: Callable[[object], Any]) -> object:
         trainer = self._trainer
@@ -135,7 +129,6 @@ class Run(Callback):
         best_step = str(bests[0]).rpartition("checkpoint-")[2]
         note = Note(
             trainer=self._checkpoints.name,
-            examples=self._examples,
             is_scripts=self._checkpoints.is_in_place and self._scripts_step == state.global_step,
             finished=self._length if is_finished else None,
             best_step=int(best_step) if best_step.isdecimal() else None,
@@ -145,16 +138,31 @@ class Run(Callback):
             epoch_step=position.epoch_step,
             epoch_random=list(randoms),
         )
-        whole = {"save_total_limit": None, "save_only_model": False, "push_to_hub": False}
-
-        def write() -> None:
-            if not self._is_written:
-                with mock.patch.dict(vars(self._args), whole, output_dir=str(self._checkpoints.folder)):
-                    self._write(trainer.model_wrapped, None)
-
-        self._checkpoints.save(state.global_step, note, write)
+        self._checkpoints.save(state.global_step, note, None if self._is_written else self._write_checkpoint)
         # A host that lacks rank 0's files may know of no best checkpoint, and then leaves out a collective.
         state.best_model_checkpoint = bests[0]
+
+    def _write_checkpoint(self) -> None:
+        state = self._trainer.state
+        whole = {"save_total_limit": None, "save_only_model": False, "push_to_hub": False}
+        # A metric may be an array, which a script that saves no checkpoints has never had to write.
+        text = json.dumps([state.log_history, state.best_metric], default=lambda each: each.tolist())
+        plain = mock.patch.dict(vars(state), zip(("log_history", "best_metric"), json.loads(text)))
+        with mock.patch.dict(vars(self._args), whole, output_dir=str(self._checkpoints.folder)), plain, self._untied():
+            self._write(self._trainer.model_wrapped, None)
+
+    def _untied(self) -> ContextManager[object]:
+        """safetensors refuses tied weights, and only Transformers' own models know how to leave them out."""
+        model, save = self._trainer.model, self._trainer._save
+        if self._is_sharded or hasattr(model, "save_pretrained"):
+            return contextlib.nullcontext()
+
+        def save_copies(output_dir: str, state_dict: object = None) -> None:
+            save(
+                output_dir, {name: each.to("cpu", copy=True).contiguous() for name, each in model.state_dict().items()}
+            )
+
+        return mock.patch.object(self._trainer, "_save", save_copies)
 
     def _stop(self) -> None:
         """What follows `train()` in a script takes the model for finished, so it is never reached."""
@@ -165,8 +173,8 @@ class Run(Callback):
         if getattr(trainer, "is_fsdp_enabled", False):
             trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
         if model:
-            with write_errors.plain_errors(model):
-                trainer.save_model(str(model))
+            with self._untied():
+                self._checkpoints.attempt("the model", lambda: trainer.save_model(str(model)))
         self._checkpoints.exit()
 
     def _restore(self, note: Note, state: Any) -> None:

@@ -66,6 +66,22 @@ def clm(folder, source=DECODER):
     return transformers.Trainer(model, arguments(folder, max_steps=10), train_dataset=Stream(rows))
 
 
+class Wrapper(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tied = transformers.AutoModelForMaskedLM.from_pretrained(ENCODER)
+
+    def forward(self, input_ids, labels):
+        return self.tied(input_ids, labels=labels)[:2]
+
+
+def custom(folder):
+    """The Trainer by itself could save neither this model nor this metric."""
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(5, 50, (8, 4)).tolist()]
+    data = {"train_dataset": rows, "eval_dataset": rows, "compute_metrics": lambda found: {"each": found.label_ids[0]}}
+    return transformers.Trainer(Wrapper(), arguments(folder, eval_strategy="epoch"), **data)
+
+
 def dpo(folder):
     import datasets
     import peft
@@ -96,6 +112,7 @@ CASES = {
     # Transformers 5 saves these weights under other names than the model's.
     "experts": (lambda name: clm(name, os.environ["SM_CHANNEL_EXPERTS"]), 8),
     "stream's end": (clm, 7),
+    "custom": (custom, 4),
     "dpo": (dpo, 5),
 }
 

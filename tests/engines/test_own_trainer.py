@@ -18,7 +18,8 @@ from tests.tiny_model import make_family_model, make_tiny_model
 
 # The first step after the restart. The checkpoint of step 9 in `synced` is torn.
 FIRST_STEPS = {
-    "mid-epoch": 5, "by-length": 8, "best": 11, "patience": 12, "synced": 9, "experts": 8, "stream's end": 7, "dpo": 5
+    "mid-epoch": 5, "by-length": 8, "best": 11, "patience": 12, "synced": 9, "experts": 8, "stream's end": 7,
+    "custom": 4, "dpo": 5,
 }  # fmt: skip
 
 
@@ -78,7 +79,7 @@ SMALL = """
                 os._exit(9)
 
     del os.environ["LOCAL_RANK"]  # This release would ask for NCCL.
-    torch.manual_seed(0)
+    torch.manual_seed(int(os.environ.get("FOLD", 0)))
     args = transformers.TrainingArguments("out", max_steps=8, save_steps=2, learning_rate=0.1, report_to="none")
     rows = [{"x": x} for x in torch.rand(24, 3)]
     trainer = transformers.Trainer(Line(3, 1), args, train_dataset=rows, callbacks=[Kill])
@@ -104,9 +105,10 @@ def test_only_the_same_code_and_options_resume_in_a_folder_and_one_key_turns_it_
     assert "training starts at step 4" in resumed
     assert re.search("weights .*", untouched)[0] in resumed
     assert "training starts at step 0" in log("--text", "b")
+    assert "training starts at step 0" in log("--text", "a", FOLD="1")
     script.write_text(script.read_text() + "# Mended.\n")
     mended = log("--text", "a")
-    assert "training starts at step 0" in mended and "are of other code, options or models" in mended
+    assert "training starts at step 0" in mended and "are of other code, options, data or models" in mended
 
 
 def kept(folder):
