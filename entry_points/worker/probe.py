@@ -21,6 +21,7 @@ from ..shared import failure_reasons, folders
 from . import absent_gpu
 from .short_loops import SAVING_STEP, ShortLoops
 from .small_models import SmallModels
+from .trainer_checkpoints import NOTE
 
 EVENTS = "events.jsonl"
 _MOST_SAMPLE = 1 << 20
@@ -170,8 +171,10 @@ class Probe:
             self._enter("save")
         if writes or self._steps or not (self._order.resumes and path.startswith(self._checkpoints)):
             return
+        if path.endswith(NOTE):
+            self._tell("sought")
         # `Checkpoints.latest` reads the files too, to verify them.
-        if not any(frame.f_code.co_name == "latest" for frame, _ in traceback.walk_stack(sys._getframe())):
+        elif not any(frame.f_code.co_name == "latest" for frame, _ in traceback.walk_stack(sys._getframe())):
             self._tell("resumed")
 
     def _watch_torch(self, torch: Any) -> None:

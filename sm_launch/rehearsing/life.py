@@ -162,6 +162,10 @@ class _Life:
             outcome.note("evaluate", True, "the model was called without gradients")
 
     def _judge_resume(self, start: Start) -> None:
+        if start.workers("sought") and not start.workers("resumed"):
+            cause = "its Trainer had other data or arguments at the second start, and so began again from nothing."
+            self._outcome.note("resume", None, f"{cause} Give a seed to whatever splits or shuffles the data.")
+            return
         if not start.workers("resumed"):
             fix = "Load the newest one at the start; Checkpoints.latest() finds it."
             self._fail(
