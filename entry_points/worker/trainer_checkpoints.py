@@ -19,7 +19,7 @@ from ..checkpoints.saving import Checkpoints
 from ..shared.failure_reasons import shorten
 from ..shared.socket_messages import BYTES_A_SECOND
 from ..shared.write_errors import MAKE_ROOM
-from .trainer_identity import name_of
+from .trainer_identity import lone_host, name_of
 
 NOTE = "sm-launch-trainer.json"
 # The timer gives saving and uploading a fiftieth of the time, within these bounds.
@@ -56,7 +56,7 @@ class TrainerCheckpoints(Checkpoints):
         args, root = trainer.args, Path(os.environ["SM_LAUNCH_CHECKPOINT_DIR"])
         # Under ZeRO 3 a weight's own count is that of its shard.
         counts = [(getattr(each, "ds_numel", each.numel()), each.requires_grad) for each in trainer.model.parameters()]
-        output = _within(root, Path(args.output_dir).absolute())
+        output = None if lone_host(args) else _within(root, Path(args.output_dir).absolute())
         # Only rank 0 is sure to see every trainer's files.
         ranks = Ranks()
         found = None if ranks.rank else _place(root, name_of(trainer, counts), output, args)
@@ -194,9 +194,7 @@ def _place(root: Path, name: str, output: Path | None, args: Any) -> tuple[str, 
         name = alike[0]
     is_free = output is not None and output not in owners and not getattr(args, "save_only_model", False)
     place = next((folder for folder, owner in owners.items() if owner == name), output if is_free else Path(name))
-    if owners and name not in owners.values() and not _earlier:
-        others = ", ".join(map(str, owners))
-        print(
-            f"warning: the checkpoints in {others} are of other code, options, data or models than {name}", flush=True
-        )
+    if owners and name not in owners.values() and not (_earlier or lone_host(args)):
+        others = ", ".join(str(root / folder) for folder in owners)
+        print(f"warning: the checkpoints in {others} are of other code, options, data or models", flush=True)
     return name, str(place), place == output

@@ -5,6 +5,7 @@ Their order alone would not do, since a restarted script may skip those that are
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -34,16 +35,23 @@ def name_of(trainer: Any, sizes: object) -> str:
     arguments = sorted(vars(trainer.args).items())
     numbers = [(key, each) for key, each in arguments if isinstance(each, (int, float)) and not _INCIDENTAL.search(key)]
     model = os.path.basename(str(getattr(trainer.model, "name_or_path", "")))
-    # Hosts that each train alone still share the synced folder.
-    is_alone = trainer.args.world_size == 1 and "," in os.environ.get("SM_HOSTS", "")
-    settings = [_script(), numbers, model, sizes, os.environ.get("SM_CURRENT_HOST") if is_alone else None]
-    kind = f"{type(trainer).__name__}-{_digest(settings)}-{_digest(_glimpse(trainer.train_dataset, _DEPTH))}"
+    settings = [_script(), numbers, model, sizes, lone_host(trainer.args)]
+    data, output = None, folders.output() or Path()
+    with contextlib.suppress(Exception):  # A data set may be of any class.
+        data = _glimpse(trainer.train_dataset, _DEPTH)
+    kind = f"{type(trainer).__name__}-{_digest(settings)}-{_digest(data)}"
     # The turns are counted in a file, since a shell script may start one process after another.
     line = f"{os.environ.get(STARTED_VARIABLE)} {os.environ['SM_LAUNCH_CHECKPOINT_DIR']} {kind}\n"
-    with open((folders.output() or Path()) / ".sm-launch-trainers", "a+") as turns:
+    output.mkdir(parents=True, exist_ok=True)
+    with open(output / ".sm-launch-trainers", "a+") as turns:
         turns.write(line)
         turns.seek(0)
         return f"{kind}-{turns.readlines().count(line)}"
+
+
+def lone_host(args: Any) -> str | None:
+    """This host's name, if it trains alone and yet shares the synced folder with others."""
+    return os.environ.get("SM_CURRENT_HOST") if args.world_size == 1 and "," in os.environ.get("SM_HOSTS", "") else None
 
 
 def _digest(facts: object) -> str:

@@ -124,7 +124,7 @@ class Run(Callback):
             self._stop()
 
     def _save(self, loss: Any, is_finished: bool) -> None:
-        trainer, state, position = self._trainer, self._trainer.state, self._position
+        state, position = self._trainer.state, self._position
         bests, losses, randoms = zip(*self._gather([state.best_model_checkpoint, loss.item(), position.epoch_random]))
         best_step = str(bests[0]).rpartition("checkpoint-")[2]
         note = Note(
@@ -158,9 +158,8 @@ class Run(Callback):
             return contextlib.nullcontext()
 
         def save_copies(output_dir: str, state_dict: object = None) -> None:
-            save(
-                output_dir, {name: each.to("cpu", copy=True).contiguous() for name, each in model.state_dict().items()}
-            )
+            weights = model.state_dict().items()
+            save(output_dir, {name: each.to("cpu", copy=True).contiguous() for name, each in weights})
 
         return mock.patch.object(self._trainer, "_save", save_copies)
 
