@@ -35,6 +35,9 @@ _ALIASES = {
     "image_uri": "image",
     "framework_version": "pytorch_version",
 }
+# SDK v2 still honours these names of v1's.
+_AFTER_TRAIN = "instance_count instance_type max_run use_spot_instances max_wait volume_size volume_kms_key".split()
+_RENAMED = {"image_name": "image_uri"} | {f"train_{name}": name for name in _AFTER_TRAIN}
 
 
 def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framework:
@@ -49,6 +52,7 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framew
     from sm_launch.estimators.classes import HuggingFace, PyTorch
     from sm_launch.estimators.session import make_session
 
+    keywords = {_RENAMED.get(key, key): value for key, value in keywords.items()}
     job: dict[str, object] = {}
     passed: dict[str, Any] = {}
     sdk_keywords = _sdk_keywords(HuggingFace, PyTorch)

@@ -50,7 +50,7 @@ def toolkit_options(options: Mapping[str, object], program: Program) -> Iterator
             yield key, ",".join(f"{name}={each}" for name, each in sorted(value.items()))
         elif isinstance(value, list | tuple) and not takes_several:
             yield key, str(list(value))
-        elif value in (None, "") and not takes_one:
+        elif (value is None or str(value) == "") and not takes_one:
             yield key, ()
         elif isinstance(value, str) and takes_several:
             with contextlib.suppress(ValueError):

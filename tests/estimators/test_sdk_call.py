@@ -67,6 +67,12 @@ def test_what_the_sdk_lets_pass_in_silence_gets_a_warning(aws, call, capsys):
     assert "nothing joins the 2 hosts" in said
 
 
+def test_the_first_sdks_names_are_not_dropped(aws, call):
+    call["train_instance_type"] = call.pop("instance_type")
+    estimator = make_estimator(**call, **HF, train_use_spot_instances=True, train_max_run=900, train_max_wait=1000)
+    assert (estimator.use_spot_instances, estimator.max_run, estimator.max_wait) == (True, 900, 1000)
+
+
 def test_options_are_what_the_toolkits_shell_would_make_of_them(aws, call):
     one = "".join(f"p.add_argument('--{name}')\n" for name in ("fsdp", "map", "list", "empty", "unset", "prompt"))
     others = "p.add_argument('--sizes', nargs='+')\np.add_argument('--fast', action='store_true')\n"
