@@ -127,7 +127,14 @@ class _Launched(Framework):
                 self._stage()
             return super().fit(inputs, wait=wait, logs=logs, job_name=job_name, **rest)
 
-    def rehearse(self, inputs: object = None, *, request: str | None = None, patience: float | None = None) -> Outcome:
+    def rehearse(
+        self,
+        inputs: object = None,
+        *,
+        request: str | None = None,
+        content_type: str | None = None,
+        patience: float | None = None,
+    ) -> Outcome:
         """Do as ``sm-launch rehearse`` does with the job that ``fit`` would submit. A failure raises ``JobError``."""
         from sm_launch.rehearsing import life
         from sm_launch.serving import predict_input
@@ -143,7 +150,7 @@ class _Launched(Framework):
             console.say(f"AWS's runner for {started_by[0]} is not here, so the rehearsal uses plain DDP.")
         channels = ({self.model_channel_name: self.model_uri} if self.model_uri else {}) | self._channels(inputs)
         spec = self._check.to_rehearse(self._as_now(self._plan), channels, self._changes(self._plan))
-        outcome = life.rehearse(spec, console, predict_input.read(request, None) if request else None, patience)
+        outcome = life.rehearse(spec, console, predict_input.read(request, content_type) if request else None, patience)
         console.end_progress()
         console.say(outcome.describe())
         if failure := outcome.failure:
