@@ -24,6 +24,8 @@ _OFF = "--set auto_checkpoints=false"
 
 def obstacle(module: Any, trainer: Any) -> str | None:
     """Why this trainer is left as it is."""
+    if getattr(trainer, "fsdp", None) and not getattr(trainer, "is_fsdp_enabled", False):
+        return "under FSDP, this release of Transformers saves only one worker's part of the optimizer"
     if release(module) < (4, 21):
         return "that needs Transformers 4.21 or later"
     if trainer.hp_search_backend:

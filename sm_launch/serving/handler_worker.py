@@ -106,6 +106,8 @@ class HuggingFaceDefaults:
         if content_type == CSV:
             rows = list(csv.DictReader(io.StringIO(body)))
             return {"inputs": [row["inputs"] for row in rows] if "inputs" in rows[0] else rows}
+        if content_type and content_type.startswith("image/"):
+            return {"inputs": importlib.import_module("PIL.Image").open(io.BytesIO(body)).convert("RGB")}
         if content_type != JSON:
             raise Refused(415, f"The content type {content_type} is not supported here. Send {JSON} or {CSV}.")
         return json.loads(body)

@@ -258,3 +258,15 @@ def test_handlers_may_spell_out_the_endpoints_model_folder(capfd):
     finished(archive_with(handlers + "def transform_fn(model, body, kind, accept): return model * 3, 'text/plain'\n"))
     done = command(capfd, "predict", "r", "hello")
     assert done.out.strip() == "www", done.text
+
+
+def test_an_image_reaches_the_handlers_as_hugging_faces_toolkit_decodes_it():
+    import io
+
+    from PIL import Image
+
+    from sm_launch.serving.handler_worker import HuggingFaceDefaults
+
+    Image.new("L", (3, 2)).save(body := io.BytesIO(), "png")
+    image = HuggingFaceDefaults().input_fn(body.getvalue(), "image/x-image")["inputs"]
+    assert (image.size, image.mode) == ((3, 2), "RGB")
