@@ -32,7 +32,7 @@ from sm_launch.entry_points.shared.arguments import SCRIPT_KEY, to_value
 from sm_launch.entry_points.shared.secret_values import shaped_secrets
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.errors import CHECK_NAMES, Finding, JobError, suggestion
-from sm_launch.redaction import scrub
+from sm_launch.redaction import HIDDEN, scrub
 from sm_launch.traits import BACKENDS, traits_of
 
 # Linux allows a command-line word 128 KiB, and macOS all of them together 1 MiB.
@@ -370,4 +370,6 @@ def _finding(detail: ErrorDetails, origins: Mapping[str, Origin]) -> Finding:
         "model_type": "Give a mapping of names to values",
     }.get(detail["type"], detail["msg"].replace("Input should be", "It must be"))
     shown = scrub(without_login(str(detail["input"])), {}, {})[:80]
+    if path[0] == "git_config" and path[-1] in ("git_config", "token", "password"):
+        shown = HIDDEN
     return Finding("error", f"{key} cannot be {shown!r}{at}.", f"{advice}.")

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 from urllib.parse import unquote
 
+from sm_launch.entry_points.shared.secret_values import shaped_secrets
 from sm_launch.errors import refusal
 from sm_launch.home import home
 from sm_launch.runs import locks
@@ -24,8 +25,10 @@ def check_out(config: GitConfig) -> Path:
     store = home() / "repositories" / hashlib.sha256(without_login(repo).encode()).hexdigest()[:12]
     user, secret = config.username, config.token or config.password
     password = secret.get_secret_value() if secret else None
-    if login := re.match(r"https?://([^/\s:]*):([^/\s]+)@", repo):
-        repo, user, password = without_login(repo), unquote(login[1]), unquote(login[2])
+    login = re.match(r"https?://([^/\s:]*)(?::([^/\s]+))?@", repo)
+    # A lone name is a token, or else the user for whom git's own helpers have a password.
+    if login and (login[2] or shaped_secrets(login[1])):
+        repo, user, password = without_login(repo), unquote(login[1]), unquote(login[2] or login[1])
     command = ["git", f"--git-dir={store / 'git'}", "-c", f"remote.origin.url={repo}"]
     variables = {**os.environ, "GIT_TERMINAL_PROMPT": "0"}
     if password:

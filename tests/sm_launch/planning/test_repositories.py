@@ -127,3 +127,9 @@ def test_a_login_reaches_git_and_nothing_else(private_address):
     with pytest.raises(JobError, match="needs a token") as refused:
         prepare(make_spec({"script": "src/train.py", "git_config": {"repo": f"http://wrong1@{private_address}"}}))
     assert "wrong1" not in str(refused.value)
+
+
+def test_a_token_of_the_wrong_type_is_not_shown():
+    with pytest.raises(JobError) as refused:
+        make_spec({"git_config": {"repo": "r", "token": ["plain-words"]}})
+    assert "git_config.token" in str(refused.value) and "plain-words" not in str(refused.value)
