@@ -240,7 +240,7 @@ def _tokenise(
                 learnt += learns
                 if learns or is_missed:
                     summary.cut += encoded.cut
-                    yield encoded._replace(checksums=_checksums(example))
+                    yield encoded._replace(checksums=checksums(example))
                 else:
                     summary.unlabelled += 1
                     first_unlabelled = first_unlabelled or example.where
@@ -268,7 +268,7 @@ def _tokenise(
     (folder / _SUMMARY).write_text(json.dumps(dataclasses.asdict(summary)))
 
 
-def _checksums(example: Example) -> tuple[int, int]:
+def checksums(example: Example) -> tuple[int, int]:
     text = example.text or " ".join(example.words)
     if example.messages or example.completion:
         text = json.dumps(example._replace(where=""), default=str, ensure_ascii=False)

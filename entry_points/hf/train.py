@@ -59,11 +59,12 @@ from sm_launch.entry_points.hf.dataset import pieces
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
 from sm_launch.entry_points.hf.loop import fitting, results, trained_on
 from sm_launch.entry_points.hf.loop.checkpointing import TrainerCheckpoints, whole_or_nothing
+from sm_launch.entry_points.hf.loop.details import Details
 from sm_launch.entry_points.hf.loop.forward import ForwardPass, compiler, fast_path_verdict
 from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer, data_seed
 from sm_launch.entry_points.hf.model import precision, pretrained, starting_model
 from sm_launch.entry_points.hf.options import parsing, trainer_arguments
-from sm_launch.entry_points.hf.preparation import prepare
+from sm_launch.entry_points.hf.preparation import prepare, readers_for
 from sm_launch.entry_points.hf.trainer_log import Report, silence_libraries
 from sm_launch.entry_points.shared.tasks import TASKS
 
@@ -150,9 +151,13 @@ def train(argv: Sequence[str], scratch: Path) -> None:
         timer.start_clock()
         started = time.monotonic()
         before = trainer.validate()
-        checkpoints.expect(model, time.monotonic() - started)
+        evaluation_seconds = time.monotonic() - started
+        checkpoints.expect(model, evaluation_seconds)
+        details = Details(trainer, source.tokenizer, checkpoints, job.output_dir)
+        details.before_training(evaluation_seconds)
         tensorboard.write(before, 0)
         after, failure = fitting.fit(trainer, checkpoints, checkpoint, best, timer, reload, scratch)
+        details.after_training()
         tensorboard.write({name: after[name] for name in before if name in after}, trainer.state.global_step)
 
     metrics = {"eval_loss_before": before["eval_loss"], **after, **facts}
@@ -168,6 +173,7 @@ def train(argv: Sequence[str], scratch: Path) -> None:
                 data.training.save(job.model_dir)
                 whole, merged = starting_model.finish(whole, start, reload, args)
                 report.say(*starting_model.save(whole, merged, source, job.model_dir))
+            details.write(lambda: readers_for(options, task, job))
     checkpoints.exit_if_stopped()
     devices.leave_group(args)
     if failure:

@@ -38,7 +38,7 @@ def report(
     output: Annotated[str | None, flag("Write it there, not to standard output.", "FILE", "--output", "-o")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare runs by settings, scores, time and cost, and list their trials."""
+    """Compare runs by settings, scores, time and cost, and show where the model goes wrong."""
     if form is not None and form not in _FORMATS:
         raise typer.BadParameter(f"it is md, csv or html, not {form!r}", param_hint="--format")
     from sm_launch.console import Console
@@ -68,7 +68,7 @@ def report(
             raise refusal(f"{file} cannot be written: {error.strerror}.", "Give another --output.") from None
         console.say(f"The report is in {file}")
     if as_json:
-        data = {"runs": [tables.as_data(row) for row in found], "compiler": verdicts, "output": file and str(file)}
+        data = {"runs": [tables.as_json(row) for row in found], "compiler": verdicts, "output": file and str(file)}
         more = {"ranking": ranking, "trials": trials, "report": text if form and not file else None}
         print_result(as_json, {**data, **more})
     elif not file:

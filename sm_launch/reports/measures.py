@@ -4,19 +4,22 @@ import contextlib
 import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from sm_launch.backends import backend_of
 from sm_launch.console import Console
+from sm_launch.redaction import scrub
 from sm_launch.runs.finished_trials import Trial
 from sm_launch.runs.records import Record
 from sm_launch.runs.status import step_kept
 
 MOST_FILE_BYTES = 16 << 20
-_FILES = "metrics.json", "curves.json", "evaluation.json"
+_FILES = "metrics.json", "curves.json", "evaluation.json", "details.json"
+_BOOKKEEPING = "saved_models", "max_steps"
 _LONGEST_LINE = 4096
 # An entry of the dictionary that the Trainer prints. From release 5 its numbers are quoted.
 _ENTRY = re.compile(
@@ -39,6 +42,31 @@ class Evaluation(BaseModel):
     labels: list[str]
 
 
+class Mistake(BaseModel):
+    text: str
+    label: str
+    prediction: str
+    # The probability that the model gave its wrong answer.
+    score: float | None
+    where: str
+
+
+class Answer(BaseModel):
+    prompt: str
+    expected: str
+    before: str
+    after: str
+
+
+class Details(BaseModel):
+    """How the built-in trainer's model did on the validation examples."""
+
+    # How often each label met each prediction. Where only one side has an entity or a label, the other is None.
+    pairs: list[tuple[str | None, str | None, PositiveInt]]
+    worst: list[Mistake]
+    answers: list[Answer]
+
+
 @dataclass
 class Measures:
     epochs: float | None = None
@@ -48,7 +76,10 @@ class Measures:
     diverged: bool = False
     # These are of the model that the run kept. Which model a script kept is not known, so its loss is the lowest.
     scores: dict[Metric, float] = field(default_factory=dict)
+    # Every number that a script gave, or the built-in trainer's scores, under their own names.
+    metrics: dict[str, float] = field(default_factory=dict)
     evaluation: Evaluation | None = None
+    details: Details | None = None
     # Each point is an epoch and a loss.
     train: Curve = field(default_factory=list)
     validation: Curve = field(default_factory=list)
@@ -74,6 +105,12 @@ def from_metrics(record: Record, more: dict[str, object] | None = None) -> Measu
         "loss": first("eval_loss", "lowest_eval_loss") if record.plan.task else found.lowest_loss,
     }
     found.scores = {name: value for name, value in scores.items() if value is not None}
+    wanted = ("eval_", "test_") if record.plan.task else ""
+    found.metrics = {
+        _scrubbed(name, record): number
+        for name, number in _numbers(metrics)
+        if name.startswith(wanted) and name not in _BOOKKEEPING
+    }
     kept, steps = step_kept(record.run.failure_reason or ""), first("global_step")
     if record.diverged and found.best_epoch is None and kept and steps and found.epochs:
         found.best_epoch = found.epochs * kept / steps
@@ -89,6 +126,11 @@ def measure(record: Record, console: Console) -> Measures:
         found.train, found.validation = _curve(curves.get("train")), _curve(curves.get("validation"))
         with contextlib.suppress(ValidationError):
             found.evaluation = Evaluation.model_validate_json(files.get("evaluation.json", b""))
+        with contextlib.suppress(ValidationError):
+            found.details = Details.model_validate_json(files.get("details.json", b""))
+            for quote in (*found.details.worst, *found.details.answers):
+                for name, value in quote:
+                    setattr(quote, name, _scrubbed(value, record) if isinstance(value, str) else value)
     else:
         _add_log(found, record, console)
     return found
@@ -148,6 +190,20 @@ def _add_log(found: Measures, record: Record, console: Console) -> None:
     for name in logged:
         if (value := _number(last.get(f"eval_{name}"))) is not None:
             found.scores.setdefault(name, value)
+
+
+def _scrubbed(text: str, record: Record) -> str:
+    """A report is made to be passed on."""
+    return scrub(text, record.plan.environment, record.plan.options)
+
+
+def _numbers(metrics: dict[str, object], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """A script may group its metrics, as scikit-learn's report does."""
+    for name, value in metrics.items():
+        if isinstance(value, dict) and prefix.count(".") < 3:
+            yield from _numbers(value, f"{prefix}{name}.")
+        elif (number := _number(value)) is not None:
+            yield prefix + name, number
 
 
 def _object(data: bytes | None) -> dict[str, object]:

@@ -3,7 +3,7 @@
 import html
 
 from sm_launch.entry_points.shared.wording import printable
-from sm_launch.reports import plots, remarks, trial_tables
+from sm_launch.reports import plots, remarks, sections, trial_tables
 from sm_launch.reports.comparison import NAMES
 from sm_launch.reports.rows import Row
 from sm_launch.reports.tables import cells, number_columns
@@ -29,6 +29,16 @@ td:first-child, td:last-child, td.number, td.status { white-space: nowrap; max-w
 .troubled .status { color: #b42318 }
 ul { color: #57606a; font-size: 14px; padding-left: 1.2em }
 svg { width: 100%; height: auto }
+.scores table { width: auto; min-width: min(100%, 40em) }
+.scores td:not(.number), .quotes td:not(.number) { white-space: pre-wrap; max-width: 40em; unicode-bidi: plaintext }
+.quotes td:not(.number) { overflow-wrap: anywhere; min-width: 10em }
+@media (max-width: 700px) {
+  .quotes thead { display: none }
+  .quotes table, .quotes tbody, .quotes tr { display: block }
+  .quotes tr { padding: .5em 0; border-bottom: 1px solid #d8dee4 }
+  .quotes td { display: grid; grid-template-columns: 5.5em 1fr; border: 0; padding: .15em 0; text-align: left }
+  .quotes td::before { content: attr(data-heading); color: #57606a }
+}
 </style>"""
 
 
@@ -44,6 +54,7 @@ def as_html(title: str, rows: list[Row]) -> str:
         "<h2>Loss curves</h2>",
         plots.curves(rows) or "<p>No run has logged a loss.</p>",
         *_against_cost(rows),
+        *map(_section, sections.of_report(rows)),
         "</html>\n",
     ]
     return "\n".join(parts)
@@ -84,14 +95,30 @@ def _table(table: list[list[str]], numbers: range, row_kinds: list[str]) -> str:
     return f'<div class="table"><table><thead>{line("th", heading)}</thead><tbody>\n{body}\n</tbody></table></div>'
 
 
+def _section(section: sections.Section) -> str:
+    """Each cell carries its heading, for the screens that are too narrow for columns."""
+    heading, *lines = section.table
+    kinds = dict.fromkeys(section.numbers, "number")
+    head = "".join(_element("th", text, kinds.get(at)) for at, text in enumerate(heading))
+    body = "\n".join(
+        f"<tr>{''.join(_element('td', text, kinds.get(at), heading[at]) for at, text in enumerate(line))}</tr>"
+        for line in lines
+    )
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>\n{body}\n</tbody></table>"
+    kind = "quotes" if section.quotes else "scores"
+    return f'{_element("h2", section.heading)}{_element("p", section.sentence)}<div class="table {kind}">{table}</div>'
+
+
 def _kind(row: Row) -> str:
     kinds = {"marked": row.marks, "troubled": row.status not in ("Completed", "In progress", "Not started")}
     return " ".join(kind for kind, applies in kinds.items() if applies)
 
 
-def _element(tag: str, text: str, kind: str | None = None) -> str:
+def _element(tag: str, text: str, kind: str | None = None, heading: str | None = None) -> str:
     text = html.escape(printable(text))
-    if tag == "th":
-        # Unbroken, the settings' names would push the results out of sight.
+    if tag == "th" or (heading and not kind):
+        # Unbroken, the names of settings and classes would push the results out of sight.
         text = text.replace("_", "_<wbr>").replace(".", ".<wbr>")
-    return f'<{tag} class="{kind}">{text}</{tag}>' if kind else f"<{tag}>{text}</{tag}>"
+    given = {"class": kind, "data-heading": heading}
+    attributes = "".join(f' {name}="{html.escape(printable(value))}"' for name, value in given.items() if value)
+    return f"<{tag}{attributes}>{text}</{tag}>"

@@ -39,6 +39,8 @@ class Row:
     rank: int | None = None
     # Why it could not be ranked with the others.
     obstacle: str | None = None
+    # Whether it was asked for by its own name, and not only by its sweep's.
+    is_named: bool = False
 
     @property
     def result(self) -> float | None:
@@ -70,7 +72,7 @@ def gather(names: list[str], console: Console) -> list[Row]:
     # A run that has not started has only the settings that its sweep gives it.
     differing = [key for key in keys if len({row.settings[key] for row in rows if row.plan or key in swept}) > 1]
     for row in rows:
-        row.settings = {key: row.settings[key] for key in differing}
+        row.settings, row.is_named = {key: row.settings[key] for key in differing}, row.run in names
         if row.plan and row.measures.scores:
             row.metric = comparison.metric_for(_scored([row]))
     if len(rows) > 1:

@@ -4,19 +4,20 @@ import csv
 import html
 import io
 import re
+from collections.abc import Collection
 
 from sm_launch.costs import dollars
 from sm_launch.describe_runs import duration
 from sm_launch.entry_points.shared.wording import printable
-from sm_launch.reports import remarks, trial_tables
+from sm_launch.reports import remarks, sections, trial_tables
 from sm_launch.reports.comparison import NAMES
 from sm_launch.reports.measures import Metric
 from sm_launch.reports.rows import Row
 
 _NUMBERS = "Time", "Epochs", "Samples/s", "Lowest validation loss", "Best epoch", "Cost"
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-# An underscore within a word means nothing to Markdown.
-_MARKUP = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
+# An underscore within a word means nothing to Markdown. GitHub would make a link of an address.
+_MARKUP = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])|(?<=http):|(?<=https):|(?<=www)\.", re.IGNORECASE)
 
 
 def as_data(row: Row) -> dict[str, object]:
@@ -36,6 +37,13 @@ def as_data(row: Row) -> dict[str, object]:
         "rank": row.rank,
         **{f"eval_{name}": row.measures.scores.get(name) for name in sorted(NAMES)},
     }
+
+
+def as_json(row: Row) -> dict[str, object]:
+    found = {**as_data(row), "metrics": row.measures.metrics}
+    if details := row.measures.details:
+        found |= {"classes": [each._asdict() for each in sections.by_class(details)], **details.model_dump()}
+    return found
 
 
 def cells(rows: list[Row]) -> list[list[str]]:
@@ -69,11 +77,14 @@ def as_csv(title: str, rows: list[Row]) -> str:
     _, _, *columns = as_data(rows[0])
     if any(row.score for row in rows):
         columns += [name for name in trial_tables.COLUMNS if name not in columns]
+    metrics = sorted({name for row in rows for name in row.measures.metrics if name not in sections.IN_FIRST_TABLE})
+    columns += [f"metrics.{name}" for name in metrics]
     # Two columns of one name would be one to most readers.
     keys = [f"settings.{key}" if key in ("run", *columns) else key for key in rows[0].settings]
     writer.writerow(map(_csv_cell, ["run", *keys, *columns]))
     for row in rows:
-        lines = [{**as_data(row), "marks": " ".join(row.marks)}]
+        own = {f"metrics.{name}": value for name, value in row.measures.metrics.items()}
+        lines = [{**as_data(row), **own, "marks": " ".join(row.marks)}]
         if row.score:
             found = trial_tables.as_data(row.score)
             lines += [*found["trials"], {"trial": "mean", **(found["mean"] or {"reason": row.score.summary()})}]
@@ -90,6 +101,8 @@ def as_markdown(title: str, rows: list[Row]) -> str:
         if row.score:
             parts += [f"## Trials of {_markdown(row.run)}", _markdown_table(*trial_tables.cells(row.score))]
             parts += map(_markdown, trial_tables.sentences(row.score))
+    for section in sections.of_report(rows):
+        parts += [f"## {_markdown(section.heading)}", section.sentence, _markdown_table(section.table, section.numbers)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -103,7 +116,7 @@ def _scores_shown(rows: list[Row]) -> list[Metric]:
     return sorted({m for row in rows for m in row.measures.scores if m != "loss" or (row.plan and row.plan.task)})
 
 
-def _markdown_table(texts: list[list[str]], right: range) -> str:
+def _markdown_table(texts: list[list[str]], right: Collection[int]) -> str:
     table = [[_markdown(cell) for cell in line] for line in texts]
     widths = [min(max(3, *map(len, column)), 40) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * (width - 1) + (":" if at in right else "-") for at, width in enumerate(widths)])
@@ -125,4 +138,4 @@ def _csv_cell(value: object) -> object:
 
 def _markdown(text: str) -> str:
     text = _MARKUP.sub(r"\\\g<0>", html.escape(printable(text), quote=False))
-    return re.sub(r"\r?\n", "<br>", text)
+    return re.sub(r"\r\n?|\n", "<br>", text)

@@ -115,6 +115,11 @@ class TrainerCheckpoints(BackgroundCheckpoints, TrainerCallback):
     def evaluates_quickly(self) -> bool:
         return bool(self._evaluation_seconds <= _QUICK_EVALUATION_SECONDS)
 
+    @property
+    def is_signalled(self) -> bool:
+        """Whether this worker has been told to stop, which after the last step the others may not know."""
+        return self._signalled or self.was_stopped
+
     def begin(self, steps_per_epoch: int, last_step: int) -> None:
         """Training starts, and with it the timer."""
         self._steps_per_epoch, self._last_step = steps_per_epoch, last_step

@@ -6,15 +6,16 @@ import contextlib
 import functools
 import math
 from pathlib import Path
-from typing import Callable, ContextManager
+from typing import Callable, ContextManager, Sequence
 
+import numpy as np
 import torch
 import transformers
 from transformers import PreTrainedModel, TrainerControl, TrainerState, TrainingArguments
 
 from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.callbacks.non_finite import DivergenceGuard, SkippedSteps
-from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batches, Examples, Schedule, train_loader
+from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batch, Batches, Examples, Schedule, train_loader
 from sm_launch.entry_points.hf.dataset.scores import Scores
 from sm_launch.entry_points.hf.loop.forward import ForwardPass
 from sm_launch.entry_points.hf.loop.optimization import clip_in_step, tokens_to_steps
@@ -31,6 +32,8 @@ class BuiltinTrainer(SavingTrainer):
     # Whoever runs the trainer sets these. A throughput run neither evaluates nor saves, and sets only the guard.
     guard: DivergenceGuard
     before_evaluation: Callable[[TrainerState], None]
+    # The rows and the predicted classes of this worker's batches in the last validation.
+    predicted: list[tuple[Sequence[int], np.ndarray]]
 
     def __init__(
         self,
@@ -195,16 +198,22 @@ class BuiltinTrainer(SavingTrainer):
     def validate(self) -> Metrics:
         """The task's metrics on the validation examples, whose labels are the same at every call."""
         self.model.eval()
-        scores = self._scores()
+        scores, self.predicted = self._scores(), []
         for share in self.eval_schedule.shares(epoch=0):
             batch = self.eval_dataset[share]
-            with torch.no_grad(), self._evaluation_precision():
-                loss, predictions = self._forward.predict(self.model, self._prepare_inputs(dict(batch)))
-            devices.end_graph(self.args.device)
+            loss, predictions = self.predict_batch(batch)
             labels, wanted = batch["labels"], batch["labels"] != IGNORED
-            predictions = self._forward.at_labels(predictions.cpu(), labels)
-            scores.add(loss.item(), predictions.numpy(), labels[wanted].numpy(), wanted.sum(1).numpy(), share.indices)
+            scores.add(loss, predictions, labels[wanted].numpy(), wanted.sum(1).numpy(), share.indices)
+            if self.data.label_names:
+                self.predicted.append((share.indices, predictions))
         return scores.metrics(devices.sum_over_workers(scores.counts(), self.args))
+
+    def predict_batch(self, batch: Batch) -> tuple[float, np.ndarray]:
+        """The summed loss, and a prediction for each label."""
+        with torch.no_grad(), self._evaluation_precision():
+            loss, predictions = self._forward.predict(self.model, self._prepare_inputs(dict(batch)))
+        devices.end_graph(self.args.device)
+        return loss.item(), self._forward.at_labels(predictions.cpu(), batch["labels"]).numpy()
 
     def evaluate(self, *_: object, **__: object) -> Metrics:
         if self._evaluated[0] == self.state.global_step:  # The step and the epoch's end both ask for it.
