@@ -20,7 +20,8 @@ def details_of(run):
 
 def test_classes_and_the_worst_examples_are_those_of_the_saved_model(train, tmp_path):
     rows = [{**row, "text": f"{row['text'].title()} 東京 {at}"} for at, row in enumerate(records("classification", 13))]
-    run = train({"SM_CHANNEL_VALIDATION": write_records(tmp_path / "v.jsonl", rows)}, task="classification", max_steps=2)
+    validation = {"SM_CHANNEL_VALIDATION": write_records(tmp_path / "v.jsonl", rows)}
+    run = train(validation, task="classification", max_steps=2)
     found = details_of(run)
     guesses = transformers.pipeline("text-classification", str(run.model_dir))([row["text"] for row in rows])
     classes = by_class(found)
