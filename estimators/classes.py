@@ -330,6 +330,8 @@ class _Launched(Framework):
             changes.update(instance=self.instance_type, nodes=self.instance_count)
             if self.instance_type != plan.instance:
                 changes["price"] = None
+            if (self.instance_type, self.instance_count) != (plan.instance, plan.nodes):
+                changes["fallbacks"] = ()
         plan = plan.model_copy(update=changes)
         return self._check.with_processes(plan, self._deferred) if self._check else plan
 

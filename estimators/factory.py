@@ -102,6 +102,9 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framew
             spec, drafted = as_passed, draft(as_passed, drafted.purpose)
     check = EstimatorCheck(spec)
     plan = check.when_made(drafted)
+    if any(each.nodes != plan.nodes for each in plan.fallbacks):
+        message = "v2 of the SDK cannot follow a job whose instance types need different numbers of hosts."
+        raise refusal(message, "Name types with the same number of GPUs, or start it with sm_launch.train.")
     if plan.trials and passed.get("distribution"):
         raise refusal("trials are repeated by sm-launch's launcher, which distribution replaces.", "Drop one of them.")
     if "instance_type" in passed and "GPU_NUM_DEVICES" not in spec.environment:

@@ -17,6 +17,7 @@ from sagemaker.train.model_trainer import Mode, ModelTrainer
 from sm_launch.aws import s3
 from sm_launch.entry_points.shared.folders import TENSORBOARD_VARIABLE
 from sm_launch.estimators import private_names
+from sm_launch.estimators.preferences import with_preferences
 from sm_launch.estimators.sdk import SMDDP, hub_cache
 from sm_launch.estimators.session import Session
 from sm_launch.plan import MODEL_CHANNEL, Plan
@@ -31,7 +32,7 @@ def trainer_request(
     assert plan.instance
     # ModelTrainer passes over most of these, an administrator's VPC and keys among them.
     defaults = session.sagemaker_config["SageMaker"].get("TrainingJob", {})
-    job: dict[str, Any] = {**_from_defaults(defaults, plan.instance), **plan.sagemaker.keywords()}
+    job: dict[str, Any] = {**_from_defaults(defaults, plan), **plan.sagemaker.keywords()}
     channels = _channels(plan)
     if defaults.get("EnableNetworkIsolation"):
         if _CODE_CHANNEL in plan.channels:
@@ -56,6 +57,7 @@ def trainer_request(
             volume_size_in_gb=job.get("volume_size"),
             volume_kms_key_id=job.get("volume_kms_key"),
             keep_alive_period_in_seconds=job.get("keep_alive_period_in_seconds"),
+            training_plan_arn=job.get("training_plan"),
             enable_managed_spot_training=job.get("use_spot_instances"),
         ),
         networking=configs.Networking(
@@ -87,6 +89,7 @@ def trainer_request(
     # ModelTrainer adds a time to the name, drops a tag's empty value, and has no setting for the rest.
     request["TrainingJobName"] = plan.name
     request["AlgorithmSpecification"]["EnableSageMakerMetricsTimeSeries"] = True
+    request["ResourceConfig"] = with_preferences(request["ResourceConfig"], plan)
     request["ProfilerConfig"] = {"DisableProfiler": True}
     tags = private_names.with_project_tags(job.get("tags", []))
     keys = {tag["Key"] for tag in tags}
@@ -95,14 +98,15 @@ def trainer_request(
     return {key: value for key, value in request.items() if value}
 
 
-def _from_defaults(defaults: dict[str, dict[str, object]], instance: str) -> dict[str, object]:
+def _from_defaults(defaults: dict[str, dict[str, object]], plan: Plan) -> dict[str, object]:
     vpc, resources = defaults.get("VpcConfig", {}), defaults.get("ResourceConfig", {})
+    takes_key = any(instance_supports_kms(each.instance) for each in plan.choices)
     return {
         "subnets": vpc.get("Subnets"),
         "security_group_ids": vpc.get("SecurityGroupIds"),
         "output_kms_key": defaults.get("OutputDataConfig", {}).get("KmsKeyId"),
         # An instance with disks of its own is refused a key.
-        "volume_kms_key": resources.get("VolumeKmsKeyId") if instance_supports_kms(instance) else None,
+        "volume_kms_key": resources.get("VolumeKmsKeyId") if takes_key else None,
     }
 
 

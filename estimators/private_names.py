@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from sm_launch.errors import refusal
+from sm_launch.estimators.preferences import with_preferences
 
 if TYPE_CHECKING:
     from botocore.credentials import Credentials, ReadOnlyCredentials
@@ -51,17 +52,19 @@ def require_estimator_hooks() -> None:
 
 
 @functools.cache
-def extend_stopping_condition() -> None:
-    """Have v2 send an estimator's ``max_pending``. ``fit``, tuners and pipelines all read an estimator here."""
+def extend_job_config() -> None:
+    """Have v2 send what it has no keyword for. ``fit``, tuners and pipelines all read an estimator here."""
     load = require("sagemaker.job", "_Job._load_config")
 
-    def load_with_max_pending(inputs: object, estimator: object, *args: object, **keywords: object) -> object:
+    def load_with_ours(inputs: object, estimator: object, *args: object, **keywords: object) -> object:
         config = load(inputs, estimator, *args, **keywords)
         if seconds := getattr(estimator, "max_pending", None):
             config["stop_condition"]["MaxPendingTimeInSeconds"] = seconds
+        if plan := getattr(estimator, "_plan", None):
+            config["resource_config"] = with_preferences(config["resource_config"], plan)
         return config
 
-    require("sagemaker.job", "_Job")._load_config = staticmethod(load_with_max_pending)
+    require("sagemaker.job", "_Job")._load_config = staticmethod(load_with_ours)
 
 
 def step_being_defined() -> Step | None:

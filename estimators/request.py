@@ -66,4 +66,7 @@ def _request(plan: Plan, recorder: RecordingSession, image: str, places: dict[st
         return trainer_request(plan, recorder, image, **places)
     # The estimator finds the same image, and would not take it together with the compiler.
     build(plan, recorder, True, **places).fit(wait=False, job_name=plan.name)
+    if plan.fallbacks and all(each.hardware and each.hardware.nvme_gb for each in plan.choices):
+        # The SDK leaves its defaults' key out for such instances only if the request names a single type.
+        recorder.request["ResourceConfig"].pop("VolumeKmsKeyId", None)
     return recorder.request

@@ -17,7 +17,7 @@ from types import ModuleType
 from sm_launch.aws.configuration import DEFAULTS_FILES
 from sm_launch.catalog.images import INFERENCE_IMAGES, TRAINING_IMAGES, Image, Scope, name_outside_sdk
 from sm_launch.errors import refusal
-from sm_launch.estimators.private_names import credentials_put_off, extend_stopping_condition, require_estimator_hooks
+from sm_launch.estimators.private_names import credentials_put_off, extend_job_config, require_estimator_hooks
 from sm_launch.plan import Plan
 
 # Where each major version keeps the modules that both have, and what makes its training jobs.
@@ -60,7 +60,7 @@ def import_sdk() -> None:
     sdk_module("jobs")
     if major_version() == 2:
         require_estimator_hooks()
-        extend_stopping_condition()
+        extend_job_config()
 
 
 def require_v2() -> None:

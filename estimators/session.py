@@ -56,7 +56,7 @@ class RecordingSession(Session):
     """For making a request. It never looks for credentials or calls AWS, and keeps what v2's ``fit`` would send."""
 
     def __init__(self, region: str, account: str, defaults: dict[str, Any] | None) -> None:
-        self.request: dict[str, object] = {}
+        self.request: dict[str, Any] = {}
         recorder = SimpleNamespace(create_training_job=self.request.update)
         # Each client takes a while to make, and a request needs none of these.
         unused = {f"sagemaker_{part}_client": object() for part in ("runtime", "featurestore_runtime", "metrics")}

@@ -86,7 +86,7 @@ class Console:
     @contextlib.contextmanager
     def transfer(self, label: str, size: int | None) -> Iterator[Callable[[int], None]]:
         """A bar for moving ``size`` bytes. Call what it yields with each further count."""
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn()
         with Progress(*columns, console=self._rich, redirect_stdout=False, redirect_stderr=False) as bar:
             task = bar.add_task(printable(label), total=size)
             yield lambda count: bar.advance(task, count)

@@ -13,7 +13,7 @@ from sm_launch.backends import Unreachable, backend_of
 from sm_launch.console import Console
 from sm_launch.entry_points.shared import model_files, unpacking
 from sm_launch.errors import JobError, refusal
-from sm_launch.runs import data_changes, metrics, records
+from sm_launch.runs import bills, data_changes, metrics, records
 from sm_launch.runs.records import Record
 from sm_launch.runs.status import Run
 
@@ -30,10 +30,11 @@ def current(name: str) -> Record:
 
 
 def with_progress(record: Record) -> Record:
-    """A run that is going gets the step and the metrics that its log ends with. They are not stored."""
+    """A run that is going gets its cost so far, and the progress that its log ends with. They are not stored."""
     if record.run.status == "InProgress":
         latest = metrics.in_log(backend_of(record.plan).log_end(record))
-        record.run = dataclasses.replace(record.run, metrics=latest)
+        seconds, cost = bills.so_far(record)
+        record.run = dataclasses.replace(record.run, metrics=latest, billed_seconds=seconds, cost_usd=cost)
     return record
 
 

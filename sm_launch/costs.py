@@ -20,6 +20,7 @@ def cost(price: Price, nodes: int, seconds: float) -> float:
 
 def ceiling(plan: Plan) -> float | None:
     """At the on-demand price, which spot never exceeds."""
+    plan = plan.dearest
     if not plan.price:
         return None
     return cost(plan.price, plan.nodes, plan.sagemaker.max_run + billed_after_limit(plan))

@@ -68,6 +68,7 @@ def describe_processes(plan: Plan) -> str:
 
 
 def describe_cost(plan: Plan) -> str:
+    has_fallbacks, plan = bool(plan.fallbacks), plan.dearest
     most = costs.ceiling(plan)
     if not plan.price or most is None:
         region = f" in {plan.region}" if plan.region else ""
@@ -77,6 +78,10 @@ def describe_cost(plan: Plan) -> str:
         hourly += f" ({plan.nodes} x ${plan.price.usd_per_hour:g})"
     if plan.sagemaker.use_spot_instances:
         hourly += " on demand, and less on spot"
+    if has_fallbacks:
+        hourly += f" on the dearest type, {plan.instance}"
+    if plan.sagemaker.training_plan:
+        hourly += " on demand, which the training plan has paid for ahead"
     budget = f", within the budget of {costs.dollars(plan.budget)}" if plan.budget else ""
     return f"{hourly}; at most {costs.dollars(most)}{budget} ({plan.price.source})"
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import time
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -31,8 +32,9 @@ def describe_run(record: Record, more: Sequence[tuple[str, str]] = ()) -> str:
         rows = [("stage", run.stage or "")]
         # A record's own metrics are an earlier attempt's, and never have this one.
         if last_step := metrics.pop("max_steps", None):
-            rows += [("progress", f"step {metrics.pop('global_step', 0):,} of {last_step:,}"), _metrics(metrics)]
-        rows += [("follow", record.command("logs -f")), ("stop", record.command("stop"))]
+            rows.append(("progress", f"step {metrics.pop('global_step', 0):,} of {last_step:,}"))
+            rows += [("time left", _time_left(record, metrics.pop("seconds_left", None))), _metrics(metrics)]
+        rows += [*_money(record), ("follow", record.command("logs -f")), ("stop", record.command("stop"))]
         if record.plan.trials:
             rows.append(("trials", f"{len(record.plan.trials.seeds)}; `{record.command('report')}` has those finished"))
         return f"InProgress: {run.name}\n" + table([*rows, ("model", f"will be at {run.model_dir}"), *more])
@@ -78,6 +80,17 @@ def describe_all(records: list[Record]) -> str:
 def _metrics(metrics: dict[str, object]) -> tuple[str, str]:
     shown = (f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in metrics.items())
     return "metrics", " ".join(shown)[:MOST_SHOWN]
+
+
+def _time_left(record: Record, seconds: int | None) -> str:
+    if seconds is None:
+        return ""
+    text, began = f"about {duration(seconds)} of training", record.jobs.billed_since
+    if began and record.request and not record.plan.may_restart:
+        allowed = max(began + record.request["StoppingCondition"]["MaxRuntimeInSeconds"] - time.time(), 0)
+        if allowed < seconds:
+            text += f", but its time limit comes in {duration(allowed)}; `{record.command('resume')}` then goes on"
+    return text
 
 
 def _has_model(record: Record) -> bool:
@@ -133,14 +146,22 @@ def _after_failure(record: Record) -> list[tuple[str, str]]:
 
 
 def _money(record: Record) -> list[tuple[str, str]]:
-    run, price, jobs = record.run, record.plan.price, len(record.jobs.bills)
+    run, plan, is_going = record.run, record.ran_as, record.run.status == "InProgress"
+    jobs = len(record.jobs.bills) + bool(is_going and record.jobs.billed_since)
     if run.billed_seconds is None:
         return []
     over = f", over {jobs} jobs" if jobs > 1 else ""
     warm = ", and a warm pool is still being billed" if record.jobs.is_still_warm else ""
     rows = [("billed", f"{duration(run.billed_seconds)} on {_instances(record)}{over}{warm}")]
-    if price and run.cost_usd is not None:
-        rows.append(("cost", f"{dollars(run.cost_usd)}, at {dollars(price.usd_per_hour)} an instance-hour"))
+    if plan.price and run.cost_usd is not None:
+        rate = f"at {dollars(plan.price.usd_per_hour)} an instance-hour"
+        if any(bill.instance != record.jobs.instance for bill in record.jobs.bills.values()):
+            rate = "each job at the price of its own instance type"
+        elif plan.sagemaker.training_plan:
+            rate += " on demand, which the training plan has paid for ahead"
+        elif is_going and plan.sagemaker.use_spot_instances:
+            rate += ", before spot's discount"
+        rows.append(("cost", f"{dollars(run.cost_usd)}{' so far' if is_going else ''}, {rate}"))
     if run.spot_savings_percent is not None:
         amount = "" if run.spot_savings_usd is None else f" ({dollars(run.spot_savings_usd)})"
         rows.append(("spot saved", f"{run.spot_savings_percent:g}%{amount}"))
@@ -148,7 +169,8 @@ def _money(record: Record) -> list[tuple[str, str]]:
 
 
 def _instances(record: Record) -> str:
-    return f"{record.plan.nodes} x {record.plan.instance}"
+    given = [record.ran_as] if record.jobs.instance else record.plan.choices
+    return " or ".join(f"{each.nodes} x {each.instance}" for each in given)
 
 
 def _created(run: Run) -> str:

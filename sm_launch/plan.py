@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -87,6 +88,14 @@ class Trials(_Frozen):
     clears_caches: bool = False
 
 
+class Fallback(_Frozen):
+    """Instances that SageMaker may give a job when those before them have no capacity."""
+
+    instance: str
+    nodes: int
+    price: Price | None = None
+
+
 class OneProcess(_Frozen):
     """Why a script is started once a host, and not once a GPU."""
 
@@ -147,6 +156,7 @@ class Plan(_Frozen):
     # The job at full size. Without an instance there is only the rehearsal.
     instance: str | None = None
     nodes: int = 1
+    fallbacks: tuple[Fallback, ...] = ()
     procs: int | None = None
     one_process: OneProcess | None = None
     image: Image | None = None
@@ -206,6 +216,24 @@ class Plan(_Frozen):
     def hardware(self) -> Instance | None:
         name = self.allocation.instance if self.allocation else self.instance
         return instance_named(name) if name else None
+
+    @property
+    def choices(self) -> tuple[Plan, ...]:
+        """The job as it would run on each of its instance types. A training plan reserves only the first."""
+        if not self.fallbacks:
+            return (self,)
+        first = self.model_copy(update={"fallbacks": ()})
+        on_demand = {"sagemaker": self.sagemaker.model_copy(update={"training_plan": None})}
+        return (first, *(first.model_copy(update=dict(each) | on_demand) for each in self.fallbacks))
+
+    @property
+    def dearest(self) -> Plan:
+        """The choice that costs most an hour, or one whose price is not known."""
+        return max(self.choices, key=lambda each: each.nodes * each.price.usd_per_hour if each.price else math.inf)
+
+    def on(self, instance: str | None) -> Plan:
+        """The choice with that type, or else the dearest."""
+        return next((each for each in self.choices if each.instance == instance), self.dearest)
 
     @property
     def python(self) -> str | None:

@@ -40,6 +40,7 @@ MOST_ARGUMENT_BYTES = 100_000
 DAY = 24 * 3600
 MOST_RUN_SECONDS = 28 * DAY
 MOST_TRIALS = 100
+MOST_INSTANCE_TYPES = 5
 _SECRET_ID = re.compile(r"(arn:aws[\w-]*:secretsmanager:[a-z0-9-]+:\d{12}:secret:)?[\w/+=.@-]{1,512}", re.ASCII)
 
 
@@ -99,6 +100,23 @@ def _command_line(value: object) -> object:
     if isinstance(words, list | tuple) and len(os.fsencode(" ".join(map(str, words)))) > MOST_ARGUMENT_BYTES:
         raise ValueError(f"together they are over {MOST_ARGUMENT_BYTES:,} bytes; put large values in a file")
     return words
+
+
+def _instances(value: object) -> object:
+    """A list of types is kept as the flag has it."""
+    value = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, str) and "," in value:
+        names = [name.strip() for name in value.split(",")]
+        if not all(names) or "auto" in names or len(names) > MOST_INSTANCE_TYPES:
+            raise ValueError(f"a list names up to {MOST_INSTANCE_TYPES} instance types, with commas between them")
+        return ",".join(names)
+    return value
+
+
+def _training_plan(arn: str) -> str:
+    if not re.fullmatch(r"arn:aws[a-z-]*:sagemaker:[a-z0-9-]+:\d{12}:training-plan/[\w-]+", arn, re.ASCII):
+        raise ValueError("it takes the plan's ARN, which `aws sagemaker list-training-plans` shows")
+    return arn
 
 
 def _tags(value: object) -> object:
@@ -206,6 +224,7 @@ class SdkKeys(_Strict):
     volume_kms_key: Word | None = None
     output_kms_key: Word | None = None
     keep_alive_period_in_seconds: Annotated[int, Field(ge=0)] | None = None
+    training_plan: Annotated[Word, AfterValidator(_training_plan)] | None = None
 
 
 class JobSpec(SdkKeys):
@@ -220,7 +239,7 @@ class JobSpec(SdkKeys):
     model: Annotated[Word | None, Mark.PATH_OR_NAME] = None
     name: Annotated[Word | None, Mark.INCIDENTAL] = None
     backend: BackendName | None = None
-    instance: Word | None = None
+    instance: Annotated[Word, BeforeValidator(_instances)] | None = None
     nodes: Annotated[int, Field(ge=1, le=1000)] | None = None
     procs: Annotated[int, Field(ge=1, le=64)] | None = None
     processes: Literal["per-host", "per-gpu"] | None = None
@@ -265,6 +284,11 @@ class JobSpec(SdkKeys):
     def is_kept_local(self) -> bool:
         """Whether the job is to be rehearsed even if it has an instance and a role."""
         return self.backend is not None and traits_of(self.backend).is_rehearsal
+
+    @property
+    def instances(self) -> list[str]:
+        """The types that ``instance`` names. A plan is made for the first."""
+        return self.instance.split(",") if self.instance else []
 
     def _where(self, key: str) -> str:
         return where(self._origins.get(key))

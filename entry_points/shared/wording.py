@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 
 # All controls but tabs and line ends, the marks that reverse the order of a line, and what UTF-8 or XML cannot hold.
 CONTROL = r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
@@ -31,10 +32,19 @@ def duration(taken: float) -> str:
     return " ".join(f"{count} {unit}" for count, unit in parts if count) or "0 s"
 
 
-def progress_line(step: int, total: int, loss: float | None) -> str:
-    filled = _CELLS * step // total
-    line = f"[{'#' * filled}{'-' * (_CELLS - filled)}] {step}/{total} steps"
-    return line if loss is None else f"{line} loss={loss:.4f}"
+class ProgressLines:
+    """The pace is taken from the first line on, so that warming up and the steps before a resume do not count."""
+
+    _first: tuple[int, float] | None = None
+
+    def line(self, step: int, total: int, loss: float | None) -> str:
+        filled, now = _CELLS * step // total, time.monotonic()
+        line = f"[{'#' * filled}{'-' * (_CELLS - filled)}] {step}/{total} steps"
+        line += "" if loss is None else f" loss={loss:.4f}"
+        first_step, began = self._first = self._first or (step, now)
+        if first_step < step < total:
+            line += f" ({duration((now - began) * (total - step) / (step - first_step))} left)"
+        return line
 
 
 def metric_line(name: str, value: float) -> str:

@@ -9,7 +9,7 @@ import time
 from typing import Any, Callable
 
 from ..shared import folders
-from ..shared.wording import metric_line, printable, progress_line
+from ..shared.wording import ProgressLines, metric_line, printable
 
 _LOG_SECONDS, _QUIET_SECONDS = 1.0, 15.0
 _metrics: dict[str, float] = {}
@@ -28,7 +28,7 @@ class Progress(Callback):
     _printed = 0.0
 
     def on_train_begin(self, args: object, state: Any, control: object, **_: object) -> None:
-        self._printed = time.monotonic()
+        self._lines, self._printed = ProgressLines(), time.monotonic()
         say(state, f"training starts at step {state.global_step}")
 
     def on_step_end(self, args: object, state: Any, control: Any, **_: object) -> None:
@@ -46,7 +46,7 @@ class Progress(Callback):
 
     def _progress(self, state: Any, loss: float | None) -> None:
         self._printed = time.monotonic()
-        say(state, progress_line(state.global_step, max(state.max_steps, state.global_step, 1), loss))
+        say(state, self._lines.line(state.global_step, max(state.max_steps, state.global_step, 1), loss))
 
 
 def say_metrics(state: Any, metrics: dict[str, Any]) -> None:

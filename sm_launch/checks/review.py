@@ -57,7 +57,7 @@ def review(job: Draft, console: Console) -> Draft:
     if job.urls and is_starting and not plan.errors:
         with collecting(found):
             plan = downloaded(plan, job, console)
-            found += storage.findings(dataclasses.replace(job, plan=plan))
+            found += (f for each in dataclasses.replace(job, plan=plan).choices for f in storage.findings(each))
         plan = plan.with_findings(found)
     plan = storage.with_volume(dataclasses.replace(job, plan=plan), in_s3)
     if plan.task and "data" not in plan.skip_checks:
@@ -72,4 +72,4 @@ def review(job: Draft, console: Console) -> Draft:
 
 
 def offline_findings(job: Draft) -> list[Finding]:
-    return [finding for check in OFFLINE_CHECKS for finding in check.findings(job)]
+    return [finding for each in job.choices for check in OFFLINE_CHECKS for finding in check.findings(each)]

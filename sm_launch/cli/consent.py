@@ -60,7 +60,7 @@ def ask_to_resume(record: Record) -> None:
 
 
 def _stakes(plans: list[Plan]) -> str:
-    prices = dict.fromkeys(f"{plan.nodes} x {plan.instance}: {describe_cost(plan)}" for plan in plans)
+    prices = dict.fromkeys(f"{plan.dearest.nodes} x {plan.dearest.instance}: {describe_cost(plan)}" for plan in plans)
     if len(plans) == 1:
         return f"This job has no budget. {next(iter(prices))}."
     ceilings = [costs.ceiling(plan) for plan in plans]

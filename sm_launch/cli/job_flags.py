@@ -79,7 +79,7 @@ def _job(
     name: Annotated[str | None, flag("The run's name.", "NAME", "--name")] = None,
     source_dir: Annotated[str | None, flag("The folder to ship. Default: the script's.", "DIR")] = None,
     backend: Annotated[str | None, flag("Default: sagemaker given an instance and a role.", "|".join(BACKENDS))] = None,
-    instance: Annotated[str | None, flag("A SageMaker instance type.", "TYPE")] = None,
+    instance: Annotated[str | None, flag("A SageMaker instance type, or several to fall back on.", "TYPE,...")] = None,
     nodes: Annotated[int | None, flag("How many hosts.", "N")] = None,
     procs: Annotated[int | None, flag("Workers a host. Default: one a GPU, if the script joins a group.", "N")] = None,
     role: Annotated[str | None, flag("The execution role. Default: $SAGEMAKER_ROLE.", "ARN")] = None,

@@ -108,7 +108,7 @@ def _list(runner: Runner, console: Console) -> float | None:
     records = _records(runner)
     plans = [each.plan for each in records] + [entry.plan for entry in runner.accepted]
     paid = [plan for plan in plans if plan.traits.is_billed]
-    if not all(plan.price for plan in paid):
+    if not all(plan.dearest.price for plan in paid):
         console.say("The ceiling is not known, since a price is not.")
         return None
     ceilings = [costs.ceiling(entry.plan) or 0 for entry in runner.waiting if entry.plan.traits.is_billed]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -14,8 +14,8 @@ from sm_launch.console import Console
 from sm_launch.errors import collecting
 from sm_launch.plan import Plan
 from sm_launch.planning import builtin_trainer
+from sm_launch.planning.fallbacks import resolve_all
 from sm_launch.planning.named_model import NamedModel, named_model
-from sm_launch.planning.resolve import resolve
 from sm_launch.planning.survey import Network, Purpose, survey
 from sm_launch.spec import JobSpec
 
@@ -45,12 +45,17 @@ class Draft:
     def model(self) -> NamedModel | None:
         return named_model(self.plan, self.program)
 
+    @property
+    def choices(self) -> list["Draft"]:
+        """The job on each of its instance types."""
+        return [replace(self, plan=each) for each in self.plan.choices] if self.plan.fallbacks else [self]
+
 
 def draft(spec: JobSpec, purpose: Purpose = "dry-run") -> Draft:
     """Whatever stood in the way of a decision is among the plan's findings."""
     spec = builtin_trainer.settle(spec)
     surveyed = survey(spec, purpose)
-    plan = resolve(spec, surveyed)
+    plan = resolve_all(spec, surveyed, purpose)
     found, contents = list(plan.findings), {}
     with collecting(found):
         contents = packing.collect(plan)

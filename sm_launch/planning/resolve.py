@@ -52,7 +52,7 @@ def _as_asked(spec: JobSpec, survey: Survey) -> Plan:
     """What follows from the job's keys and the survey alone."""
     backend = choose_backend(spec, survey.role)
     traits = traits_of(backend)
-    instance = instance_named(spec.instance) if spec.instance and traits.has_sagemaker_containers else None
+    instance = instance_named(spec.instances[0]) if spec.instance and traits.has_sagemaker_containers else None
     is_default_job = survey.uses_sample and not spec.task
     nodes = builtin_trainer.DEFAULT_JOB_HOSTS if is_default_job and traits.is_rehearsal and not instance else 1
     task = None if spec.script else spec.task or builtin_trainer.DEFAULT_TASK

@@ -125,7 +125,7 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
             role, region = role or configuration.configured_role(), configuration.configured_region()
             network = _network(spec)
         online = may_ask_aws(purpose, traits_of(choose_backend(spec, role)))
-        price = prices.find(instance_named(spec.instance).name, spec.region or region, "training", online)
+        price = prices.find(instance_named(spec.instances[0]).name, spec.region or region, "training", online)
     options = GivenOptions(builtin_trainer.options(spec, is_default_job=False))
     return Survey(
         stamp=names.new_stamp(),

@@ -98,7 +98,7 @@ def _row(wanted: sweep_record.Row, unreachable: set[str | None], console: Consol
     except (JobError, OSError) as error:
         console.say(f"warning: {str(error).removeprefix('error: ')} The report has what was last recorded.")
         unreachable.update([record.plan.region] if isinstance(error, Unreachable) else [])
-    run, plan = record.run, record.plan
+    run, plan = record.run, record.ran_as if record.jobs.instance else record.plan
     score = Score(finished or run.trials, plan.trials.seeds) if plan.trials else None
     if run.status == "InProgress":
         # Its numbers are those of an earlier attempt.

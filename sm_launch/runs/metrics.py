@@ -16,7 +16,8 @@ _OF_SCRIPTS = """saved_models global_step epochs train_loss train_runtime train_
     eval_bleu eval_wer eval_mean_token_accuracy eval_rewards/accuracies eval_rewards/margins""".split()
 _MOST_DEFINITIONS = 40
 _FINITE = r"(-?\d{1,30}(?:\.\d+)?(?:e[-+]?\d\d?)?)"
-_LINE = re.compile(rf"\bmetric ([\w/.@-]+)={_FINITE}|\] (\d{{1,12}})/(\d{{1,12}}) steps(?: loss={_FINITE})?")
+_LEFT = r"(?: \((?:(\d{1,12}) h )?(?:(\d\d?) min )?(?:(\d\d?) s )?left\))?"
+_LINE = re.compile(rf"\bmetric ([\w/.@-]+)={_FINITE}|\] (\d{{1,12}})/(\d{{1,12}}) steps(?: loss={_FINITE})?{_LEFT}")
 _COUNTS = "train_examples global_step diverged stopped_early skipped_steps samples_trained samples_to_target".split()
 _KINDS: dict[str, type] = {**dict.fromkeys(_COUNTS, int), "max_steps": int, "fast_path": bool, "target_reached": bool}
 # Each metric's name and pattern. The curve `loss` comes from the progress line.
@@ -31,11 +32,15 @@ def definitions(for_script: bool, users: dict[str, str]) -> dict[str, str]:
 
 
 def in_log(log: str) -> dict[str, Any]:
-    """The last value of each metric, and the step that the last progress line has."""
+    """The last value of each metric, and the step and the time left that the last progress line has."""
     found: dict[str, float] = {}
-    for name, value, step, last_step, loss in _LINE.findall(log):
+    for name, value, step, last_step, loss, *left in _LINE.findall(log):
         line = {"global_step": step, "max_steps": last_step, "loss": loss, name: value}
         found |= {key: float(text) for key, text in line.items() if text}
+        if any(left):
+            found["seconds_left"] = sum(int(count or 0) * unit for count, unit in zip(left, (3600, 60, 1), strict=True))
+        elif step:
+            found.pop("seconds_left", None)
     return typed(found, None)
 
 

@@ -74,11 +74,9 @@ class Record:
         return bool(self.plan.task) and self.run.status == "Failed" and self.run.metrics.get("diverged") is not None
 
     @property
-    def seconds_spent(self) -> int:
-        """The seconds billed for each instance of the finished jobs. A pool that is still warm counts in full."""
-        keep_alive = self.plan.sagemaker.keep_alive_period_in_seconds or 0
-        bills = self.jobs.bills.values()
-        return sum(each.billed + (keep_alive if each.still_warm else each.warm_pool) for each in bills)
+    def ran_as(self) -> Plan:
+        """The plan on the instances that the latest job was given, or the dearest while that is not known."""
+        return self.plan.on(self.jobs.instance)
 
     def command(self, verb: str) -> str:
         return f"sm-launch {verb} {shlex.quote(self.run.name)}"

@@ -51,7 +51,7 @@ class Run:
     created: str | None = None
     # What a run in progress is doing.
     stage: str | None = None
-    # Of a finished run on SageMaker, over all of its jobs. The time is that of each instance.
+    # Of a run on SageMaker, over all of its jobs. The time is that of each instance.
     billed_seconds: int | None = None
     cost_usd: float | None = None
     spot_savings_percent: float | None = None
@@ -72,6 +72,8 @@ class Bill(BaseModel):
     trained: int = 0
     warm_pool: int = 0
     still_warm: bool = False
+    # The type that SageMaker chose, if the job named several.
+    instance: str | None = None
 
 
 class Jobs(BaseModel):
@@ -85,6 +87,9 @@ class Jobs(BaseModel):
     budget: float | None = None
     # When the attempt that is going on began, for a run that SageMaker does not time.
     since: float | None = None
+    # When SageMaker began to bill the latest job, and the type that it chose if the job named several.
+    billed_since: float | None = None
+    instance: str | None = None
 
     @property
     def is_still_warm(self) -> bool:

@@ -7,13 +7,15 @@ from sm_launch import control, costs
 from sm_launch.entry_points.shared.wording import plural
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
-from sm_launch.runs import records
+from sm_launch.runs import bills, records
 from sm_launch.runs.records import Record
 from sm_launch.sweeps.sweep_record import Sweep
 
 
 def spent(record: Record) -> float:
-    return _cost(record, record.seconds_spent)
+    if any(bill.billed for bill in record.jobs.bills.values()):
+        refuse_unpriced(record)
+    return bills.spent(record)
 
 
 def committed(records: Iterable[Record]) -> float:
@@ -33,6 +35,7 @@ def used_by_others(sweep: Sweep, run: str) -> float:
 
 def share(left: float, plan: Plan, waiting: Sequence[Plan]) -> float | None:
     """The part of what is left that gives all waiting runs the same time. None if that is no time at all."""
+    plan, waiting = plan.dearest, [each.dearest for each in waiting]
     rates = sum(costs.cost(each.price, each.nodes, 1) for each in waiting if each.price and each.traits.is_billed)
     if not (plan.price and rates):
         return None
@@ -47,16 +50,15 @@ def too_small(left: float, total: float, count: int) -> JobError:
 
 
 def refuse_unpriced(record: Record) -> None:
-    if record.plan.traits.is_billed and not record.plan.price:
+    if record.plan.traits.is_billed and not record.plan.dearest.price:
         message = f"the price of the run {record.run.name} is not known, so no budget can be kept."
         raise refusal(message, "Leave out --budget, or start another sweep with --name.")
 
 
 def _cost(record: Record, seconds: float) -> float:
-    if not seconds:
-        return 0.0
     refuse_unpriced(record)
-    return costs.cost(record.plan.price, record.plan.nodes, seconds) if record.plan.price else 0.0
+    plan = record.ran_as
+    return costs.cost(plan.price, plan.nodes, seconds) if plan.price else 0.0
 
 
 def _latest(name: str) -> Record:

@@ -21,6 +21,7 @@ from tests.support import AWKWARD, ROLE, write
 
 SCRIPT = {"script": "src/train.py", "instance": "ml.g5.xlarge"}
 TASK = {"task": "mlm", "model": "bert-base-uncased", "instance": "ml.g5.12xlarge", "data": {"train": "s3://data/t"}}
+RESERVED = "arn:aws:sagemaker:us-east-1:123456789012:training-plan/spring"
 VPC = {"subnets": ["subnet-1", "subnet-2"], "security_group_ids": ["sg-1"]}
 KEYS = {"instance": "ml.m5.xlarge", "volume_kms_key": "alias/disk", "output_kms_key": "alias/out"}
 ADMINISTRATORS = {
@@ -58,6 +59,8 @@ JOBS = {
     },
     "studio project": {**SCRIPT, "script": "../src/train.py", "cwd": "project", "tags": {"team": "a"}},
     "waiting": {**SCRIPT, "max_pending": 7200},
+    "reserved": {**SCRIPT, "training_plan": RESERVED},
+    "fallbacks": {**TASK, "instance": "g5.12xlarge,g6.xlarge", "training_plan": RESERVED, "defaults": ADMINISTRATORS},
     "warm pool": {**SCRIPT, "keep_alive_period_in_seconds": 600},
     "no warm pool": {**SCRIPT, "keep_alive_period_in_seconds": 0},
     "smddp": {**SCRIPT, "instance": "ml.p4d.24xlarge", "nodes": 2, "smddp": True},

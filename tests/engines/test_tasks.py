@@ -82,7 +82,7 @@ def test_two_hosts_of_two_workers_speak_once_and_tokenise_once_a_host(materials,
     assert group.outputs[1:] == ["", "", ""]
     assert not list(tmp_path.glob("host-1/**/*.*"))
     assert [len(list(tmp_path.glob(f"cache-{host}/*/tokens.bin"))) for host in range(2)] == [2, 2]  # one a channel
-    ours = r"\[[#-]{20}] \d/3 steps loss=\d+\.\d{4}|metric \w+=[-+0-9.eE]+"
+    ours = r"\[[#-]{20}] \d/3 steps loss=\d+\.\d{4}( \(.+ left\))?|metric \w+=[-+0-9.eE]+"
     ours += r"|(Fast path on|Read|Took|An example|Training for|Verified)\b.*"
     assert [line for line in group.outputs[0].splitlines() if not re.fullmatch(ours, line)] == []
 

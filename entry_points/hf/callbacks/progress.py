@@ -13,13 +13,13 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.options.renames import eval_strategy
 from sm_launch.entry_points.hf.trainer_log import Metrics, Report
-from sm_launch.entry_points.shared.wording import progress_line
+from sm_launch.entry_points.shared.wording import ProgressLines
 
 
 class ProgressLog(TrainerCallback):
     def __init__(self, report: Report, last_step: int) -> None:
         self._report, self._last_step = report, last_step
-        self._last_progress = -math.inf
+        self._lines, self._last_progress = ProgressLines(), -math.inf
         self._compilations = 0
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
@@ -40,7 +40,7 @@ class ProgressLog(TrainerCallback):
         now = time.monotonic()
         if "loss" in logs and (now - self._last_progress >= 1 or state.global_step >= self._last_step):
             self._last_progress = now
-            self._report.say(progress_line(state.global_step, self._last_step, logs["loss"]))
+            self._report.say(self._lines.line(state.global_step, self._last_step, logs["loss"]))
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Metrics, **_: object

@@ -23,7 +23,7 @@ from sm_launch.console import Console
 from sm_launch.entry_points.host.deadline import LIMIT_VARIABLE
 from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
-from sm_launch.runs import data_changes, records
+from sm_launch.runs import bills, data_changes, records
 from sm_launch.runs.records import Record
 from sm_launch.runs.status import Jobs, Run
 
@@ -105,11 +105,11 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
 
 def _next_limits(record: Record, budget: float) -> dict[str, int]:
     """The time limits that keep all of the run's jobs together within the budget."""
-    plan, price = record.plan, record.plan.price
+    plan, price = record.plan.dearest, record.plan.dearest.price
     if not price:
         message = f"the price of {plan.instance} was not known when the run began, so no budget can be kept."
         raise refusal(message, "Resume without --budget.")
-    spent = costs.cost(price, plan.nodes, record.seconds_spent)
+    spent = bills.spent(record)
     seconds = costs.seconds_within(budget - spent, price, plan)
     if seconds < 1:
         raise refusal(

@@ -8,13 +8,12 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from sm_launch import costs
 from sm_launch.aws import clients
 from sm_launch.backends import Unreachable
 from sm_launch.backends.sagemaker import s3_results
 from sm_launch.entry_points.host.deadline import AT_LIMIT
 from sm_launch.errors import refusal
-from sm_launch.runs import metrics
+from sm_launch.runs import bills, metrics
 from sm_launch.runs.records import Record
 from sm_launch.runs.status import Bill
 
@@ -53,7 +52,8 @@ class CloudJobs:
     def refresh(self, record: Record) -> None:
         job = self.describe(record.job_name)
         if job and (record.jobs.confirmed or is_job_of(record, job)):
-            record.jobs.confirmed = True
+            record.jobs.confirmed, record.jobs.instance = True, _bill(job).instance
+            record.jobs.billed_since = job["TrainingStartTime"].timestamp() if job.get("TrainingStartTime") else None
             if _status(job) == "InProgress":
                 record.note(status="InProgress", failure_reason=None, stage=_stage(job, record))
             else:
@@ -66,7 +66,7 @@ class CloudJobs:
                 )
         elif record.is_abandoned():
             # This is not final while the job is unconfirmed, since the request may have been on its way.
-            record.note(status="Failed", failure_reason=NEVER_STARTED, stage=None, **_totals(record))
+            record.note(status="Failed", failure_reason=NEVER_STARTED, stage=None, **bills.totals(record))
         else:
             record.reload()
 
@@ -86,7 +86,7 @@ class CloudJobs:
             failure_reason=stop_reason or _reason(job, record),
             model_dir=job.get("ModelArtifacts", {}).get("S3ModelArtifacts") or record.run.model_dir,
             **_results(job, record),
-            **_totals(record),
+            **bills.totals(record),
         )
 
 
@@ -142,7 +142,8 @@ def _more_time(record: Record) -> str:
 
 def _shortage(record: Record) -> str:
     spot = "spot " if record.plan.sagemaker.use_spot_instances else ""
-    return f"AWS has too few {spot}{record.plan.instance} instances free in {record.plan.region}"
+    types = " or ".join(str(each.instance) for each in record.plan.choices)
+    return f"AWS has too few {spot}{types} instances free in {record.plan.region}"
 
 
 def _results(job: dict[str, Any], record: Record) -> dict[str, object]:
@@ -171,20 +172,5 @@ def _bill(job: dict[str, Any]) -> Bill:
         trained=trained,
         warm_pool=pool.get("ResourceRetainedBillableTimeInSeconds", 0),
         still_warm=pool.get("Status") in ("Available", "InUse"),
+        instance=job.get("ResourceConfig", {}).get("SelectedInstanceType"),
     )
-
-
-def _totals(record: Record) -> dict[str, float | None]:
-    """The fields of ``Run`` that tell of money and time."""
-    bills, price, nodes = record.jobs.bills.values(), record.plan.price, record.plan.nodes
-    if not bills:
-        return {}
-    seconds = sum(bill.billed + bill.warm_pool for bill in bills)
-    trained = sum(bill.trained for bill in bills)
-    cost = round(costs.cost(price, nodes, seconds), 4) if price else None
-    found = {"billed_seconds": seconds, "cost_usd": cost, "seconds": float(trained)}
-    if record.plan.sagemaker.use_spot_instances and trained:
-        saved = max(trained - sum(bill.billed for bill in bills), 0)
-        found["spot_savings_percent"] = round(100 * saved / trained, 1)
-        found["spot_savings_usd"] = round(costs.cost(price, nodes, saved), 4) if price else None
-    return found

@@ -49,7 +49,7 @@ def place(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
             given.update(_option(key, value, spec._where(f"slurm.{key}"), found))
     if plan.backend != "slurm":
         return plan.adding(findings=found)
-    instance = INSTANCES.get(instance_named(spec.instance).name) if spec.instance else None
+    instance = INSTANCES.get(instance_named(spec.instances[0]).name) if spec.instance else None
     ways: list[str] = [key for key in ("gpus", "gpus-per-node") if key in given]
     if "gpu" in (given.get("gres") or ""):
         ways.append("gres")

@@ -83,7 +83,7 @@ def ask(job: Draft, boto_session: boto3.Session | None = None) -> Answers:
                 skipped.append((question.checks[1:], "there are too many files in S3 to list them all"))
             answer = answer.findings
         found += answer
-    found += _of_volume(job, size)
+    found += (finding for each in job.choices for finding in _of_volume(each, size))
     kept = tuple(finding for finding in found if finding.check not in job.plan.skip_checks)
     return Answers(kept, _notes(job, skipped), s3, size)
 
@@ -92,9 +92,12 @@ def _questions(job: Draft, region: str | None) -> Iterator[_Question]:
     plan = job.plan
     if role := names.ROLE.fullmatch(plan.role or ""):
         yield _Question(("role",), ("iam", "sts"), _of_role, (role, job.where("role")))
-    if plan.instance in INSTANCES:
-        for name in quotas.quota_names(plan):
-            yield _Question(("quota",), ("service-quotas",), quotas.findings, (name, plan.nodes))
+    for each in plan.choices:
+        if each.instance and each.sagemaker.training_plan:
+            yield _Question(("quota",), ("sagemaker",), quotas.of_training_plan, (each,))
+        elif each.instance in INSTANCES:
+            for name in quotas.quota_names(each):
+                yield _Question(("quota",), ("service-quotas",), quotas.findings, (name, each.nodes))
     # A generated name ends in the time and a random part.
     if plan.instance and names.is_job_name(plan.name) and names.unstamped(plan.name) == plan.name:
         yield _Question(("name",), ("sagemaker",), _of_name, (plan.name, job.where("name")))

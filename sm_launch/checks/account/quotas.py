@@ -1,4 +1,4 @@
-"""Whether the account's quota allows that many instances. Other jobs' use of it is not counted."""
+"""Whether the account's quota or training plan allows that many instances. Other jobs' use is not counted."""
 
 import contextlib
 import json
@@ -36,6 +36,7 @@ _SHIPPED = {
     for instance, *codes in (row.split("/") for row in _CODES.split())
     for kind, code in zip((_ON_DEMAND, _SPOT), codes, strict=True)
 }
+_OTHER_PLAN = "Name another, from `aws sagemaker list-training-plans`, or drop training_plan."
 
 
 class _Quota(TypedDict):
@@ -64,6 +65,22 @@ def findings(client: BaseClient, name: str, nodes: int) -> list[Finding]:
     if name.endswith(_WARM):
         return [Finding("warning", f"{message} to be kept warm.", fix, "quota")]
     return [Finding("error", f"{message}.", fix, "quota")]
+
+
+def of_training_plan(client: BaseClient, plan: Plan) -> list[Finding]:
+    name = str(plan.sagemaker.training_plan).rpartition("/")[2]
+    try:
+        reserved = client.describe_training_plan(TrainingPlanName=name)
+    except client.exceptions.ResourceNotFound:
+        return [Finding("error", f"there is no training plan {name}.", _OTHER_PLAN, "quota")]
+    if reserved["Status"] in ("Expired", "Failed") or "training-job" not in reserved["TargetResources"]:
+        state = f"is {reserved['Status']}, and for {', '.join(reserved['TargetResources'])}"
+        return [Finding("error", f"the training plan {name} takes no jobs: it {state}.", _OTHER_PLAN, "quota")]
+    instance, count = reserved["ReservedCapacitySummaries"][0]["InstanceType"], reserved["TotalInstanceCount"]
+    if instance == plan.instance and count >= plan.nodes:
+        return []
+    message = f"the training plan {name} has {count} x {instance}, and the job needs {plan.nodes} x {plan.instance}."
+    return [Finding("error", message, f"Give --instance {instance}, with at most --nodes {count}.", "quota")]
 
 
 def _by_code(client: BaseClient, name: str) -> _Quota | None:

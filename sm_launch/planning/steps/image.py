@@ -10,6 +10,7 @@ from sm_launch.catalog.images import (
     Image,
     has_kernels,
     has_smddp,
+    instance_named,
 )
 from sm_launch.entry_points.hf.releases import OLDEST, release
 from sm_launch.entry_points.shared.instances import Instance
@@ -61,7 +62,8 @@ def _choose(spec: JobSpec, instance: Instance, facts: ScriptFacts) -> Image:
             f"AWS has no Hugging Face training image for a CPU instance such as {instance.name}.",
             "Use a GPU instance, or the framework pytorch with transformers in requirements.txt.",
         )
-    fitting = [image for image in asked if has_kernels(image, instance)] or asked
+    types = [instance_named(name) for name in spec.instances]
+    fitting = [image for image in asked if all(has_kernels(image, each) for each in types)] or asked
     # The newest images hold fewer packages, so a script may need an older one among those that AWS still patches.
     patched = [image for image in fitting if release(image.torch) >= OLDEST_PATCHED_TORCH] or fitting[-1:]
     image = max(reversed(patched), key=lambda each: len(facts.libraries & modules_in(each, bool(instance.gpus))))

@@ -39,6 +39,8 @@ def _of_keys(plan: Plan, spec: JobSpec) -> Iterator[Finding]:
         yield _error("a VPC needs both subnets and security_group_ids.", "Set the other one too.")
     if spec.spot and spec.keep_alive_period_in_seconds:
         yield _error("spot instances cannot be kept warm.", "Drop --spot or keep_alive_period_in_seconds.", "spot")
+    if spec.spot and spec.training_plan:
+        yield _error("a training plan's instances are reserved, not spot.", "Drop --spot or training_plan.", "spot")
     if spec.max_wait and not spec.spot:
         message = f"max_wait applies only to spot jobs{spec._where('max_wait')}."
         yield _error(message, "Add --spot, or drop it.", "spot")
@@ -62,6 +64,9 @@ def _of_account(plan: Plan, spec: JobSpec) -> Iterator[Finding]:
         yield _error(f"{plan.role} is not an IAM role{spec._where('role')}.", names.ROLE_FIX)
     if plan.region and not names.is_region(plan.region):
         yield _error(f"{plan.region} is not an AWS region{spec._where('region')}.", "Give one such as us-east-1.")
+    elif spec.training_plan and plan.region not in (None, region := spec.training_plan.split(":")[3]):
+        message = f"the training plan{spec._where('training_plan')} is in {region}, and the job in {plan.region}."
+        yield _error(message, f"Add --region {region}.")
 
 
 def _of_instance(spec: JobSpec, instance: Instance) -> Iterator[Finding]:
@@ -69,7 +74,7 @@ def _of_instance(spec: JobSpec, instance: Instance) -> Iterator[Finding]:
         yield _error("the Training Compiler runs only in AWS's own images.", "Drop image or --smtc.", "compiler")
     if instance.name not in INSTANCES:
         fix = suggestion(instance.name, INSTANCES, "Name a SageMaker training instance, such as ml.g5.xlarge.")
-        yield _error(f"{spec.instance} is not a known instance type{spec._where('instance')}.", fix, "instance")
+        yield _error(f"{spec.instances[0]} is not a known instance type{spec._where('instance')}.", fix, "instance")
         return
     if spec.procs and instance.gpus and spec.procs > instance.gpus and not spec.is_kept_local:
         message = f"{instance.name} has {instance.gpus} GPUs, too few for {spec.procs} workers."

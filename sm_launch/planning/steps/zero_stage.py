@@ -27,7 +27,7 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     if spec.zero != "auto":
         choice = Sharding(None if spec.zero is None else int(spec.zero), offload)
         plan = _with(plan, choice)
-        return _with_doubts(plan, work, choice) if work and spec.zero else plan
+        return _with_doubts(plan, work, choice, len(spec.instances) > 1) if work and spec.zero else plan
     what = f"zero: auto{spec._where('zero')}"
     if spec.script:
         raise refusal(f"{what} cannot tell the size of a script's model.", "Name a stage: --zero 0, 1, 2 or 3.")
@@ -60,7 +60,7 @@ def _with(plan: Plan, choice: Sharding) -> Plan:
     return plan.model_copy(update={"zero": choice.stage, "offload": choice.offload})
 
 
-def _with_doubts(plan: Plan, work: Workload, choice: Sharding) -> Plan:
+def _with_doubts(plan: Plan, work: Workload, choice: Sharding, has_other_types: bool) -> Plan:
     stage = choice.stage or 0
     if stage < LOWEST_STAGE[choice.offload]:
         return plan  # The next step refuses it.
@@ -68,7 +68,7 @@ def _with_doubts(plan: Plan, work: Workload, choice: Sharding) -> Plan:
         message = f"{choice.flags} may run out of memory: {_parts(work, choice)}."
         return plan.with_warning(message, work.advice((choice,)), "zero")
     lowest = work.lowest(_by_speed(choice.offload))
-    if not (lowest and work.shape.layers and (lowest.stage or 0) < stage):
+    if has_other_types or not (lowest and work.shape.layers and (lowest.stage or 0) < stage):
         return plan
     where = f"At stage {lowest.stage}" if lowest.stage else "Without DeepSpeed"
     message = f"{choice.flags} is more than this job needs. {where}, {_parts(work, lowest)}."

@@ -91,12 +91,12 @@ def test_a_container_installs_only_what_the_job_needs(tmp_path, monkeypatch):
 
 def test_the_patterns_find_what_the_trainer_prints(capsys):
     from sm_launch.entry_points.hf.trainer_log import Report
-    from sm_launch.entry_points.shared.wording import progress_line
+    from sm_launch.entry_points.shared.wording import ProgressLines
 
     printed = {"eval_loss_before": 2.5, "eval_loss": 0.25, "eval_f1": 1.0, "diverged": 7, "fast_path": True}
     for name, value in {**printed, "train_loss": float("-inf")}.items():
         Report(speaks=True).metric(name, value)
-    log = capsys.readouterr().out + progress_line(3, 10, 1.5)
+    log = capsys.readouterr().out + ProgressLines().line(3, 10, 1.5)
     found = {name: float(m[1]) for name, pattern in metrics.DEFINITIONS.items() if (m := re.search(pattern, log))}
     assert repr(sorted(metrics.typed(found, None).items())) == repr(sorted({**printed, "loss": 1.5}.items()))
 

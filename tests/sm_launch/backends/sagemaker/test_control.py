@@ -8,6 +8,7 @@ import signal
 import subprocess
 import tarfile
 import time
+from datetime import datetime, timedelta, timezone
 
 import boto3
 import botocore.session
@@ -236,6 +237,28 @@ def test_status_has_the_leaders_latest_progress_and_remarks_on_a_job_without_a_m
     assert "step 200 of 900" in cli("status", "job")[1]
     jobs["job"] = {**ended("Completed", 60), "FinalMetricDataList": [{"MetricName": "saved_models", "Value": 0.0}]}
     assert "the script saved no model" in cli("status", "job")[1]
+
+
+def test_status_has_the_time_left_and_the_cost_so_far_of_the_instances_that_were_given(aws, cli, jobs):
+    # The first type costs $0.001 a second, and four of the other $0.004.
+    others = [{"instance": "ml.g5.xlarge", "nodes": 4, "price": PRICE}]
+    submitted(instance="ml.g5.12xlarge", price=PRICE, fallbacks=others, budget=20, sagemaker={"max_run": 4880})
+    jobs["job"] = RUNNING | {"TrainingStartTime": None}
+    assert as_json(cli, "status", "job")["cost_usd"] is None
+    jobs["job"] = ended("Stopped", 1000) | {"ResourceConfig": {"SelectedInstanceType": "ml.g5.12xlarge"}}
+    assert "$1.00, at $3.60" in cli("status", "job")[1]
+    as_json(cli, "resume", "job", "--no-wait")
+    name, limits = aws["CreateTrainingJob"]["TrainingJobName"], aws["CreateTrainingJob"]["StoppingCondition"]
+    assert limits["MaxRuntimeInSeconds"] == 19 / 0.004 - 120
+    began = datetime.now(timezone.utc) - timedelta(seconds=2000)
+    jobs[name] = RUNNING | {"TrainingStartTime": began, "ResourceConfig": {"SelectedInstanceType": "ml.g5.xlarge"}}
+    put_log(f"{name}/algo-1-100", (0, "[####----] 200/900 steps loss=1.5000 (2 h 5 s left)"))
+    run, text = as_json(cli, "status", "job"), cli("status", "job")[1]
+    assert (run["cost_usd"], run["metrics"]["seconds_left"]) == (pytest.approx(1 + 8, abs=0.2), 7205)
+    assert "about 2 h 5 s of training, but its time limit comes in 4" in text
+    assert "on 4 x ml.g5.xlarge, over 2 jobs" in text and " so far, each job at" in text
+    jobs[name] |= ended("Completed", 2500)
+    assert as_json(cli, "status", "job")["cost_usd"] == 11
 
 
 def test_the_bill_and_the_budget_span_all_of_a_runs_jobs(aws, cli, jobs):

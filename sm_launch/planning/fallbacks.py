@@ -1,0 +1,84 @@
+"""``--instance A,B,C``: one plan that holds, and trains the same model, on whichever type SageMaker has free."""
+
+import dataclasses
+
+from sm_launch.catalog import prices
+from sm_launch.catalog.images import instance_named
+from sm_launch.errors import Finding
+from sm_launch.plan import Fallback, Plan
+from sm_launch.planning.resolve import resolve
+from sm_launch.planning.survey import Purpose, Survey, may_ask_aws
+from sm_launch.planning.workload import GivenOptions
+from sm_launch.spec import JobSpec
+
+_FIRST_WITH_BF16 = (8, 0)
+_OFFLOADS = ("none", "optimizer", "all")
+
+
+def resolve_all(spec: JobSpec, survey: Survey, purpose: Purpose) -> Plan:
+    """The first type's plan, with the others as its fallbacks, and with every type's findings."""
+    first = resolve(spec, survey)
+    if not first.instance or len(spec.instances) < 2:
+        return first
+    if findings := _of_list(spec):
+        return first.adding(findings=findings)
+    jobs, online = [(spec, survey)], may_ask_aws(purpose, first.traits)
+    for name in spec.instances[1:]:
+        hardware, nodes = instance_named(name), first.nodes
+        if hardware.gpus != first.gpus and not spec.procs:
+            nodes, rest = divmod(first.nodes * first.gpus, hardware.gpus)
+            if rest or first.one_process or spec.smtc:
+                return first.with_error(
+                    f"{name} cannot stand in for {first.nodes} x {first.instance}: with {hardware.gpus} GPUs a host "
+                    f"in place of {first.gpus}, the global batch would change.",
+                    f"Name types with the same number of GPUs, or add --procs {min(first.gpus, hardware.gpus)}.",
+                )
+        # The whole list stays, since the image has to suit all of it.
+        listed = ",".join(dict.fromkeys([name, *spec.instances]))
+        price = prices.find(hardware.name, first.region, "training", online)
+        jobs.append(
+            (spec.model_copy(update={"instance": listed, "nodes": nodes}), dataclasses.replace(survey, price=price))
+        )
+    alone = [resolve(*job) for job in jobs]
+    shared, notes = _shared_keys(alone, spec)
+    plans = [resolve(each.model_copy(update=shared), surveyed) for each, surveyed in jobs]
+    limit = {"max_run": min(plan.sagemaker.max_run for plan in plans)}
+    if waits := [plan.sagemaker.max_pending for plan in plans if plan.sagemaker.max_pending]:
+        limit["max_pending"] = max(waits)
+    others = tuple(Fallback(instance=str(each.instance), nodes=each.nodes, price=each.price) for each in plans[1:])
+    plan = plans[0].model_copy(update={"fallbacks": others, "sagemaker": plans[0].sagemaker.model_copy(update=limit)})
+    # That no stage fits a type is an error only while the stage is not named.
+    found = [*(error for each in alone for error in each.errors), *(f for each in plans for f in each.findings)]
+    return plan.adding(notes=notes).with_findings(found)
+
+
+def _of_list(spec: JobSpec) -> list[Finding]:
+    types, faults = [instance_named(name) for name in spec.instances], {}
+    if spec.spot:
+        faults["SageMaker takes no list of instance types for spot"] = "Name one type, or drop --spot."
+    if spec.smddp:
+        faults["SMDDP is set up for one instance type"] = "Name one type, or drop --smddp."
+    if len(set(types)) < len(types):
+        faults["an instance type is named twice"] = "Name each once."
+    if len({bool(each.gpus) for each in types}) > 1:
+        faults["types with and without GPUs cannot share an image"] = "Name only one kind."
+    return [Finding("error", f"{fault}{spec._where('instance')}.", fix) for fault, fix in faults.items()]
+
+
+def _shared_keys(plans: list[Plan], spec: JobSpec) -> tuple[dict[str, object], list[str]]:
+    """The job keys that settle for all types what each would have chosen for itself, and a note on each."""
+    keys: dict[str, object] = {}
+    notes = []
+    if len({(plan.zero, plan.offload) for plan in plans}) > 1:
+        stage, offload = max(plan.zero or 0 for plan in plans), max((p.offload for p in plans), key=_OFFLOADS.index)
+        keys.update(zero=str(stage), offload=offload)
+        notes.append(f"Every instance type gets ZeRO stage {stage}, which the smallest needs.")
+    gpus = [plan.hardware.gpu for plan in plans if plan.hardware and plan.hardware.gpu]
+    older, options = [gpu.name for gpu in gpus if gpu.capability < _FIRST_WITH_BF16], GivenOptions(plans[0].options)
+    if 0 < len(older) < len(gpus) and not (options.text("fp16") or options.text("bf16")):
+        if plans[0].task:
+            keys["hyperparameters"] = {**spec.hyperparameters, "fp16": "true"}
+            notes.append(f"Every instance type trains in fp16, since the {older[0]} has no bf16.")
+        else:
+            notes.append(f"The {older[0]} has no bf16, so a script that chooses its precision by the GPU will vary.")
+    return keys, notes
