@@ -51,7 +51,7 @@ def test_zero_auto_takes_the_stage_that_the_smallest_type_needs():
     assert "no ZeRO stage fits" in str(drafted("p5.48xlarge,g5.48xlarge", **keys).plan.errors)
     keys["hyperparameters"] = {"per_device_train_batch_size": 1}
     large, small, both = (
-        drafted(each, **keys).plan for each in ("p5.48xlarge", "g5.48xlarge", "p5.48xlarge,g5.48xlarge")
+        drafted(each, **keys).plan for each in ("p5e.48xlarge", "p4d.24xlarge", "p5e.48xlarge,p4d.24xlarge")
     )
     assert (large.zero, large.offload) != (small.zero, small.offload) == (both.zero, both.offload)
     assert not both.findings
