@@ -1,6 +1,9 @@
 """The report as one HTML page, with no script and nothing to load."""
 
 import html
+import re
+from collections.abc import Sequence
+from string import Template
 
 from sm_launch.entry_points.shared.wording import printable
 from sm_launch.reports import plots, remarks, sections, trial_tables
@@ -8,6 +11,7 @@ from sm_launch.reports.comparison import NAMES
 from sm_launch.reports.rows import Row
 from sm_launch.reports.tables import cells, number_columns
 
+_UNFOLDED = 15
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -25,29 +29,45 @@ td { white-space: pre-wrap; vertical-align: top }
 td:first-child, td:last-child, td.number, td.status { white-space: nowrap; max-width: none }
 .number { text-align: right; font-variant-numeric: tabular-nums }
 .marked { background: #e9f7ec }
-.marked td:last-child, .troubled .status { font-weight: 600 }
+.runs td:first-child, .marked td:last-child, .troubled .status { font-weight: 600 }
 .troubled .status { color: #b42318 }
 ul { color: #57606a; font-size: 14px; padding-left: 1.2em }
-svg { width: 100%; height: auto }
-.scores table { width: auto; min-width: min(100%, 40em) }
+.figures { display: flex; flex-wrap: wrap; gap: 1em }
+svg { width: min(100%, 34em); height: auto }
+.legend { list-style: none; padding: 0; columns: 2 24em; max-width: 74em }
+summary { cursor: pointer; padding: .6em .5em; color: #0969da }
+.scores table { width: min(100%, 50em) }
+.scores .number { width: 5em }
 .scores td:not(.number), .quotes td:not(.number) { white-space: pre-wrap; max-width: 40em; unicode-bidi: plaintext }
 .quotes td:not(.number) { overflow-wrap: anywhere; min-width: 10em }
 @media (max-width: 700px) {
-  .quotes thead { display: none }
-  .quotes table, .quotes tbody, .quotes tr { display: block }
-  .quotes tr { padding: .5em 0; border-bottom: 1px solid #d8dee4 }
-  .quotes td { display: grid; grid-template-columns: 5.5em 1fr; border: 0; padding: .15em 0; text-align: left }
-  .quotes td::before { content: attr(data-heading); color: #57606a }
+  .scores th, .scores td { padding: .4em .25em; font-size: 13px }
+  .scores th { font-size: 11px }
+  .scores .number { width: 3.2em }
 }
 </style>"""
+# Below a width, each row of a kind of table is a card, with a heading above each value.
+_CARDS = Template("""<style>@media (max-width: ${width}px) {
+.$kind table, .$kind tbody { display: block }
+.$kind thead, .$kind td:empty { display: none }
+.$kind tr { display: flex; flex-wrap: wrap; padding: .5em 0; border-bottom: 2px solid #d8dee4 }
+div.table.$kind td { border: 0; padding: .2em .6em; text-align: left; white-space: pre-wrap; min-width: 0 }
+.$kind td::before { content: attr(data-heading); display: block; color: #57606a; font: 12px system-ui, sans-serif }
+.$kind td:first-child { width: 100% }
+}</style>""")
 
 
 def as_html(title: str, rows: list[Row]) -> str:
+    table = cells(rows)
+    # In a table that is too wide even for the page, the settings would push the results out of sight.
+    width = 72 * len(table[0])
     parts = [
         _HEAD,
+        _CARDS.substitute(kind="runs", width=width if width < 1250 else 99999),
+        _CARDS.substitute(kind="quotes", width=700),
         _element("title", title),
         _element("h1", title),
-        _table(cells(rows), number_columns(rows), [_kind(row) for row in rows]),
+        _table(table, number_columns(rows), [_kind(row) for row in rows], "runs"),
         *(_element("p", verdict) for verdict in remarks.compiler_verdicts(rows)),
         f"<ul>{''.join(_element('li', note) for note in remarks.notes(rows))}</ul>",
         *(part for row in rows for part in _trials(row)),
@@ -82,31 +102,33 @@ def _trials(row: Row) -> list[str]:
     return [_element("h2", f"Trials of {row.run}"), _table(table, numbers, kinds), *sentences]
 
 
-def _table(table: list[list[str]], numbers: range, row_kinds: list[str]) -> str:
-    """The column before the numbers holds a status."""
+def _section(section: sections.Section) -> str:
+    """A long table is folded, so that it does not hide what follows."""
+    heading, *lines = section.table
+    shown = _UNFOLDED if len(lines) > 1.5 * _UNFOLDED else len(lines)
+    kind = "quotes" if section.quotes else "scores"
+    parts = [_element("h2", section.heading), _element("p", section.sentence) if section.sentence else ""]
+    parts.append(_table([heading, *lines[:shown]], section.numbers, kind=kind))
+    if rest := lines[shown:]:
+        folded = _table([heading, *rest], section.numbers, kind=kind)
+        parts.append(f"<details><summary>The other {len(rest):,}</summary>{folded}</details>")
+    return "\n".join(parts)
+
+
+def _table(table: list[list[str]], numbers: Sequence[int], row_kinds: Sequence[str] = (), kind: str = "") -> str:
+    """Each cell carries its heading, for the screens that are too narrow for columns."""
     heading, *lines = table
-    kinds = {numbers.start - 1: "status", **dict.fromkeys(numbers, "number")}
+    kinds = dict.fromkeys(numbers, "number")
+    if row_kinds:  # The column before the numbers then holds a status.
+        kinds[numbers[0] - 1] = "status"
 
     def line(tag: str, texts: list[str], kind: str = "") -> str:
-        elements = "".join(_element(tag, text, kinds.get(at)) for at, text in enumerate(texts))
+        elements = "".join(_element(tag, text, kinds.get(at), heading[at]) for at, text in enumerate(texts))
         return f'<tr class="{kind}">{elements}</tr>'
 
-    body = "\n".join(line("td", texts, kind) for texts, kind in zip(lines, row_kinds, strict=True))
-    return f'<div class="table"><table><thead>{line("th", heading)}</thead><tbody>\n{body}\n</tbody></table></div>'
-
-
-def _section(section: sections.Section) -> str:
-    """Each cell carries its heading, for the screens that are too narrow for columns."""
-    heading, *lines = section.table
-    kinds = dict.fromkeys(section.numbers, "number")
-    head = "".join(_element("th", text, kinds.get(at)) for at, text in enumerate(heading))
-    body = "\n".join(
-        f"<tr>{''.join(_element('td', text, kinds.get(at), heading[at]) for at, text in enumerate(line))}</tr>"
-        for line in lines
-    )
-    table = f"<table><thead><tr>{head}</tr></thead><tbody>\n{body}\n</tbody></table>"
-    kind = "quotes" if section.quotes else "scores"
-    return f'{_element("h2", section.heading)}{_element("p", section.sentence)}<div class="table {kind}">{table}</div>'
+    body = "\n".join(line("td", texts, row_kinds[at] if row_kinds else "") for at, texts in enumerate(lines))
+    whole = f"<table><thead>{line('th', heading)}</thead><tbody>\n{body}\n</tbody></table>"
+    return f'<div class="table {kind}">{whole}</div>'
 
 
 def _kind(row: Row) -> str:
@@ -116,9 +138,9 @@ def _kind(row: Row) -> str:
 
 def _element(tag: str, text: str, kind: str | None = None, heading: str | None = None) -> str:
     text = html.escape(printable(text))
-    if tag == "th" or (heading and not kind):
-        # Unbroken, the names of settings and classes would push the results out of sight.
-        text = text.replace("_", "_<wbr>").replace(".", ".<wbr>")
+    # Unbroken, the names of settings and classes would push the results out of sight.
+    if heading:
+        text = re.sub(r"_|[./](?=[a-z])", r"\g<0><wbr>", text)
     given = {"class": kind, "data-heading": heading}
     attributes = "".join(f' {name}="{html.escape(printable(value))}"' for name, value in given.items() if value)
     return f"<{tag}{attributes}>{text}</{tag}>"

@@ -1,7 +1,7 @@
 """The tables that say how good a model is: its other metrics, its classes and mistakes, or its answers."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sm_launch.reports.measures import Details
@@ -17,7 +17,7 @@ class Section(NamedTuple):
     sentence: str
     # With its heading.
     table: list[list[str]]
-    numbers: Collection[int]
+    numbers: Sequence[int]
     # Whether its cells hold running text, which a narrow page puts one under the other.
     quotes: bool = False
 
@@ -59,7 +59,8 @@ def by_class(details: Details) -> list[ClassScores]:
 def _metrics(rows: list[Row]) -> Iterator[Section]:
     names = sorted({name for row in rows for name in row.measures.metrics if name not in IN_FIRST_TABLE})
     del names[_MOST_METRICS:]
-    if names:
+    # In a sweep, the starting model's loss is not worth a second table of all runs.
+    if names and (len(rows) <= _MOST_SIDE_BY_SIDE or names != ["eval_loss_before"]):
         table = [["Metric", *(row.run for row in rows)]]
         table += [[name, *(_number(row.measures.metrics.get(name)) for row in rows)] for name in names]
         if len(rows) > _MOST_SIDE_BY_SIDE:

@@ -4,7 +4,7 @@ import csv
 import html
 import io
 import re
-from collections.abc import Collection
+from collections.abc import Sequence
 
 from sm_launch.costs import dollars
 from sm_launch.describe_runs import duration
@@ -116,7 +116,7 @@ def _scores_shown(rows: list[Row]) -> list[Metric]:
     return sorted({m for row in rows for m in row.measures.scores if m != "loss" or (row.plan and row.plan.task)})
 
 
-def _markdown_table(texts: list[list[str]], right: Collection[int]) -> str:
+def _markdown_table(texts: list[list[str]], right: Sequence[int]) -> str:
     table = [[_markdown(cell) for cell in line] for line in texts]
     widths = [min(max(3, *map(len, column)), 40) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * (width - 1) + (":" if at in right else "-") for at, width in enumerate(widths)])

@@ -66,5 +66,5 @@ def test_a_good_a_diverging_and_a_failing_run(tmp_path, nothing_left):
         assert [(row["Status"], row["run_name"]) for row in table] == list(zip(statuses, texts, strict=True))
         assert table[1]["Best epoch"] == f"{diverged['best_epoch']:g}"
         assert table[0]["Lowest validation loss"] == f"{good['lowest_validation_loss']:.4f}"
-    assert page.tags.count("svg") == 2
+    assert page.tags.count("svg") == 3
     assert {"Training", "Validation", "Time (s)"} <= set(page.texts)

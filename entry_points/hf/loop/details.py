@@ -79,7 +79,7 @@ class Details:
             trainer = self._trainer
             # A step of training takes about three times as long as evaluating its examples.
             passes = 3 * trainer.schedule.samples(trainer.last_step) / len(self._data.validation.lengths)
-            self._seconds = min(max(_ANSWERS_SHARE * passes * evaluation_seconds, 2), _SECONDS)
+            self._seconds = min(max(_ANSWERS_SHARE * passes * evaluation_seconds, _SECONDS / 3), _SECONDS)
             self._answers = self._answer("before")
 
     def after_training(self) -> None:

@@ -41,18 +41,22 @@ TEXTS = [
 
 
 class Page(html.parser.HTMLParser):
-    """A page's tags, its texts, and the rows of its table by their headings."""
+    """A page's tags, its texts, and the rows of each table by their headings."""
 
     def __init__(self, text):
         super().__init__()
-        self.tags, self.texts, self.links, self._lines, self._in_cell = [], [], [], [], False
+        self.tags, self.texts, self.links, self._tables, self._in_cell = [], [], [], [], False
         self.feed(text)
-        self.rows = [dict(zip(self._lines[0], line, strict=True)) for line in self._lines[1:]]
+        self.tables = [[dict(zip(head, line, strict=True)) for line in lines] for head, *lines in self._tables]
+        self.rows = self.tables[0]
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
         self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
-        if tag == "tr":
+        if tag == "table":
+            self._tables.append(lines := [])
+            self._lines = lines
+        elif tag == "tr":
             self._lines.append([])
         elif tag in ("td", "th"):
             self._lines[-1].append("")
@@ -69,8 +73,12 @@ class Page(html.parser.HTMLParser):
             self._lines[-1][-1] += data
 
 
+def markdown_page(text):
+    return Page(MarkdownIt("commonmark").enable("table").render(text))
+
+
 def markdown_rows(text):
-    return Page(MarkdownIt("commonmark").enable("table").render(text)).rows
+    return markdown_page(text).rows
 
 
 @pytest.fixture
@@ -114,6 +122,38 @@ def test_what_users_typed_stays_text(cli):
     assert {f"r{at}: =k={' '.join(value.split())}" for at, value in enumerate(values)} <= set(page.texts)
     assert not {"b", "script", "img", "link"} & set(page.tags)
     assert all(link.startswith("#") for link in page.links)
+
+
+def test_quoted_data_and_a_scripts_metrics_stay_text(cli):
+    texts, secret = [*TEXTS, '"><img src=x>', "https://example.com"], "hf_" + "a1B2" * 9
+    worst = [dict.fromkeys(("text", "label", "prediction", "where"), text) | {"score": 0.5} for text in texts]
+    answers = [dict.fromkeys(("prompt", "expected", "before", "after"), secret)]
+    details = {"pairs": [[text, None, 1] for text in texts], "worst": worst, "answers": answers}
+    write(rehearsed("ours", task="classification").folder / "output" / "details.json", json.dumps(details))
+    rehearsed("own", metrics={"by": {"class": 0.25}, "note": "words", **dict.fromkeys(texts, 2)})
+    markdown = cli("report", "ours", "own")[1]
+    for page in markdown_page(markdown), Page(cli("report", "ours", "own", "--format", "html")[1]):
+        _, metrics, classes, _, mistakes, _ = page.tables
+        assert {row["Metric"]: row["own"] for row in metrics} == {"by.class": "0.2500", **dict.fromkeys(texts, "2")}
+        assert [row["Class"] for row in classes] == sorted(texts)
+        assert [(row["Text"], row["Label"]) for row in mistakes] == [(text, text) for text in texts]
+        assert not {"a", "b", "img"} & set(page.tags)
+        assert secret not in "".join(page.texts)
+    assert "https://" not in markdown
+    assert next(csv.DictReader(io.StringIO(cli("report", "own", "--format", "csv")[1])))["metrics.=1+1"] == "2.0"
+
+
+def test_a_sweep_shows_the_details_of_its_best_run_and_a_page_folds_many_classes(cli):
+    for name, accuracy in ("poor", 0.1), ("good", 0.9):
+        details = {"pairs": [[f"{name}{at}", f"{name}0", 1] for at in range(77)], "worst": [], "answers": []}
+        record = rehearsed(name, task="classification", metrics={"eval_accuracy": accuracy})
+        write(record.folder / "output" / "details.json", json.dumps(details))
+    Sweep(name="s", rows=[Row(run=name, settings={}) for name in ("poor", "good")]).save()
+    _, weakest, others, confusions = Page(cli("report", "s", "--format", "html")[1]).tables
+    assert [len(weakest), len(others), len(confusions)] == [15, 62, 10]
+    assert list(others[-1].values()) == ["good0", "0.013", "1.000", "0.026", "1"]
+    assert "Confusions of poor" in cli("report", "s", "poor")[1]
+    assert [len(run["classes"]) for run in reported(cli, "s")["runs"]] == [77, 77]
 
 
 def test_each_kind_of_ending_has_its_row(cli):
@@ -177,6 +217,7 @@ def test_jobs_on_sagemaker_have_their_cost_and_curves(aws, cli, monkeypatch):
     logs.put_log_events(**stream, logEvents=[{"timestamp": int(time.time() * 1000), "message": trainer_log(7)}])
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as tar:
         tar.add(write(record.folder / "made", '{"validation": [[0, 3], [1, 1], [2, "x"]]}'), "curves.json")
+        tar.add(write(record.folder / "made", '{"pairs": [["a", "b", 2]], "worst": [], "answers": []}'), "details.json")
     bucket, key = records.load("plain").run.output_dir.removeprefix("s3://").split("/", 1)
     boto3.client("s3").create_bucket(Bucket=bucket)
     boto3.client("s3").put_object(Bucket=bucket, Key=key, Body=packed.getvalue())
@@ -192,7 +233,7 @@ def test_jobs_on_sagemaker_have_their_cost_and_curves(aws, cli, monkeypatch):
     assert "0.60 times the time and 0.60 times the cost" in verdict
     assert verdict.endswith("It paid.")
     texts = Page(found["report"]).texts
-    assert "Cost (USD)" in texts
+    assert {"Cost (USD)", "Confusions of plain"} <= set(texts)
     # In the legends: only the first has curves.
     assert [sum(text.startswith(f"{name}: ") for text in texts) for name in ("plain", "xla")] == [2, 1]
 
