@@ -24,7 +24,13 @@ from sm_launch.entry_points.data.examples import Example
 
 OURS = "ours"
 ROOT = Path(__file__).resolve().parents[1]
-SUFFIXES = {"mlm": ".txt", "sft": ".jsonl", "classification": ".csv", "token-classification": ".conll"}
+SUFFIXES = {
+    "mlm": ".txt",
+    "sft": ".jsonl",
+    "classification": ".csv",
+    "regression": ".csv",
+    "token-classification": ".conll",
+}
 # Our trainer evaluates before it trains, which pages the weights in. Each peer does so too, on as many examples.
 WARM_UP_EXAMPLES = 4
 
@@ -59,6 +65,8 @@ class Workload:
     max_length: int
     folder: Path
     labels: Sequence[str] = ()
+    # Whether a text may have several labels.
+    several: bool = False
 
     def path(self, channel: str) -> Path:
         return self.folder / f"{channel}{SUFFIXES[self.task]}"
@@ -81,12 +89,17 @@ class Workload:
                 {"input_ids": encoded.input_ids[row], **self._tag_first_pieces(encoded.word_ids(row), example.tags)}
                 for row, example in enumerate(examples)
             ]
+        if self.task in ("classification", "regression"):
+            # Some tokenizers give token types though their model takes none.
+            if not hasattr(transformers.AutoConfig.from_pretrained(self.model), "type_vocab_size"):
+                limit["return_token_type_ids"] = False
+            return [
+                {**tokenizer(example.text, example.text_pair or None, **limit), "labels": self._target(example)}
+                for example in examples
+            ]
         texts = tokenizer([example.text for example in examples], **limit).input_ids
         if self.task == "mlm":
             return [{"input_ids": ids} for ids in texts]
-        if self.task == "classification":
-            classes = [self.labels.index(example.label) for example in examples]
-            return [{"input_ids": ids, "labels": label} for ids, label in zip(texts, classes, strict=True)]
         answers = tokenizer([example.completion for example in examples], add_special_tokens=False).input_ids
         return [
             {
@@ -95,6 +108,12 @@ class Workload:
             }
             for prompt, answer in zip(texts, answers, strict=True)
         ]
+
+    def _target(self, example: Example) -> object:
+        """The stock models choose their loss by its type."""
+        if self.several:
+            return [float(name in example.classes) for name in self.labels]
+        return example.value if self.task == "regression" else self.labels.index(example.label)
 
     def _tag_first_pieces(self, words: list[int | None], tags: Sequence[str]) -> Features:
         firsts = [None if word == before else word for word, before in zip(words, [None, *words], strict=False)]
@@ -148,8 +167,12 @@ class Workload:
 
 def _write_examples(path: Path, task: str, examples: Sequence[Example]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        if task == "classification":
-            csv.writer(file).writerows([("text", "label"), *((example.text, example.label) for example in examples)])
+        if task in ("classification", "regression"):
+            width, writer = 3 if examples[0].text_pair else 2, csv.writer(file)
+            writer.writerow(("label", "text", "text_pair")[:width])
+            for each in examples:
+                label = each.value if task == "regression" else each.label or json.dumps(each.labels)
+                writer.writerow((label, each.text, each.text_pair)[:width])
             return
         for example in examples:
             if task == "mlm":

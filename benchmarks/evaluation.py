@@ -20,7 +20,8 @@ class Evaluator:
         pairs = zip(examples, workload.encode(examples), strict=True)
         self.pairs = sorted(pairs, key=lambda pair: len(pair[1]["input_ids"]))
         collate = collator(workload.task, transformers.AutoTokenizer.from_pretrained(workload.model))
-        rows = [{name: row[name] for name in ("input_ids", "labels") if name in row} for _, row in self.pairs]
+        names = ("input_ids", "token_type_ids", "labels")
+        rows = [{name: row[name] for name in names if name in row} for _, row in self.pairs]
         size = 32 if workload.labels else 2  # a language model's logits are large
         torch.manual_seed(0)  # for the masks
         self.batches = [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
@@ -30,8 +31,12 @@ class Evaluator:
         """Each example's logits and labels, at its labelled positions."""
         model.to(self.device).eval()
         for batch in self.batches:
-            ids, mask, labels = (batch[name].to(self.device) for name in ("input_ids", "attention_mask", "labels"))
-            logits = model(input_ids=ids, attention_mask=mask).logits
+            inputs = {name: tensor.to(self.device) for name, tensor in batch.items()}
+            labels = inputs.pop("labels")
+            logits = model(**inputs).logits
+            if labels.is_floating_point():
+                yield from zip(logits, labels, strict=True)
+                continue
             if self.workload.task == "sft":
                 logits, labels = logits[:, :-1], labels[:, 1:]
             elif self.workload.task == "classification":
@@ -54,6 +59,17 @@ class Evaluator:
     def accuracy(self, model: Any) -> float:
         answers = zip(self.pairs, self._names(model), strict=True)
         return sum(names == [example.label] for (example, _), names in answers) / len(self.pairs)
+
+    def pearson(self, model: Any) -> float:
+        numbers = torch.tensor([(given.item(), wanted.item()) for given, wanted in self._outputs(model)])
+        return torch.corrcoef(numbers.T)[0, 1].item()
+
+    def micro_f1(self, model: Any) -> float:
+        found = met = 0
+        for (example, _), (logits, _) in zip(self.pairs, self._outputs(model), strict=True):
+            given = {model.config.id2label[index] for index, logit in enumerate(logits) if logit > 0}
+            found, met = found + len(given & set(example.classes)), met + len(given) + len(example.classes)
+        return 2 * found / met
 
     def entity_f1(self, model: Any) -> float:
         from seqeval.metrics import f1_score  # slow to import, and only this needs it

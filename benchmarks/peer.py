@@ -25,6 +25,7 @@ MODELS = {
     "mlm": transformers.AutoModelForMaskedLM,
     "sft": transformers.AutoModelForCausalLM,
     "classification": transformers.AutoModelForSequenceClassification,
+    "regression": transformers.AutoModelForSequenceClassification,
     "token-classification": transformers.AutoModelForTokenClassification,
 }
 QUIET = ["--report_to=none", "--disable_tqdm=True", "--logging_strategy=no", "--prediction_loss_only=True"]
@@ -57,7 +58,7 @@ def collator(task: str, tokenizer: Any) -> Any:
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if task == "mlm":
         return transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=MLM_PROBABILITY)
-    if task == "classification":
+    if task in ("classification", "regression"):
         return transformers.DataCollatorWithPadding(tokenizer)
     if task == "sft":
         return transformers.DataCollatorForSeq2Seq(tokenizer)

@@ -23,7 +23,7 @@ from benchmarks import common
 from benchmarks.common import OURS, Machine, Workload, positive
 from benchmarks.evaluation import Evaluator
 from benchmarks.peer import MODELS
-from sm_launch.entry_points.data.examples import Example, Reader
+from sm_launch.entry_points.data.examples import Columns, Example, Reader
 from sm_launch.entry_points.data.labels import label_names
 
 STOCK = "stock"
@@ -64,9 +64,27 @@ JOBS = {
 }
 
 
+def own_job(settings: argparse.Namespace) -> Job:
+    """Seeded samples of the user's two files."""
+    columns = Columns(**dict(option.split("=", 1) for option in settings.hp))
+    readers = [Reader(path, settings.task, columns) for path in settings.files]
+    train, held_out = (
+        random.Random(0).sample(rows, len(rows) if settings.everything else min(most, len(rows)))
+        for rows, most in zip(map(list, readers), (settings.rows, settings.rows // 2), strict=True)
+    )
+    if settings.task == "regression":
+        return Job(settings.task, lambda *_: (train, held_out), "Pearson", Evaluator.pearson)
+    metric = ("micro F1", Evaluator.micro_f1) if readers[0].shape.several else ("accuracy", Evaluator.accuracy)
+    return Job(settings.task, lambda *_: (train, held_out), *metric)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = common.argument_parser(__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--files", nargs=2, type=Path, metavar=("TRAIN", "VALIDATION"), help="in place of the jobs")
+    parser.add_argument("--task", choices=("classification", "regression"), default="classification", help="of --files")
+    parser.add_argument("--hp", action="append", default=[], metavar="KEY=VALUE", help="how to read --files")
+    parser.add_argument("--rows", type=positive, default=1000, help="of --files to train on; half as many are scored")
     parser.add_argument("--contenders", nargs="+", choices=(OURS, STOCK), default=[OURS, STOCK])
     parser.add_argument("--seeds", type=positive, default=3, help="how many")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
@@ -83,11 +101,14 @@ def digest(*parts: object) -> str:
 
 
 def run_job(name: str, settings: argparse.Namespace, machine: Machine, data: Path, scratch: Path) -> dict[str, list]:
-    job = JOBS[name]
+    job = own_job(settings) if settings.files else JOBS[name]
     train, held_out = job.split(data, settings.everything)
-    counts = (Counter(label for row in rows for label in row.tags or [row.label]) for rows in (train, held_out))
+    counts = (Counter(label for row in rows for label in row.tags or row.classes) for rows in (train, held_out))
     labels, _ = label_names(job.task, *counts)
-    workload = Workload(job.task, common.local_model(settings.model, job.task), MAX_LENGTH, scratch / name, labels)
+    several = any(row.labels is not None for row in train)
+    workload = Workload(
+        job.task, common.local_model(settings.model, job.task), MAX_LENGTH, scratch / name, labels, several
+    )
     workload.write(train, held_out)
     evaluator = Evaluator(workload, held_out, machine.device)
     print(f"\n{name}: {len(train):,} examples to train on, {len(held_out):,} to score, {len(labels)} labels")
@@ -141,7 +162,7 @@ def compare(name: str, scores: dict[str, list]) -> dict[str, bool]:
 
 def main() -> int:
     settings = parse_arguments()
-    data = common.public_data()
+    data = Path() if settings.files else common.public_data()
     if data is None:
         print("Quality is not measured: it needs real labels, and SM_LAUNCH_TEST_DATA names no folder.")
         return 0
@@ -155,7 +176,7 @@ def main() -> int:
     )
     scores, targets = {}, {}
     with tempfile.TemporaryDirectory(prefix="sm-launch-bench-") as scratch:
-        for name in settings.jobs:
+        for name in [settings.files[0].stem] if settings.files else settings.jobs:
             scores[name] = run_job(name, settings, machine, data, Path(scratch))
             targets |= compare(name, scores[name])
     common.save_results(settings.json, {"machine": str(machine), "scores": scores, "targets": targets})

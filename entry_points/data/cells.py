@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
+import math
 import re
 import unicodedata
 import warnings
@@ -20,7 +21,9 @@ _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d")
 # Full-width digits, and the minus signs of typography.
 _NUMERALS = {**{0xFF10 + digit: str(digit) for digit in range(10)}, **dict.fromkeys((0x2013, 0x2212, 0xFF0D), "-")}
 _STRING = re.compile(r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*"|-?\d+""")
-_LIST = re.compile(r"""\[(?:\s*(?:['"{]|\]$)|[-\d,\s]+\]$)""")
+_LIST = re.compile(r"""\[(?:\s*(?:['"{]|\]$)|[-\d,.\s]+\]$)""")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_FLAGS = {**dict.fromkeys(("1", "true", "yes", "x"), True), **dict.fromkeys(("0", "false", "no", ""), False)}
 # Python's parser needs hundreds of bytes for each character.
 _MAX_LITERAL = 1 << 20
 
@@ -58,12 +61,44 @@ def as_label(text: str) -> str:
     return whole[1] if whole else text
 
 
+def as_number(value: object, where: str) -> float:
+    text = as_text(value, where, "number").strip().translate(_NUMERALS)
+    if _THOUSANDS.fullmatch(text):
+        raise DataError(
+            f"{where} has {shown(text)}, whose comma may mark decimals or thousands. "
+            "Save the numbers with a decimal point and no other mark."
+        )
+    with suppress(ValueError):
+        if math.isfinite(number := float(text.replace(",", "."))):
+            return number
+    raise DataError(
+        f"{where} has {shown(text) if text else 'nothing'} where regression needs a plain number. "
+        "Correct the row, set --hp label_column=NAME, or use --task classification for labels."
+    )
+
+
+def as_flag(value: object, where: str, column: str) -> bool:
+    text = as_label(as_text(value, where, column)).lower()
+    if text not in _FLAGS:
+        raise DataError(
+            f"{where} has {shown(text)} in the column {shown(column)}, which says whether a row has that label. "
+            "Write 1 or 0 there, or leave the column out of label_column."
+        )
+    return _FLAGS[text]
+
+
+def is_list(value: object) -> bool:
+    if isinstance(value, str):
+        return value.rstrip().endswith("]") and bool(_LIST.match(value.strip()))
+    return isinstance(value, (list, tuple))
+
+
 def as_list(value: object, where: str, what: str) -> Sequence[object]:
     """A list, a list as JSON, Python or NumPy prints it, or words between spaces."""
     if isinstance(value, (list, tuple)):
         return value
     text = as_text(value, where, what).strip()
-    return _parsed(text, where, what, "a whole list") if text.endswith("]") and _LIST.match(text) else text.split()
+    return _parsed(text, where, what, "a whole list") if is_list(text) else text.split()
 
 
 def as_structure(value: object, where: str, what: str) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import asdict, dataclass
-from typing import Container, Iterator, NamedTuple, Sequence, Tuple
+from typing import Collection, Container, Iterator, NamedTuple, Sequence, Tuple
 
 from sm_launch.entry_points.data import DataError, Notes, listed, shown
 from sm_launch.entry_points.shared.tasks import Task
@@ -21,7 +21,11 @@ class Columns:
     """The user's options for reading. For chat, ``text_column`` names the messages; for tagging, the tokens."""
 
     text_column: str | None = None
+    text_pair_column: str | None = None
+    # One name, or with commas the names of columns that each say whether a row has that label.
     label_column: str | None = None
+    # What stands between the labels in one cell: a key of labels.SEPARATORS, or the text itself.
+    label_separator: str | None = None
     prompt_column: str | None = None
     completion_column: str | None = None
     # The encoding of the files that are not UTF-8.
@@ -44,6 +48,7 @@ _USUAL = {
             "label labels category class intent sentiment target",
             "label_text label_name class_name class_label topic emotion polarity tag type rating stars y",
         ),
+        "number": ("label labels target score", "value rating stars similarity similarity_score relatedness_score y"),
         "tokens": ("tokens words", "token word text sentence"),
         "tags": ("ner_tags tags labels ner", "ner_tag tag label bio_tags iob_tags ner_labels pos_tags upos"),
         "messages": ("messages conversations conversation", "chat dialogue dialog"),
@@ -62,24 +67,32 @@ CHAT_ROLES = ("system", "history", "tools", "template_options")
 OPTIONAL_ROLES = ("input", *CHAT_ROLES)
 _OPTIONS = {
     "label": "label_column",
+    "number": "label_column",
     "tags": "label_column",
+    "text_pair": "text_pair_column",
     "prompt": "prompt_column",
     "completion": "completion_column",
 }
 _NOUNS = {
     "corpus": "text",
+    "text_pair": "second text",
     "input": "end of the prompt",
     "system": "system prompt",
     "history": "earlier turns",
     "template_options": "chat template's options",
 }
 _PAIRS = [
-    frozenset(pair.split())
+    pair.split()
     for pair in (
-        "sentence1 sentence2,sentence_1 sentence_2,text1 text2,text_1 text_2,text_a text_b,text text_pair,"
-        "question1 question2,premise hypothesis,question sentence,question passage"
+        "sentence1 sentence2,sentence_1 sentence_2,sentence_a sentence_b,text1 text2,text_1 text_2,text_a text_b,"
+        "text text_pair,question1 question2,premise hypothesis,question sentence,question passage,query passage,"
+        "query document,claim evidence"
     ).split(",")
 ]
+# Beside a text, such a column may be its second half, or something that the model will not have when it is asked.
+_MAYBE_SECOND = re.compile(r"answer|response|reply|context|passage|hypothesis|question|query|(text|sentence)_?[2b]")
+# The role of a column that says whether a row has one label is this, and then the label.
+FLAG = "flag "
 
 
 def plain(name: object) -> str:
@@ -98,6 +111,8 @@ class Picker:
         self.notes = notes
         self._known = {name for role in task.reads.roles for group in _USUAL[role] for name in group}
         self._known.update(plain(name) for key, name in asdict(columns).items() if name and key.endswith("_column"))
+        if task.head == "example":
+            self._known.update(*_PAIRS, map(plain, (columns.label_column or "label").split(",")))
 
     def knows(self, name: object) -> bool:
         return isinstance(name, str) and len(name) < 200 and plain(name) in self._known
@@ -107,15 +122,46 @@ class Picker:
         if self.task.reads_chats:
             picked = self._for_instructions(where, names)
             picked.update(self._beside(where, names, picked))
+        elif self.task.head == "example":
+            picked = self._for_whole_texts(where, names)
         else:
             picked = self._each(where, names, self.task.reads.roles)
         self.roles = tuple(picked)
-        taken = " and ".join(f"{shown(names[at].strip())} as the {_noun(role)}" for role, at in picked.items())
+        nouns = {at: "a label" if role.startswith(FLAG) else f"the {_noun(role)}" for role, at in picked.items()}
+        taken = " and ".join(f"{shown(names[at].strip())} as {noun}" for at, noun in nouns.items())
         rest = [name.strip() for at, name in enumerate(names) if at not in picked.values() and name.strip()]
         self.notes.say(f"Took the column {taken}{f', and did not use {listed(rest, 8)}' if rest else ''}.")
         if "prompt" in picked and any(role in picked for role in CHAT_ROLES):
             self.notes.say("Those columns make each row a chat, so ask the trained model with messages.")
         return list(picked.values())
+
+    def text_columns(self, where: str, names: Sequence[str], taken: Collection[int] = ()) -> dict[str, int]:
+        """The position of the "text" and, in a file of pairs, of the "text_pair"."""
+        free = {plain(name): at for at, name in enumerate(names) if at not in taken}
+        pairs = [(free[first], free[second]) for first, second in _PAIRS if first in free and second in free]
+        if self._named("text_pair") and not self._named("text"):
+            second = self._find(where, names, "text_pair")
+            pairs = [pair for pair in pairs if pair[1] == second]
+        if len(pairs) == 1 and not self._named("text"):
+            return dict(zip(("text", "text_pair"), pairs[0]))
+        picked = self._each(where, names, ("text", "text_pair") if self._named("text_pair") else ("text",), taken)
+        others = [at for name, at in free.items() if _MAYBE_SECOND.fullmatch(name) and at != picked["text"]]
+        if others and not (self._named("text") or self._named("text_pair")):
+            one, other = (names[at].strip() for at in (picked["text"], others[0]))
+            fix = f"Set --hp text_pair_column={other} to read both, or --hp text_column={one} to read that alone."
+            raise _refusal(where, f"{shown(one)} and {shown(other)}, which may be pairs of texts", names, fix)
+        return picked
+
+    def _for_whole_texts(self, where: str, names: Sequence[str]) -> dict[str, int]:
+        role = self.task.reads.roles[-1]
+        named = self._named(role) or ""
+        if role == "label" and "," in named and plain(named) not in map(plain, names):
+            flags = [self._find(where, names, role, name) for name in named.split(",")]
+            labels = {FLAG + names[at].strip(): at for at in flags}
+        else:
+            labels = {role: self._find(where, names, role)} if named else {}
+        texts = self.text_columns(where, names, labels.values())
+        return {**texts, **(labels or {role: self._guess(where, names, role, texts.values())})}
 
     def _for_instructions(self, where: str, names: Sequence[str]) -> dict[str, int]:
         pair_named = self._named("prompt") or self._named("completion")
@@ -148,20 +194,22 @@ class Picker:
                 beside[role] = found
         return beside
 
-    def _each(self, where: str, names: Sequence[str], roles: Sequence[str]) -> dict[str, int]:
+    def _each(
+        self, where: str, names: Sequence[str], roles: Sequence[str], taken: Collection[int] = ()
+    ) -> dict[str, int]:
         picked = {role: self._find(where, names, role) for role in roles if self._named(role)}
-        if len(set(picked.values())) < len(picked):
+        if len({*picked.values(), *taken}) < len(picked) + len(taken):
             raise _refusal(where, "one column named by two options", names, "Give each option its own column.")
         for role in roles:
             if role not in picked:
-                picked[role] = self._guess(where, names, role, picked.values())
+                picked[role] = self._guess(where, names, role, [*picked.values(), *taken])
         return {role: picked[role] for role in roles}
 
     def _named(self, role: str) -> str | None:
         return getattr(self.columns, _option(role))
 
-    def _find(self, where: str, names: Sequence[str], role: str) -> int:
-        wanted = self._named(role)
+    def _find(self, where: str, names: Sequence[str], role: str, wanted: str | None = None) -> int:
+        wanted = wanted or self._named(role)
         found = [at for at, name in enumerate(names) if name == wanted]
         found = found or [at for at, name in enumerate(names) if plain(name) == plain(wanted)]
         if len(found) > 1:
@@ -172,13 +220,12 @@ class Picker:
 
     def _guess(self, where: str, names: Sequence[str], role: str, taken: Container[int]) -> int:
         fix = f"Set --hp {_option(role)}=NAME"
-        if role == "text" and any(pair <= set(map(plain, names)) for pair in _PAIRS):
-            raise _refusal(
-                where, "pairs of texts, and one text is read", names, f"{fix}, or join the two in one column."
-            )
         found = _only_usual(where, names, role, taken, f"{fix}.")
         if found is None:
             cause = f"no column with a usual name for the {_noun(role)}"
+            if len(names) > 2 and self.task.head == "example":
+                also = {"text": "with --hp text_pair_column=NAME for pairs", "label": "or A,B,C for columns of 0 and 1"}
+                fix += f" ({also[role]})" if role in also else ""
             raise _refusal(where, cause, names, f"{fix}, or add a header row if the file has none.")
         return found
 

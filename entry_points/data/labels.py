@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
-from sm_launch.entry_points.data import DataError, listed
+from sm_launch.entry_points.data import DataError, listed, shown
 from sm_launch.entry_points.shared.tasks import TASKS
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -17,6 +17,43 @@ _SHOWN = 5
 NO_LABEL = ("-1", "-100")
 MINUS_ONE = ("class", "unlabelled", "unlabeled")
 _MISSING = frozenset("nan null n/a #n/a <na> ? unlabeled unlabelled".split())
+SEPARATORS = {"comma": ",", "semicolon": ";", "bar": "|", "space": " ", "slash": "/", "plus": "+", "none": ""}
+
+
+class Shape(NamedTuple):
+    """What a channel's rows have shown of themselves."""
+
+    pairs: bool = False
+    # Whether some row has several labels, or an empty list of them.
+    several: bool = False
+
+
+def refuse_other_shape(train: Shape, other: Shape, channel: str) -> None:
+    if train.pairs != other.pairs:
+        paired, single = ("training", channel) if train.pairs else (channel, "training")
+        raise DataError(
+            f"The {paired} data has pairs of texts, and the {single} data single texts. Give both the same columns."
+        )
+    if other.several and not train.several:
+        raise DataError(
+            f"The {channel} data has rows with several labels or none, and each training row has one. "
+            "Give both the same kind of labels."
+        )
+
+
+def refuse_joined(labels: Counter[str], where: str) -> None:
+    """A label such as "Arts, culture" may be one, so a cell is split only at the user's `label_separator`."""
+    for name, mark in SEPARATORS.items():
+        split = {label: {part.strip() for part in label.split(mark)} - {""} for label in labels if mark}
+        uses = Counter(part for parts in split.values() for part in parts)
+        for label, parts in split.items():
+            alone, shared = [part in labels for part in parts], all(uses[part] > 1 for part in parts)
+            # The other marks are common within a name, so they count only between labels that also stand alone.
+            if len(parts) > 1 and (any(alone) or shared if mark in ",;|" else all(alone)):
+                raise DataError(
+                    f"{where} has the label {shown(label)}, which may be several labels. "
+                    f"Set --hp label_separator={name} if so, or --hp label_separator=none if it is one."
+                )
 
 
 def is_unlabelled(labels: Sequence[str], minus_one: str | None, where: str) -> bool:
@@ -34,6 +71,8 @@ def label_names(task: str, train: Counter[str], validation: Counter[str]) -> tup
     """The names in the order of their ids, and warnings. Both are empty for a task with no labels."""
     if not TASKS[task].has_labels:
         return [], []
+    if TASKS[task].regresses:
+        return ["value"], []
     tagging = TASKS[task].head == "token"
     names = sorted({*train, *validation}, key=lambda name: (not (tagging and name == "O"), _order(name)))
     if not tagging and len(train) < 2:
@@ -65,7 +104,7 @@ def label_names(task: str, train: Counter[str], validation: Counter[str]) -> tup
     if fractions:
         warnings.append(
             f"Labels such as {listed(fractions[:3])} look like scores for regression, but each is trained as its own "
-            "class. Round them, or set --hp label_column=NAME."
+            "class. Use --task regression, or set --hp label_column=NAME."
         )
     if tagging and names and all(map(_NUMBER.fullmatch, names)):
         warnings.append(

@@ -36,7 +36,9 @@ def classify(pipeline: Pipeline, inputs: object, parameters: dict[str, object]) 
         settings["max_length"] = most
     if trained.task:
         tokenizer.truncation_side = "right"
-        settings["return_token_type_ids"] = False
+        settings["return_token_type_ids"] = trained.token_types
+    if trained.task == "regression":  # Older releases would put the number through a sigmoid.
+        settings.setdefault("function_to_apply", "none")
     # Padding on the left would move the positions. A decoder finds a text's end by the padding token, and XLNet
     # reads the last position whatever it holds.
     tokenizer.padding_side = "right"
@@ -52,8 +54,29 @@ def classify(pipeline: Pipeline, inputs: object, parameters: dict[str, object]) 
         keep = ending_of if getattr(tokenizer, "truncation_side", "") == "left" else shortened
         return keep(tokenizer, text.strip() if trained.task else text, min(most + 1, sys.maxsize))
 
-    texts_of(inputs, list, dict)
-    return pipeline(cut(inputs), **settings)
+    texts, is_one = texts_of(inputs, list, dict), not isinstance(inputs, list)
+    if trained.pairs:
+        texts = list(map(_pair, texts))
+    if not (trained.task and config.problem_type == "multi_label_classification"):
+        if "threshold" in settings:
+            raise BadRequest('"threshold" is for a model that was trained on several labels for a text. Leave it out.')
+        if not trained.pairs:
+            return pipeline(cut(inputs), **settings)
+        answers = pipeline(cut(texts), **settings)
+        return answers[0] if is_one and "top_k" in settings else answers
+    threshold = settings.pop("threshold", 0 if "top_k" in settings else 0.5)
+    if isinstance(threshold, bool) or not isinstance(threshold, (int, float)) or not 0 <= threshold <= 1:
+        raise BadRequest('"threshold" takes a number from 0 to 1.')
+    scored = pipeline(cut(texts), **{"top_k": None, **settings})
+    answers = [[label for label in labels if not threshold or label["score"] >= threshold] for labels in scored]
+    return answers[0] if is_one else answers
+
+
+def _pair(given: object) -> object:
+    pair = dict(zip(("text", "text_pair"), given)) if isinstance(given, list) and len(given) == 2 else given
+    if not (isinstance(pair, dict) and all(isinstance(pair.get(key), str) for key in ("text", "text_pair"))):
+        raise BadRequest('The model was trained on pairs. Send {"inputs": {"text": "...", "text_pair": "..."}}.')
+    return pair
 
 
 def tag_texts(pipeline: Pipeline, inputs: object, parameters: dict[str, Any]) -> object:

@@ -139,7 +139,7 @@ def _parameters_of(model: Pipeline, kind: str) -> set[str]:
         known.update(keywords_of(steps[0]) or [name for step in steps[1:] for name in keywords_of(step)[1:]])
         known.update(("batch_size", "num_workers"))
     if kind == "TextClassification":
-        known.update(("truncation", "max_length", "padding", "add_special_tokens"))
+        known.update(("truncation", "max_length", "padding", "add_special_tokens", "threshold"))
     elif kind == "TokenClassification":
         known.update(("stride", "is_split_into_words"))
     elif kind.endswith(("Generation", "Summarization", "Translation", "ToText")):

@@ -23,6 +23,9 @@ class Training(NamedTuple):
     stride: int = 64
     # The fields of a `Splitter`.
     splitter: dict[str, Any] | None = None
+    # Whether the model was trained on pairs of texts, and was told which of the two each token belongs to.
+    pairs: bool = False
+    token_types: bool = False
 
     @property
     def continues_prose(self) -> bool:

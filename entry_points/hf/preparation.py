@@ -18,14 +18,15 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from sm_launch.entry_points.data.columns import Columns
 from sm_launch.entry_points.data.discovery import holds_split
 from sm_launch.entry_points.data.examples import Example, Reader
-from sm_launch.entry_points.data.labels import label_names
+from sm_launch.entry_points.data.labels import Shape, label_names, refuse_other_shape
 from sm_launch.entry_points.default_handlers.trained_settings import Training
 from sm_launch.entry_points.hf.dataset import cache, chat_template, corpus, holdout, tokenizing, words
 from sm_launch.entry_points.hf.dataset.corpus import Corpus, LabelledExamples, MaskedExamples
 from sm_launch.entry_points.hf.dataset.encoder import Encoded, Encoder
+from sm_launch.entry_points.hf.dataset.objective import ONE_LABEL, SEVERAL_LABELS, Objective
 from sm_launch.entry_points.hf.dataset.scores import Sentence
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
-from sm_launch.entry_points.hf.model.families import is_decoder
+from sm_launch.entry_points.hf.model.families import is_decoder, reads_token_types
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.trainer_log import Report
@@ -52,6 +53,8 @@ class Summary:
     labels: dict[str, int] = dataclasses.field(default_factory=dict)
     stored_order: list[str] = dataclasses.field(default_factory=list)
     has_chats: bool = False
+    # The fields of a `Shape`.
+    shape: Sequence[bool] = ()
     cut: int = 0
     unlabelled: int = 0
     telling_words: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -71,6 +74,7 @@ class Prepared:
     pieced: list[Sentence]
     # Runs that share it were scored on the same examples, whatever their tokenizers.
     validation_digest: str
+    objective: Objective
 
 
 def readers_for(options: Options, task: Task, job: JobEnvironment) -> dict[str, Reader]:
@@ -93,11 +97,22 @@ def context_length(options: Options, task: Task, length: int) -> int | None:
 
 
 def examples_of(
-    tokens: Corpus, task: Task, source: Source, options: Options, seed: int, classes: Sequence[int] = ()
+    tokens: Corpus,
+    task: Task,
+    source: Source,
+    options: Options,
+    seed: int,
+    classes: Sequence[int] = (),
+    objective: Objective = Objective(),  # noqa: B008
 ) -> LabelledExamples | MaskedExamples:
     if task.masks:
         return MaskedExamples(tokens, source.tokenizer, options.mlm_probability, seed, options.max_predictions_per_seq)
-    return LabelledExamples(tokens, source.tokenizer.pad_token_id, classes)
+    return LabelledExamples(tokens, source.tokenizer.pad_token_id, classes, objective, _has_token_types(tokens, source))
+
+
+def _has_token_types(tokens: Corpus, source: Source) -> bool:
+    is_given = "token_type_ids" in source.tokenizer.model_input_names
+    return is_given and reads_token_types(source.config) and bool(tokens.seconds.any())
 
 
 def prepare(
@@ -144,6 +159,8 @@ def prepare(
     validation, of_validation = read("validation") if "validation" in readers else (None, of_train)
     if of_train.has_chats or of_validation.has_chats:
         report.say(*chat_template.adopt_template(source.tokenizer))
+    shape = Shape(*of_train.shape)
+    refuse_other_shape(shape, Shape(*of_validation.shape), "validation")
     names = _label_names(task, source.config, of_train, of_validation, report) if task.has_labels else []
 
     if validation is None:
@@ -157,10 +174,14 @@ def prepare(
         train = train.select(train.parts == 0)
 
     ids = {name: number for number, name in enumerate(names)}
-    trained = examples_of(train, task, source, options, seed, [ids[name] for name in of_train.stored_order])
+    objective = Objective(SEVERAL_LABELS if shape.several else ONE_LABEL, len(names))
+    if task.regresses:
+        numbers = np.fromiter((train.targets(row)[0] for row in range(len(train))), np.float64)
+        objective = Objective.of_numbers(numbers, has_bias=not is_decoder(source.config))
+    trained = examples_of(train, task, source, options, seed, [ids[name] for name in of_train.stored_order], objective)
     classes = [ids[name] for name in of_validation.stored_order]
-    scored = examples_of(validation, task, source, options, eval_seed, classes)
-    training, pieced = Training(task.name, length), []
+    scored = examples_of(validation, task, source, options, eval_seed, classes, objective)
+    training, pieced = Training(task.name, length, pairs=shape.pairs, token_types=_has_token_types(train, source)), []
     if task.reads_chats:
         training = training._replace(longest_answer=int(max(train.counts.max(), validation.counts.max())))
     if task.head == "token":
@@ -168,7 +189,7 @@ def prepare(
         training = training._replace(stride=0 if first_split else training.stride, splitter=splitter._asdict())
         pieced = list(validation.pieced_sentences(np.array(classes)))
     files = {channel: list(reader.files) for channel, reader in readers.items()}
-    return Prepared(trained, scored, names, length, files, training, pieced, validation.digest())
+    return Prepared(trained, scored, names, length, files, training, pieced, validation.digest(), objective)
 
 
 def _hold_out(
@@ -209,6 +230,8 @@ def _label_names(
     names, warnings = label_names(task.name, collections.Counter(train.labels), collections.Counter(validation.labels))
     report.say(*(f"warning: {warning}" for warning in warnings))
     known = [str(name) for _, name in sorted(config.id2label.items())]
+    if task.regresses:
+        return names
     if set(names) <= set(known) and len(set(known)) == len(known):
         report.say(f"The model knows these labels, so its own {len(known)} keep their ids.")
         return known
@@ -257,7 +280,7 @@ def _tokenise(
     summary.labels, summary.stored_order = dict(reader.labels), list(encoder.met)
     # The parts of a word with spaces in it may have tags that the data lacks.
     summary.labels.update({name: 1 for name in encoder.met if name not in summary.labels})
-    summary.telling_words = dict(encoder.telling_words)
+    summary.telling_words, summary.shape = dict(encoder.telling_words), reader.shape
     if summary.unlabelled:
         dropped = plural(summary.unlabelled, "example")
         summary.notes.append(f"Dropped {dropped} with {lack}, the first at {first_unlabelled}.")
@@ -272,7 +295,10 @@ def checksums(example: Example) -> tuple[int, int]:
     text = example.text or " ".join(example.words)
     if example.messages or example.completion:
         text = json.dumps(example._replace(where=""), default=str, ensure_ascii=False)
-    labels = "\0".join((example.label, *example.tags))
+    if example.text_pair:
+        text += f"\0{example.text_pair}"
+    labels = "\0".join((example.label, *example.tags, *(example.labels or ())))
+    labels += "" if example.value is None else repr(example.value)
     whole = f"{text}\0{labels}"
     return zlib.crc32(text.casefold().encode(errors="replace")), zlib.crc32(whole.encode(errors="replace"))
 
@@ -282,7 +308,7 @@ def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
     chunk, characters = [], 0
     for example in examples:
         chunk.append(example)
-        characters += len(example.text) + len(example.completion) + 6 * len(example.words)
+        characters += len(example.text) + len(example.text_pair) + len(example.completion) + 6 * len(example.words)
         characters += sum(len(str(message.get("content"))) for message in example.messages)
         if len(chunk) == _CHUNK_EXAMPLES or characters >= _CHUNK_CHARACTERS:
             yield chunk

@@ -20,6 +20,7 @@ from sm_launch.entry_points.hf import preparation
 from sm_launch.entry_points.hf.dataset import answers, corpus, pieces, sft, tokenizing
 from sm_launch.entry_points.hf.dataset.encoder import Encoded, Encoder
 from sm_launch.entry_points.hf.dataset.marking import Shown
+from sm_launch.entry_points.hf.dataset.objective import Objective
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
 from sm_launch.entry_points.hf.model import pretrained
 from sm_launch.entry_points.hf.model.pretrained import Source
@@ -63,11 +64,13 @@ def first_examples(
         return []
     corpus.write(scratch, (row.encoded for row in kept))
     tokens = corpus.Corpus.open(scratch)
-    examples = preparation.examples_of(tokens, task, source, ours, seed)
+    examples = preparation.examples_of(
+        tokens, task, source, ours, seed, range(len(encoder.met)), Objective(width=len(encoder.met))
+    )
     shown = []
     # A row's sequences follow its first, which is part 0.
     for index, row in enumerate(np.cumsum(tokens.parts == 0) - 1):
-        split = pieces.split(*examples.example(index, 0), task, source.tokenizer, list(encoder.met))
+        split = pieces.split(examples, index, task, source.tokenizer, list(encoder.met))
         shown.append(Shown(kept[row].where, split, kept[row].encoded.cut))
     return shown
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import importlib
@@ -91,6 +92,7 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     # Trials differ in their seed, and all have to pass the same test.
     eval_seed = (args.data_seed or 0) if is_timed else None
     data = prepare(job, task, source, options, length, seed, report, eval_seed, first_split)
+    source = dataclasses.replace(source, objective=data.objective)
     facts = {"prepare_runtime": time.monotonic() - started, "train_examples": len(data.train.lengths)}
     report.say(pieces.first_example(data.train, task, source.tokenizer, data.label_names))
 

@@ -21,6 +21,7 @@ class ExampleKind(NamedTuple):
 PROSE = ExampleKind(("corpus",), None)
 INSTRUCTIONS = ExampleKind(("messages", "prompt", "completion", "input"), "prompts and completions, or chat messages")
 LABELLED_TEXTS = ExampleKind(("text", "label"), "texts and their labels")
+SCORED_TEXTS = ExampleKind(("text", "number"), "texts and a number for each")
 TAGGED_WORDS = ExampleKind(("tokens", "tags"), "words and their tags")
 
 
@@ -60,6 +61,10 @@ class Task:
         return self.head != "vocabulary"
 
     @property
+    def regresses(self) -> bool:
+        return self.reads == SCORED_TEXTS
+
+    @property
     def masks(self) -> bool:
         return self.head == "vocabulary" and not self.generates
 
@@ -85,6 +90,7 @@ _ROWS = (
     Task("causal-lm", "vocabulary", PROSE, generates=True),
     Task("sft", "vocabulary", INSTRUCTIONS, generates=True),
     Task("classification", "example", LABELLED_TEXTS, metrics=("loss", "accuracy", "f1"), ranked_by="accuracy"),
+    Task("regression", "example", SCORED_TEXTS, metrics=("loss", "mse", "mae", "pearson", "spearman")),
     Task(
         "token-classification",
         "token",

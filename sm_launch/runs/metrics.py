@@ -9,7 +9,8 @@ _NUMBER = "(-?[0-9][-+0-9.eE]*)"
 _NAMES = """eval_loss_before eval_loss eval_accuracy eval_f1 eval_precision eval_recall lowest_eval_loss
     lowest_eval_epoch epochs train_samples_per_second train_loss train_runtime prepare_runtime train_examples
     global_step fast_path diverged stopped_early skipped_steps target_reached eval_mlm_accuracy_before eval_mlm_accuracy
-    time_to_target samples_trained samples_to_target throughput_samples_per_second""".split()
+    time_to_target samples_trained samples_to_target throughput_samples_per_second eval_f1_micro eval_mse eval_mae
+    eval_pearson eval_spearman""".split()
 # What a script's Trainer most often reports. SageMaker has to be told each name, and takes 40 at most.
 _OF_SCRIPTS = """saved_models global_step epochs train_loss train_runtime train_samples_per_second eval_loss
     eval_accuracy eval_f1 eval_precision eval_recall eval_matthews_correlation eval_pearson eval_exact_match eval_rougeL

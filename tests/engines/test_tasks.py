@@ -13,6 +13,7 @@ PAIRS = [
     for task in TASKS.values()
     for name in (*ENCODERS, "gpt2", "opt", "llama")
     if (task.head != "vocabulary" or task.generates != (name in ENCODERS)) and (task.head, name) != ("token", "opt")
+    if not task.regresses or name in ("bert", "llama")
 ]
 PAIRS += [
     ("sft", name) for name in ("qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "gpt_neox", "mixtral")

@@ -95,6 +95,9 @@ class Examples(Protocol):
     def example(self, index: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Input ids, and labels that are IGNORED where the loss reads nothing."""
 
+    def extras(self, indices: Sequence[int], shape: tuple[int, int]) -> dict[str, np.ndarray]:
+        """A batch's "targets" and "token_type_ids", where it has them. With targets, a label only marks a position."""
+
 
 class Share(NamedTuple):
     """One worker's examples for one forward pass."""
@@ -130,6 +133,7 @@ class Batches:
             "attention_mask": torch.from_numpy(attention_mask),
             "labels": torch.from_numpy(labels),
             "loss_scale": torch.tensor([share.loss_scale], dtype=torch.float32),  # XLA would compile a number in
+            **{name: torch.from_numpy(each) for name, each in self.examples.extras(share.indices, shape).items()},
         }
         if self.static_shape:
             return batch

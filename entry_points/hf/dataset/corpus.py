@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
 from sm_launch.entry_points.hf.dataset.encoder import Encoded
+from sm_launch.entry_points.hf.dataset.objective import REGRESSION, Objective
 from sm_launch.entry_points.hf.dataset.scores import Sentence
 from sm_launch.entry_points.hf.usage_error import UsageError
 
@@ -27,8 +28,9 @@ def write(folder: Path, examples: Iterable[Encoded]) -> None:
         for example in examples:
             for number, part in enumerate([part for part in example.parts if part.count] or [example]):
                 ids, unread = array("i", part.ids), array("i", [each for pair in part.unread for each in pair])
-                tokens.write(ids + array("i", part.labels) + unread)
-                sizes = (len(ids), len(part.labels), len(unread), part.count)
+                targets = array("i", array("d", part.targets).tobytes())
+                tokens.write(ids + array("i", part.labels) + unread + targets)
+                sizes = (len(ids), len(part.labels), len(unread), len(targets), part.second, part.count)
                 checksums = (each >> 1 for each in example.checksums or [zlib.crc32(ids)] * 2)
                 index.write(array("i", (*sizes, number, *checksums, max(part.labels, default=0))))
 
@@ -56,6 +58,9 @@ class Corpus:
     lengths: np.ndarray
     stored_labels: np.ndarray
     stored_unread: np.ndarray
+    stored_targets: np.ndarray
+    # Where the second text of a pair starts, or 0.
+    seconds: np.ndarray
     counts: np.ndarray
     # Which of its example's sequences a row is, from 0.
     parts: np.ndarray
@@ -68,7 +73,7 @@ class Corpus:
     @classmethod
     def open(cls, folder: Path) -> Corpus:
         columns = np.fromfile(folder / _INDEX, np.int32).reshape(-1, len(fields(cls)) - 2).T
-        sizes = columns[:3].sum(0)
+        sizes = columns[:4].sum(0)
         return cls(_Numbers(folder / _TOKENS), np.cumsum(sizes, dtype=np.int64) - sizes, *columns)
 
     @property
@@ -93,6 +98,11 @@ class Corpus:
         """Pairs of an index and a stored label, for the words that give no token."""
         start = int(self.starts[index]) + int(self.lengths[index]) + int(self.stored_labels[index])
         return self.numbers.read(start, int(self.stored_unread[index])).reshape(-1, 2)
+
+    def targets(self, index: int) -> np.ndarray:
+        before = int(self.lengths[index]) + int(self.stored_labels[index]) + int(self.stored_unread[index])
+        halves = self.numbers.read(int(self.starts[index]) + before, int(self.stored_targets[index]))
+        return halves.astype(np.int32).view(np.float64)
 
     def rows(self, first: int) -> range:
         """The rows of the example that starts at row `first`."""
@@ -124,9 +134,38 @@ class Corpus:
 class LabelledExamples:
     """Examples whose labels are the same in every epoch. `classes` gives the final id of each stored one."""
 
-    def __init__(self, corpus: Corpus, pad_id: int, classes: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        pad_id: int,
+        classes: Sequence[int] = (),
+        objective: Objective = Objective(),  # noqa: B008
+        token_types: bool = False,
+    ) -> None:
         self.corpus, self.lengths, self.pad_id = corpus, corpus.lengths, pad_id
         self.classes = np.array(classes, dtype=np.int64)
+        self.objective, self._token_types = objective, token_types
+
+    def targets(self, index: int) -> np.ndarray:
+        """What each of the head's outputs should be, if the objective has targets."""
+        stored, objective = self.corpus.targets(index), self.objective
+        if objective.problem_type == REGRESSION:
+            return (stored - objective.mean) / objective.spread
+        numbers = stored[stored >= 0].astype(np.int64) if len(stored) else self.corpus.highest_labels[[index]]
+        return np.bincount(self.classes[numbers], minlength=objective.width)
+
+    def extras(self, indices: Sequence[int], shape: tuple[int, int]) -> dict[str, np.ndarray]:
+        extras = {}
+        if self.objective.has_targets:
+            extras["targets"] = np.zeros((shape[0], self.objective.width), np.float32)
+        if self._token_types:
+            extras["token_type_ids"] = np.zeros(shape, np.int64)
+        for row, index in enumerate(indices if extras else ()):
+            if self.objective.has_targets:
+                extras["targets"][row] = self.targets(index)
+            if self._token_types:
+                extras["token_type_ids"][row, self.corpus.seconds[index] : self.lengths[index]] = 1
+        return extras
 
     def label_counts(self, epoch: int) -> np.ndarray:
         return self.corpus.counts
@@ -171,6 +210,9 @@ class MaskedExamples:
                 counts[self.corpus.counts.argmax()] = 1
             self._counts = epoch, counts.clip(0, self._most)
         return self._counts[1]
+
+    def extras(self, indices: Sequence[int], shape: tuple[int, int]) -> dict[str, np.ndarray]:
+        return {}
 
     def example(self, index: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         random = np.random.default_rng([self._seed, epoch, 2, index])

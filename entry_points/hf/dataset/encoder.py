@@ -28,6 +28,10 @@ class Encoded(NamedTuple):
     # Two checksums of the example as it was read: one of its text, whatever the case, and one of its text and labels.
     # Without them, a checksum of the tokens stands for both.
     checksums: tuple[int, int] | None = None
+    # Where a pair's second text starts, if the tokenizer marks it with a token type of its own.
+    second: int = 0
+    # A regression's number, or the labels of a text that has several. A text with none has -1.
+    targets: Sequence[float] = ()
 
     @property
     def parts(self) -> list[Encoded]:
@@ -66,6 +70,20 @@ class Encoder:
         opening, closing = (self.opening, self.closing) if special else ([], [])
         rows = (next(of_short) if len(text) <= STRETCH else self._ids_of_long(text) for text in texts)
         return [[*opening, *itertools.islice(ids, self._enough), *closing] for ids in rows]
+
+    def pair(self, first: str, second: str) -> tuple[list[int], int, bool]:
+        """The ids, where the second token type starts, and whether the longer text was cut, as an endpoint cuts it."""
+        tokenizer, settings = self.tokenizer, {**QUIET, "return_token_type_ids": True}
+        texts = [shortened(tokenizer, text, self._enough) for text in (first, second)]
+        encoded = tokenizer(*texts, **settings)
+        if cut := len(encoded["input_ids"]) > self.max_length:
+            if self.max_length < tokenizer.num_special_tokens_to_add(pair=True) + 2:
+                raise UsageError(f"{self.max_length} tokens cannot hold a pair of texts. Raise --max_seq_length.")
+            tokenizer.truncation_side = "right"
+            encoded = tokenizer(*texts, truncation=True, max_length=self.max_length, **settings)
+            self([""])  # This takes the setting out of the tokenizer again.
+        types = encoded["token_type_ids"]
+        return encoded["input_ids"], types.index(1) if 1 in types else 0, cut
 
     def _ids_of_long(self, text: str) -> Iterable[int]:
         if self.tokenizer.is_fast:

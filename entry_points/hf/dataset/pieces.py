@@ -9,7 +9,8 @@ from typing import Sequence
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from sm_launch.entry_points.hf.dataset.batches import IGNORED, Examples
+from sm_launch.entry_points.hf.dataset.batches import IGNORED
+from sm_launch.entry_points.hf.dataset.corpus import LabelledExamples, MaskedExamples
 from sm_launch.entry_points.hf.dataset.marking import Piece, marked
 from sm_launch.entry_points.shared.tasks import Task
 
@@ -17,25 +18,38 @@ _MOST_LOGGED = 2000
 
 
 def first_example(
-    examples: Examples, task: Task, tokenizer: PreTrainedTokenizerBase, label_names: Sequence[str]
+    examples: LabelledExamples | MaskedExamples,
+    task: Task,
+    tokenizer: PreTrainedTokenizerBase,
+    label_names: Sequence[str],
 ) -> str:
     """A line for the job's log."""
-    ids, labels = examples.example(0, 0)
     # On one line, so that no line of the user's data passes for one of the trainer's.
-    text = marked(split(ids, labels, task, tokenizer, label_names)).replace("\n", "\\n").replace("\r", "\\r")
+    text = marked(split(examples, 0, task, tokenizer, label_names)).replace("\n", "\\n").replace("\r", "\\r")
     if len(text) > _MOST_LOGGED:
         text = f"{text[: _MOST_LOGGED // 2]} [...] {text[-_MOST_LOGGED // 2 :]}"
     return f"An example, in which the loss reads what is within [[ ]]: {text}"
 
 
 def split(
-    ids: np.ndarray, labels: np.ndarray, task: Task, tokenizer: PreTrainedTokenizerBase, label_names: Sequence[str]
+    examples: LabelledExamples | MaskedExamples,
+    index: int,
+    task: Task,
+    tokenizer: PreTrainedTokenizerBase,
+    label_names: Sequence[str],
 ) -> list[Piece]:
-    """`ids` and `labels` are as a batch has them: a label stands at the position whose output must predict it."""
+    # As in a batch, a label stands at the position whose output must predict it.
+    ids, labels = examples.example(index, 0)
     is_trained = labels != IGNORED
     if task.head == "example":
         (text,) = _texts(tokenizer, ids.tolist(), [len(ids)])
-        names = [label_names[label] for label in labels[is_trained]]
+        stored = examples.corpus.targets(index)
+        if task.regresses:
+            names = [f"{stored[0]:.12g}"]
+        elif len(stored) and isinstance(examples, LabelledExamples):
+            names = [label_names[label] for label in np.flatnonzero(examples.targets(index))] or ["(no label)"]
+        else:
+            names = [label_names[label] for label in labels[is_trained]]
         return [Piece(text, False), *(Piece(name, True, label=name) for name in names)]
     if task.generates:
         tokens, flags = [*ids.tolist(), int(labels[-1])], [False, *is_trained.tolist()]

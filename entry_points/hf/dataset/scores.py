@@ -7,6 +7,7 @@ from typing import Mapping, NamedTuple, Sequence
 import numpy as np
 
 from sm_launch.entry_points.default_handlers.sentences import entities
+from sm_launch.entry_points.hf.dataset.objective import REGRESSION, Objective
 
 
 class Sentence(NamedTuple):
@@ -64,8 +65,7 @@ class Scores:
         metrics = {"eval_loss": float(loss / labels), "eval_accuracy": float(right / labels)}
         found, predicted, present = totals
         if self._head != "vocabulary":
-            met = predicted + present > 0
-            metrics["eval_f1"] = float(np.mean(2 * found[met] / (predicted + present)[met])) if met.any() else 0.0
+            metrics["eval_f1"] = _mean_f1(found, predicted + present)
         if self._head == "token":
             metrics["eval_precision"] = float(found[0] / max(predicted[0], 1))
             metrics["eval_recall"] = float(found[0] / max(present[0], 1))
@@ -77,3 +77,70 @@ class Scores:
         if read is not None:
             predicted = {(int(read[start]), int(read[end - 1]) + 1, kind) for start, end, kind in predicted}
         return len(predicted & present), len(predicted), len(present)
+
+
+class TargetScores:
+    """`Scores` for outputs and their targets. Ranks need every number, so each example has a place of its own."""
+
+    def __init__(self, objective: Objective, examples: int) -> None:
+        self._objective, self._regresses = objective, objective.problem_type == REGRESSION
+        self._loss, self._examples = 0.0, examples
+        self._counts = np.zeros(2 * (examples if self._regresses else objective.width) + (not self._regresses))
+
+    def add(
+        self, loss: float, predictions: np.ndarray, labels: np.ndarray, counts: np.ndarray, rows: Sequence[int] = ()
+    ) -> None:
+        self._loss += loss
+        if self._regresses:
+            self._counts.reshape(2, -1)[:, list(rows)] = predictions[:, 0], labels[:, 0]
+        else:
+            self._counts += _set_counts(predictions > 0, labels > 0)
+
+    def counts(self) -> list[float]:
+        return [self._loss, *self._counts.tolist()]
+
+    def metrics(self, counts: Sequence[float]) -> dict[str, float]:
+        loss, rest = {"eval_loss": counts[0] / self._examples}, np.array(counts[1:])
+        if self._regresses:
+            return {**loss, **value_metrics(*self._objective.restored(rest).reshape(2, -1))}
+        return {**loss, **_of_set_counts(rest, self._examples)}
+
+
+def value_metrics(predicted: np.ndarray, wanted: np.ndarray) -> dict[str, float]:
+    """A correlation with numbers that are all the same is given as 0."""
+
+    def correlation(left: np.ndarray, right: np.ndarray) -> float:
+        return float(np.corrcoef(left, right)[0, 1]) if np.ptp(left) > 0 and np.ptp(right) > 0 else 0.0
+
+    def ranks(numbers: np.ndarray) -> np.ndarray:
+        ordered = np.sort(numbers)
+        return ordered.searchsorted(numbers) + ordered.searchsorted(numbers, "right")
+
+    return {
+        "eval_mse": float(np.mean((predicted - wanted) ** 2)),
+        "eval_mae": float(np.mean(np.abs(predicted - wanted))),
+        "eval_pearson": correlation(predicted, wanted),
+        "eval_spearman": correlation(ranks(predicted), ranks(wanted)),
+    }
+
+
+def set_metrics(predicted: np.ndarray, wanted: np.ndarray) -> dict[str, float]:
+    """From a true or a false for each example and label."""
+    return _of_set_counts(_set_counts(predicted, wanted), len(wanted))
+
+
+def _set_counts(predicted: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The examples that are wholly right, each label's hits, and how often each was predicted or present."""
+    return np.hstack(
+        [(predicted == wanted).all(1).sum(), (predicted & wanted).sum(0), predicted.sum(0) + wanted.sum(0)]
+    )
+
+
+def _of_set_counts(counts: np.ndarray, examples: int) -> dict[str, float]:
+    found, met = counts[1:].reshape(2, -1)
+    micro = float(2 * found.sum() / max(met.sum(), 1))
+    return {"eval_accuracy": float(counts[0] / examples), "eval_f1": _mean_f1(found, met), "eval_f1_micro": micro}
+
+
+def _mean_f1(found: np.ndarray, met: np.ndarray) -> float:
+    return float(np.mean(2 * found[met > 0] / met[met > 0])) if met.any() else 0.0

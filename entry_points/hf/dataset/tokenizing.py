@@ -11,7 +11,7 @@ from sm_launch.entry_points.default_handlers.sentences import windows
 from sm_launch.entry_points.hf.dataset import sft, words
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
 from sm_launch.entry_points.hf.dataset.encoder import Encoded, Encoder
-from sm_launch.entry_points.shared.tasks import INSTRUCTIONS, LABELLED_TEXTS, PROSE, TAGGED_WORDS, Task
+from sm_launch.entry_points.shared.tasks import INSTRUCTIONS, LABELLED_TEXTS, PROSE, SCORED_TEXTS, TAGGED_WORDS, Task
 
 
 def encode(task: Task, encoder: Encoder, examples: Sequence[Example]) -> Iterator[Encoded]:
@@ -49,14 +49,22 @@ def joined(lines: Iterable[Encoded], length: int) -> Iterator[Encoded]:
 
 
 def classification(encoder: Encoder, examples: Sequence[Example]) -> Iterator[Encoded]:
-    for example, ids in zip(examples, encoder.first_ids([example.text for example in examples])):
-        cut = encoder.cut(ids)
+    """Of several labels the one that was met last stands at the position, so the hold-out gets the rare ones too."""
+    singles = iter(encoder.first_ids([example.text for example in examples if not example.text_pair]))
+    for example in examples:
+        if example.text_pair:
+            ids, second, cut = encoder.pair(example.text, example.text_pair)
+        else:
+            ids, second = next(singles), 0
+            cut = encoder.cut(ids)
+        numbers = [encoder.number(label) for label in example.classes] if ids else []
+        targets = [example.value] if example.value is not None else [] if example.label else numbers or [-1]
         labels = [IGNORED] * len(ids)
         if ids:
             # A decoder's head reads the last token that is not padding.
             text = np.flatnonzero(np.not_equal(ids, encoder.tokenizer.pad_token_id)) if encoder.pools_last else []
-            labels[text[-1] if len(text) else 0] = encoder.number(example.label)
-        yield Encoded(ids, labels, int(bool(ids)), cut)
+            labels[text[-1] if len(text) else 0] = max(numbers, default=0)
+        yield Encoded(ids, labels, int(bool(ids)), cut, second=second, targets=targets)
 
 
 def token_classification(encoder: Encoder, examples: Sequence[Example]) -> Iterator[Encoded]:
@@ -86,5 +94,6 @@ _ENCODERS = {
     PROSE: causal_lm,
     INSTRUCTIONS: sft.encode,
     LABELLED_TEXTS: classification,
+    SCORED_TEXTS: classification,
     TAGGED_WORDS: token_classification,
 }

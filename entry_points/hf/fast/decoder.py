@@ -62,7 +62,7 @@ class Decoder(FastForward):
         self._pass: _Pass
 
     def _run(
-        self, input_ids: Tensor, attention_mask: Tensor, rows: PackedRows, targets: Targets
+        self, input_ids: Tensor, attention_mask: Tensor, rows: PackedRows, targets: Targets, token_types: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         model, chosen, results = self._model, rows.outputs if self._packs else rows.labelled.places, []
         if not self._is_fitted:  # Only now are the weights where they stay, and perhaps in shards.

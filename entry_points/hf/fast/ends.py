@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, PackedRows
 from sm_launch.entry_points.hf.fast.vocabulary import vocabulary_loss
+from sm_launch.entry_points.hf.model.padded_forward import target_losses
 
 
 class Logits(NamedTuple):
@@ -26,6 +27,8 @@ class Targets(NamedTuple):
     labels: Tensor
     scale: Tensor | float
     smoothing: float
+    # In place of the labels, what each output of each example should be.
+    values: Tensor | None = None
 
 
 class FastForward:
@@ -51,14 +54,17 @@ class FastForward:
         scale: Tensor | float,
         smoothing: float,
         rows: PackedRows | None = None,
+        values: Tensor | None = None,
+        token_types: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The summed loss times `scale`, and in evaluation the prediction for each label. Padding is on the right."""
         rows = (rows or PackedRows.of(attention_mask.bool(), labels != IGNORED)).to(input_ids.device)
         with self._cheaper_look_up():
-            return self._run(input_ids, attention_mask, rows, Targets(rows.labelled.pack(labels), scale, smoothing))
+            targets = Targets(rows.labelled.pack(labels), scale, smoothing, values)
+            return self._run(input_ids, attention_mask, rows, targets, token_types)
 
     def _run(
-        self, input_ids: Tensor, attention_mask: Tensor, rows: PackedRows, targets: Targets
+        self, input_ids: Tensor, attention_mask: Tensor, rows: PackedRows, targets: Targets, token_types: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
@@ -94,7 +100,9 @@ class FastForward:
                 hidden = hidden.index_select(0, chosen)
             if factor != 1:
                 hidden, bias = hidden * factor, None if bias is None else bias * factor
-            loss, self._predictions = vocabulary_loss(hidden, table, bias, *targets, cap)
+            loss, self._predictions = vocabulary_loss(
+                hidden, table, bias, targets.labels, targets.scale, targets.smoothing, cap
+            )
             return loss
 
         return replaced(projection, loss_of)
@@ -102,6 +110,8 @@ class FastForward:
 
 def class_loss(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if targets.values is not None:  # A batch with no example still has a filler row of them.
+        return target_losses(logits, targets.values[: len(logits)], targets.smoothing).sum() * targets.scale, logits
     loss = F.cross_entropy(logits, targets.labels, reduction="sum", label_smoothing=targets.smoothing)
     return loss * targets.scale, logits.argmax(1)
 

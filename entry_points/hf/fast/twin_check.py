@@ -10,13 +10,14 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from sm_launch.entry_points.hf.dataset.batches import IGNORED
+from sm_launch.entry_points.hf.dataset.objective import REGRESSION, SEVERAL_LABELS
 from sm_launch.entry_points.hf.fast import twins
 from sm_launch.entry_points.hf.fast.decoder import Decoder, Unpackable
 from sm_launch.entry_points.hf.fast.ends import FastForward, Logits
 from sm_launch.entry_points.hf.fast.unpadded import Unpadded
 from sm_launch.entry_points.hf.fast.verdict import Verdict
 from sm_launch.entry_points.hf.model import adapters, padded_forward
-from sm_launch.entry_points.hf.model.families import is_decoder
+from sm_launch.entry_points.hf.model.families import is_decoder, reads_token_types
 
 _TOLERANCE = 1e-4  # This is relative. Some stock code takes its softmax or its norms in fp32 in any model.
 
@@ -84,7 +85,12 @@ def _batch(config: PretrainedConfig, head: str) -> tuple[Tensor, ...]:
 
 def _judge(model: PreTrainedModel, twin: PreTrainedModel, head: str, batch: list[Tensor]) -> Verdict:
     input_ids, mask, labels = batch
-    stock, _ = padded_forward.forward(twin, input_ids, mask, labels, 1.0, 0.0)
+    config, targets, types = twin.config, None, None
+    if head == "example" and config.problem_type in (REGRESSION, SEVERAL_LABELS):
+        targets = torch.rand(len(labels), config.num_labels).to(labels.device)
+    if head == "example" and reads_token_types(config):
+        types = (mask.cumsum(1) > 3) * mask
+    stock, _ = padded_forward.forward(twin, input_ids, mask, labels, 1.0, 0.0, targets, types)
     expected = _gradients(twin, stock)
     # Which experts a batch reaches depends on its tokens, and which layers on chance.
     varies = getattr(twin.config, "layerdrop", 0) or any(re.search(r"experts\.\w*\d", name) for name in expected)
@@ -92,7 +98,7 @@ def _judge(model: PreTrainedModel, twin: PreTrainedModel, head: str, batch: list
 
     def difference(twin: PreTrainedModel, packs: bool) -> str | None:
         fast = fast_forward(model, head, packs=packs, twin=twin)
-        ours, _ = fast.forward(input_ids, mask, labels, 1.0, 0.0)
+        ours, _ = fast.forward(input_ids, mask, labels, 1.0, 0.0, None, targets, types)
         if not torch.isclose(ours.double(), stock.double(), rtol=_TOLERANCE / 10):
             if packs and _mixes_examples(fast, input_ids, mask, labels):
                 return "its layers would carry one example over into the next"

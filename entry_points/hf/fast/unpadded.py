@@ -112,20 +112,21 @@ class Unpadded(FastForward):
         self._blocks = Blocks(self._family.layer, wrap)
 
     def _run(
-        self, input_ids: Tensor, attention_mask: Tensor, rows: PackedRows, targets: Targets
+        self, input_ids: Tensor, attention_mask: Tensor, rows: PackedRows, targets: Targets, token_types: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        hidden = self._layers(self._embed(input_ids, rows.tokens), rows)
+        hidden = self._layers(self._embed(input_ids, token_types, rows.tokens), rows)
         hidden = apply_all(find_all(self._model, self._family.heads[self._head]), hidden)
         if self._projection is None:
             return class_loss(hidden, targets)
         with self._projecting_to_loss(targets, None):
             return self._projection(hidden), self._predictions
 
-    def _embed(self, input_ids: Tensor, tokens: Packing) -> Tensor:
+    def _embed(self, input_ids: Tensor, token_types: Tensor | None, tokens: Packing) -> Tensor:
         base, family = self._model.base_model, self._family
         hidden = base.get_input_embeddings()(tokens.pack(input_ids))
         if family.token_types:
-            hidden = hidden + find(base, family.token_types)(input_ids.new_zeros(1))
+            types = input_ids.new_zeros(1) if token_types is None else tokens.pack(token_types)
+            hidden = hidden + find(base, family.token_types)(types)
         places = find(base, family.positions)
         if places.padding_idx is None:
             positions = tokens.columns

@@ -87,7 +87,7 @@ class Details:
         if self._task.reads_chats:
             both = zip(self._answers, self._answer("after"))
             self._answers = [] if self._checkpoints.was_stopped else [{**before, **after} for before, after in both]
-        if not self._task.has_labels:
+        if not self._task.has_labels or self._data.objective.has_targets:
             return
         own, self._until = None, time.monotonic() + _SECONDS
         with self._attempt():

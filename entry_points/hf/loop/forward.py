@@ -62,6 +62,8 @@ class ForwardPass:
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss, and predictions on the device. `at_labels` picks from them once they are on the host."""
         loss, outcome = self._forward(model, batch, 1.0, 0.0)
+        if "targets" in batch:
+            return loss, outcome.float()
         if self._labelled:
             return loss, self._labelled.spread(outcome.argmax(-1), batch["labels"])
         return loss, outcome if self.unpadded else outcome.argmax(-1)
@@ -69,14 +71,18 @@ class ForwardPass:
     def at_labels(self, predictions: Tensor, labels: Tensor) -> Tensor:
         if self.unpadded:
             return predictions
-        return predictions[labels != IGNORED if predictions.dim() == 2 else (labels != IGNORED).any(1)]
+        by_token = predictions.dim() == 2 and not predictions.is_floating_point()
+        return predictions[labels != IGNORED if by_token else (labels != IGNORED).any(1)]
 
     def _forward(
         self, model: nn.Module, batch: Batch, scale: Tensor | float, smoothing: float
     ) -> tuple[Tensor, Tensor]:
         labels = self._labelled.choose(batch["labels"]) if self._labelled else batch["labels"]
         arguments = (batch["input_ids"], batch["attention_mask"], labels, scale, smoothing)
-        return model(*arguments, batch["rows"]) if self.unpadded else padded_forward.forward(model, *arguments)
+        extras = batch.get("targets"), batch.get("token_type_ids")
+        if self.unpadded:
+            return model(*arguments, batch["rows"], *extras)
+        return padded_forward.forward(model, *arguments, *extras)
 
 
 def compiler(options: Options, device: torch.device, static_shapes: bool, report: Report) -> Wrap:

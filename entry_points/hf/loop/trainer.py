@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, TrainerControl, TrainerState, Training
 from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.callbacks.non_finite import DivergenceGuard, SkippedSteps
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batch, Batches, Examples, Schedule, train_loader
-from sm_launch.entry_points.hf.dataset.scores import Scores
+from sm_launch.entry_points.hf.dataset.scores import Scores, TargetScores
 from sm_launch.entry_points.hf.loop.forward import ForwardPass
 from sm_launch.entry_points.hf.loop.optimization import clip_in_step, tokens_to_steps
 from sm_launch.entry_points.hf.loop.saved_state import SavingTrainer
@@ -198,12 +198,14 @@ class BuiltinTrainer(SavingTrainer):
     def validate(self) -> Metrics:
         """The task's metrics on the validation examples, whose labels are the same at every call."""
         self.model.eval()
-        scores, self.predicted = self._scores(), []
+        objective, self.predicted = self.data.objective, []
+        scores = TargetScores(objective, len(self.eval_dataset)) if objective.has_targets else self._scores()
         for share in self.eval_schedule.shares(epoch=0):
             batch = self.eval_dataset[share]
             loss, predictions = self.predict_batch(batch)
-            labels, wanted = batch["labels"], batch["labels"] != IGNORED
-            scores.add(loss, predictions, labels[wanted].numpy(), wanted.sum(1).numpy(), share.indices)
+            wanted = batch["labels"] != IGNORED
+            labels = batch["targets"][: len(predictions)] if objective.has_targets else batch["labels"][wanted]
+            scores.add(loss, predictions, labels.numpy(), wanted.sum(1).numpy(), share.indices)
             if self.data.label_names:
                 self.predicted.append((share.indices, predictions))
         return scores.metrics(devices.sum_over_workers(scores.counts(), self.args))

@@ -102,6 +102,11 @@ def is_decoder(config: transformers.PretrainedConfig) -> bool:
     return is_causal and not (is_masked or getattr(config, "is_encoder_decoder", False))
 
 
+def reads_token_types(config: transformers.PretrainedConfig) -> bool:
+    """Whether the model can be told which text of a pair a token belongs to."""
+    return (getattr(config, "type_vocab_size", None) or 0) > 1 and not is_decoder(config)
+
+
 def find(owner: torch.nn.Module, name: str) -> Any:
     """What a name leads to. Dropout comes as its probability at this moment."""
     part = attrgetter(name)(owner)

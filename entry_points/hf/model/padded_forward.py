@@ -19,21 +19,35 @@ def forward(
     labels: torch.Tensor,
     scale: torch.Tensor | float,
     smoothing: float,
+    targets: torch.Tensor | None = None,
+    token_type_ids: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The summed loss times `scale`, and the logits: one row for each position, or for each example."""
     stock = getattr(model, "module", model)
-    outputs = model(
-        input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **other_inputs(stock, input_ids)
-    )
+    others = other_inputs(stock, input_ids) if token_type_ids is None else {"token_type_ids": token_type_ids}
+    outputs = model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **others)
     logits = outputs["logits"].to(torch.promote_types(outputs["logits"].dtype, torch.float32))
     # An example's class stands at one of its positions, and what marks the others is negative.
     labels = labels.max(1).values if logits.dim() == 2 else labels
-    # A sum is zero for a batch with no label, where a mean is NaN.
-    loss = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum", label_smoothing=smoothing)
+    if targets is not None:
+        loss = (target_losses(logits, targets, smoothing) * (labels != IGNORED)).sum()
+    else:
+        # A sum is zero for a batch with no label, where a mean is NaN.
+        loss = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum", label_smoothing=smoothing)
     balancing = balancing_loss(stock, outputs)
     if balancing is not None:
         loss = loss + balancing * (labels != IGNORED).sum()
     return loss * scale, logits
+
+
+def target_losses(logits: torch.Tensor, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
+    """Each example's loss, as the stock models have it. One output is a number, and several are labels."""
+    targets = targets.to(logits.dtype)
+    if logits.shape[1] == 1:
+        return (logits - targets).square()[:, 0]
+    return F.binary_cross_entropy_with_logits(logits, targets * (1 - smoothing) + smoothing / 2, reduction="none").mean(
+        1
+    )
 
 
 def other_inputs(model: PreTrainedModel, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -15,6 +15,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from sm_launch.entry_points.hf.dataset.objective import Objective
 from sm_launch.entry_points.hf.model.families import INNER_SIZES
 from sm_launch.entry_points.hf.options import contradictions
 from sm_launch.entry_points.hf.options.parsing import Options
@@ -37,6 +38,8 @@ class Source:
     folder: str
     config: PretrainedConfig
     tokenizer: PreTrainedTokenizerBase
+    # It is known once the data has been read.
+    objective: Objective = Objective()  # noqa: RUF009
 
 
 def open_for(options: Options, channel: Path | None, scratch: Path, with_weights: bool = True) -> Source:
@@ -264,7 +267,7 @@ def _labelled(source: Source, label_names: Sequence[str]) -> PretrainedConfig:
 
 def _configure(model: PreTrainedModel, source: Source, task: Task) -> None:
     if task.head == "example":  # A decoder finds an example's end by the padding token.
-        model.config.problem_type = "single_label_classification"
+        model.config.problem_type = source.objective.problem_type
         model.config.pad_token_id = source.tokenizer.pad_token_id
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = False

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from sm_launch.entry_points.hf.dataset import chat_template
 from sm_launch.entry_points.hf.dataset.answers import Dialect
+from sm_launch.entry_points.hf.dataset.objective import Objective
 from sm_launch.entry_points.hf.model import adapters, precision, pretrained, weights
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
@@ -35,6 +36,7 @@ class Start:
     # The type that each weight and buffer came in, and is saved in.
     types: dict[str, torch.dtype]
     remarks: list[str]
+    objective: Objective
 
 
 def build(source: Source, options: Options, task: Task, label_names: Sequence[str]) -> Start:
@@ -68,14 +70,35 @@ def build(source: Source, options: Options, task: Task, label_names: Sequence[st
         for weight in loaded.parameters():
             sizes[weight.dtype] += weight.numel()
         types.update(dict.fromkeys(dict(loaded.named_parameters()), sizes.most_common(1)[0][0]))
-    return Start(loaded, untrained, types, lines)
+    objective = source.objective
+    if objective.is_scaled:
+        lines.append(f"The loss is that of (number - {objective.mean:.6g}) / {objective.spread:.6g}.")
+        if objective.mean and loaded.get_submodule(_last_linear(loaded)).bias is None:
+            raise UsageError(f"the head of {source.name} has no bias. Scale the numbers to between -10 and 10.")
+        # The saved head gives the numbers themselves, for which 16 bits have too little range or too few digits.
+        types = {name: torch.float32 if kind.is_floating_point else kind for name, kind in types.items()}
+        if f"{_last_linear(loaded)}.weight" not in untrained:
+            _rescale(loaded, 1 / objective.spread, -objective.mean / objective.spread)
+    return Start(loaded, untrained, types, lines, objective)
+
+
+def _last_linear(model: PreTrainedModel) -> str:
+    return [name for name, part in model.named_modules() if getattr(part, "out_features", 0) == 1][-1]
+
+
+def _rescale(model: PreTrainedModel, factor: float, shift: float) -> None:
+    """Make the head give its number times `factor`, plus `shift`."""
+    last = model.get_submodule(_last_linear(model))
+    last.weight.data = last.weight.data.float() * factor
+    if last.bias is not None:
+        last.bias.data = last.bias.data.float() * factor + shift
 
 
 def outline(source: Source, options: Options, task: Task, label_names: Sequence[str], untrained: list[str]) -> Start:
     """What `build` gives, without values, for a worker that is sent its share of them."""
     model = pretrained.outline(source, task, label_names)
     adapters.restrict(model, options, task.head, untrained)
-    return Start(model, untrained, {}, [])
+    return Start(model, untrained, {}, [], source.objective)
 
 
 def _stop_where_answers_end(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, task: Task) -> None:
@@ -137,6 +160,8 @@ def finish(
     for weight in model.parameters():
         if weight in names:
             settle(weight)
+    if start.objective.is_scaled:
+        _rescale(model, start.objective.spread, start.objective.mean)
     return model, merged
 
 

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from sm_launch.entry_points.hf.usage_error import UsageError
-from sm_launch.entry_points.shared.tasks import TASKS
+from sm_launch.entry_points.shared.tasks import LABELLED_TEXTS, TASKS
 
 SIZES = ("num_layers", "hidden_size", "num_heads", "inner_size", "num_positions")
 _LORA_SETTINGS = ("lora_alpha", "lora_dropout", "lora_target_modules")
@@ -53,11 +53,25 @@ def refuse(values: dict[str, Any]) -> None:
         raise UsageError(f"--max_seq_length is more than --num_positions {values['num_positions']}. Raise that.")
     _refuse_warmup_start(values)
     _refuse_target(values)
+    _refuse_for_task(values)
     for name in NOT_FOR_THROUGHPUT if get("throughput_run") else ():
         if get(name) not in (None, False, "no") and (name, values[name]) != ("max_steps", THROUGHPUT_STEPS):
             raise UsageError(
                 f"--{name} has no place in a throughput run. Use the flag --throughput-run, which drops it."
             )
+
+
+def _refuse_for_task(values: dict[str, Any]) -> None:
+    task = TASKS.get(values.get("task", ""))
+    if task is None:
+        return
+    for name, fits in (
+        ("text_pair_column", task.head == "example"),
+        ("label_separator", task.reads == LABELLED_TEXTS),
+        ("label_smoothing_factor", not task.regresses),
+    ):
+        if values.get(name) and not fits:
+            raise UsageError(f"--{name} does nothing for {task.name}. Leave it out, or use --task classification.")
 
 
 def _refuse_warmup_start(values: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from sm_launch.console import Console
 from sm_launch.entry_points.data import DataError, charsets
 from sm_launch.entry_points.data.discovery import holds_split, splits_named
 from sm_launch.entry_points.data.examples import Columns, Reader
-from sm_launch.entry_points.data.labels import label_names
+from sm_launch.entry_points.data.labels import Shape, label_names, refuse_other_shape
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.errors import Finding, JobError, refusal
 from sm_launch.plan import ChannelData, Plan
@@ -46,6 +46,7 @@ class _Reading:
     # Where the files really are, if on this machine.
     local_files: frozenset[Path] = frozenset()
     guesses: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    shape: Shape | None = None
 
 
 class DataCheck:
@@ -131,6 +132,7 @@ class DataCheck:
             holds_validation=holds_split(path, "validation", only),
             local_files=frozenset(file.resolve() for file in reader.files),
             guesses=reader.guesses,
+            shape=reader.shape,
         )
 
     def _from_s3(self, uri: str, task: str, columns: Columns, channel: str, s3: BaseClient) -> _Reading:
@@ -217,6 +219,9 @@ def _label_warnings(task: str, readings: Mapping[str, _Reading]) -> list[Finding
     """Labels can be judged only against all of the training data."""
     if not TASKS[task].has_labels or not readings.get("train", _Reading()).is_whole:
         return []
+    for channel, reading in readings.items():
+        if reading.shape and readings["train"].shape:
+            refuse_other_shape(readings["train"].shape, reading.shape, channel)
     _, warnings = label_names(task, readings["train"].labels, readings.get("validation", _Reading()).labels)
     return [_finding("warning", text) for text in warnings]
 

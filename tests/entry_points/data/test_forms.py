@@ -230,7 +230,7 @@ def test_tagged_sentences_in_tables(read, name, text):
         ("a.jsonl", '{"text": "a",}\n' + LINES, "a.jsonl, line 1 is not valid JSON"),
         ("a.jsonl", LINES + '{"text": "a"}', "a.jsonl, line 6 has no key 'label'"),
         ("a.jsonl", LINES + "7", "a.jsonl, line 6 holds 7, not a record"),
-        ("a.jsonl", '{"text": "a", "label": [1, 2]}', "[1, 2] as its label"),
+        ("a.jsonl", '{"text": "a", "label": [[1, 2]]}', "[1, 2] as its label"),
         ("a.jsonl", r'{"text": "a\ud83d", "label": 1}', "part of a character"),
         ("a.json", json.dumps(RECORDS, indent=1)[:-2], "a.json, line 21 is not valid JSON: The file ends"),
         ("a.json", '[\n{"text": "a", "label": 1},\n{"text": "b", "label": null}]', "line 3, record 2 has text but"),

@@ -23,12 +23,17 @@ SCRIPT = Path(__file__).resolve().parents[3] / "entry_points" / "hf" / "train.py
 # Plain SGD, unclipped: Adam and clipping would both hide a loss that is scaled wrongly.
 SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "num_train_epochs": 2}
 # Not in the order that the trainer would give them.
-LABELS = {"classification": ("two", "zero", "one"), "token-classification": ("I-PET", "O", "B-PET", "B-SPOT")}
+LABELS = {
+    "classification": ("two", "zero", "one"),
+    "regression": ("value",),
+    "token-classification": ("I-PET", "O", "B-PET", "B-SPOT"),
+}
 USUAL_FAMILY = {
     "mlm": "distilbert",
     "causal-lm": "gpt2",
     "sft": "opt",
     "classification": "bert",
+    "regression": "bert",
     "token-classification": "roberta",
 }
 _TAGS = {"cat": "B-PET", "dog": "I-PET", "bird": "B-PET", "on": "B-SPOT"}
@@ -56,6 +61,7 @@ def records(task, count, seed=0):
         yield {
             "sft": {"prompt": " ".join(words[:split]), "completion": " " + " ".join(words[split:])},
             "classification": {"text": " ".join(words), "label": LABELS["classification"][start % 3]},
+            "regression": {"text": " ".join(words), "score": start / 8},
             "token-classification": {"tokens": words, "tags": [_TAGS.get(word, "O") for word in words]},
         }.get(task, {"text": " ".join(words)})
 

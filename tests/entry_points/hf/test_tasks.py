@@ -32,6 +32,8 @@ def stock_examples(task, rows, tokenizer, folder):
             yield ids, [IGNORED] * asked + ids[asked:]
         elif task == "classification":
             yield tokenizer(row["text"]).input_ids, LABELS[task].index(row["label"])
+        elif task == "regression":
+            yield tokenizer(row["text"]).input_ids, row["score"]
         else:
             encoded = tokenizer(" ".join(row["tokens"]))
             labels = [IGNORED] * len(encoded.input_ids)
@@ -48,12 +50,14 @@ def stock_batch(task, rows, tokenizer, folder):
     return {
         "input_ids": padded(ids, tokenizer.pad_token_id or tokenizer.eos_token_id or 0),
         "attention_mask": padded([[1] * len(row) for row in ids], 0),
-        "labels": torch.tensor(labels) if task == "classification" else padded(labels, IGNORED),
+        "labels": torch.tensor(labels) if TASKS[task].head == "example" else padded(labels, IGNORED),
     }
 
 
 def stock_metrics(task, model, batch):
     output, labels = model(**batch), batch["labels"]
+    if task == "regression":
+        return {"eval_loss": output.loss.item(), "eval_mse": output.loss.item()}
     guesses = output.logits.argmax(-1)
     if TASKS[task].generates:
         guesses, labels = guesses[:, :-1], labels[:, 1:]
@@ -100,7 +104,7 @@ def test_a_step_is_the_stock_models_own_loss_and_update(train, materials, tmp_pa
 @pytest.mark.parametrize("task", TASKS)
 def test_the_fast_path_the_stock_path_and_fixed_shapes_agree(train, task):
     split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "gradient_checkpointing": True}
-    options = {"task": task, **SGD, "num_train_epochs": 1, "label_smoothing_factor": 0.1}
+    options = {"task": task, **SGD, "num_train_epochs": 1, "label_smoothing_factor": 0 if task == "regression" else 0.1}
     stock = train(fast_path="off", per_device_train_batch_size=8, **options)
     fast, fixed = train(**split, **options), train({"SM_LAUNCH_STATIC_SHAPES": 1}, **split, **options)
     assert [run.metrics["fast_path"] for run in (stock, fast, fixed)] == [False, True, False]
