@@ -179,7 +179,7 @@ class TimeToTarget(TrainerCallback):
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Metrics, **_: object
     ) -> None:
-        self._events.write("eval_accuracy", metrics["eval_accuracy"], self._position(state))
+        self._events.write("eval_accuracy", metrics.get("eval_accuracy"), self._position(state))
         self._events.write("eval_stop", metadata=self._position(state))
         if self._entry_at_target(state):
             control.should_training_stop = True

@@ -57,6 +57,9 @@ class _Prompts:
         ids = self.rows[index]
         return np.array(ids), np.array([IGNORED] * (len(ids) - 1) + ids[-1:])
 
+    def extras(self, indices: object, shape: object) -> dict[str, np.ndarray]:
+        return {}
+
 
 class Details:
     """Every worker calls `before_training` and `after_training`."""

@@ -32,7 +32,7 @@ def test_columns_are_found(read, task, header, options):
         ("classification", "text,review,label", {}, "text_column"),
         ("classification", "text,category,label", {}, "label_column"),
         ("classification", "text,Text,label", {}, "text_column"),
-        ("classification", "question,context,label", {}, "text_column"),
+        ("classification", "text,sentence,label", {}, "text_column"),
         ("classification", "first,second,label", {}, "text_column"),
         ("classification", "p,q,r", {}, "text_column"),
         ("classification", "text,label,r", {"label_column": "lable"}, "label_column"),
