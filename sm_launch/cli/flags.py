@@ -20,6 +20,7 @@ NoWait = Annotated[bool, switch("Start the job and return.", "--no-wait")]
 AsJson = Annotated[bool, switch("Print one JSON object; all else goes to standard error.", "--json")]
 Yes = Annotated[bool, switch("Do not ask before a paid job that has no budget.", "--yes", "-y")]
 RunName = Annotated[str, typer.Argument(help="The run's name.")]
+ModelName = Annotated[str, typer.Argument(metavar="RUN", help="A run, a sweep, a model's folder, or a model.tar.gz.")]
 
 
 def _show_version(is_wanted: bool) -> None:

@@ -131,9 +131,11 @@ def fetch(
 ) -> None:
     """Put a run's model, unpacked, in a folder. No file there is overwritten."""
     from sm_launch import control
+    from sm_launch.cli import model_argument
     from sm_launch.console import Console
 
-    record, console = control.current(run), Console()
+    console = Console()
+    record = model_argument.run_named(run, console)
     target = Path(os.path.abspath(os.path.expanduser(folder) if folder else run))
     control.fetch(record, target, console)
     if record.run.status != "Completed":

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from sm_launch.cli.flags import AsJson, RunName, app, flag, switch
+from sm_launch.cli.flags import AsJson, ModelName, app, flag, switch
 from sm_launch.cli.output import interruptible, output, print_result
 from sm_launch.entry_points.shared.wording import printable
 from sm_launch.errors import refusal
@@ -15,15 +15,14 @@ from sm_launch.errors import refusal
 
 @app.command()
 def serve(
-    run: RunName,
+    run: ModelName,
     port: Annotated[int, typer.Option(help="0 takes any free one.", metavar="N", min=0, max=65535)] = 8080,
 ) -> None:
     """Serve a run's model on 127.0.0.1, as an endpoint would."""
-    from sm_launch import control
+    from sm_launch.cli import model_argument
     from sm_launch.serving import model_process
 
-    with interruptible(), output(as_json=False) as console:
-        record = control.current(run)
+    with interruptible(), output(as_json=False) as console, model_argument.opened(run, console) as record:
         try:
             from sm_launch.serving import server
         except ModuleNotFoundError as error:
@@ -39,14 +38,14 @@ def serve(
 
 @app.command()
 def predict(
-    run: RunName,
+    run: ModelName,
     given: Annotated[str, typer.Argument(help="Text, JSON, @FILE, or - for standard input.", metavar="INPUT")],
     endpoint: Annotated[bool, switch("Ask the deployed endpoint. RUN may be its name.", "--endpoint")] = False,
     content_type: Annotated[str | None, flag("Send INPUT as it is, with this type.", "TYPE")] = None,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> int:
     """Ask a run's model once, and print its answer."""
-    from sm_launch import control
+    from sm_launch.cli import model_argument
     from sm_launch.serving import model_process, predict_input
     from sm_launch.serving.handler_worker import JSON
 
@@ -58,7 +57,7 @@ def predict(
 
             answer = deploying.invoke(run, body, headers)
         else:
-            with model_process.loaded(control.current(run), console) as model:
+            with model_argument.opened(run, console) as record, model_process.loaded(record, console) as model:
                 answer = model.ask(body, headers)
     if answer.status == 200:
         print(printable(answer.body.decode(errors="replace").rstrip("\r\n")))
@@ -72,7 +71,7 @@ def predict(
 
 @app.command()
 def deploy(
-    run: RunName,
+    run: ModelName,
     instance: Annotated[str | None, flag("Default: the cheapest usual type that holds the model.", "TYPE")] = None,
     role: Annotated[str | None, flag("The execution role. Default: the job's.", "ARN")] = None,
     region: Annotated[str | None, flag("The AWS region. Default: the job's.", "NAME")] = None,
@@ -85,15 +84,16 @@ def deploy(
     as_json: AsJson = False,
 ) -> int:
     """Put a run's model on a SageMaker endpoint, and check that it answers."""
+    from sm_launch.cli import model_argument
     from sm_launch.serving import deploying
     from sm_launch.serving.endpoint_requests import Wishes
 
     wishes = Wishes(instance, role, region, name, tuple(subnet or ()))
-    with interruptible(), output(as_json) as console:
+    with interruptible(), output(as_json) as console, model_argument.opened(run, console, dry_run) as record:
         if dry_run:
-            result = deploying.dry_run(run, wishes, console)
+            result = deploying.dry_run(record, wishes, console)
         else:
-            result = deploying.deploy(run, wishes, not no_wait, console)
+            result = deploying.deploy(record, wishes, not no_wait, console)
     print_result(as_json, result, json.dumps(result["requests"], indent=1) if dry_run else "")
     return 1 if result["failure_reason"] else 0
 

@@ -36,11 +36,13 @@ class Record:
     jobs: Jobs = field(default_factory=Jobs)
     # Held from before a run is recorded as in progress until SageMaker or Slurm has it, or the rehearsal has ended.
     lock: BinaryIO | None = field(default=None, compare=False, repr=False)
+    # The folder of a record that only stands in for a run, and is never stored.
+    scratch: Path | None = None
     _stored: str = field(default="", compare=False, repr=False)
 
     @property
     def folder(self) -> Path:
-        return run_folder(self.run.name)
+        return self.scratch or run_folder(self.run.name)
 
     @property
     def bundle(self) -> Path:

@@ -25,7 +25,7 @@ _DEFAULTS, _FORWARDER = b'"""The default handlers of an endpoint', b'"""Written 
 # The default handlers of release 43fb70c lack this file.
 _PLACEMENT = "default_handlers/placement.py"
 _MOST_SOURCE_BYTES = 1 << 20
-_MODELS = ("config.json", ADAPTER, "model.pt")
+MODELS = ("config.json", ADAPTER, "model.pt")
 _REPACK = "Pack the model's files and code/ at its top: tar -czf model.tar.gz -C FOLDER ."
 _ADD_HANDLERS = "Put an inference.py with model_fn beside the training script, and train again."
 
@@ -137,7 +137,7 @@ def _check_default_model(archive: Path, files: set[str], are_ours: bool) -> None
             fix = "Save the model with save_pretrained($SM_MODEL_DIR), and train again."
             raise refusal(f"{archive} has a config.json, and no weights beside it.", fix)
         return
-    for name in _MODELS:
+    for name in MODELS:
         if error := _too_deep(archive, saved, name, "Save the model in $SM_MODEL_DIR itself, and train again."):
             raise error
     raise refusal(

@@ -11,7 +11,6 @@ from sm_launch.costs import dollars
 from sm_launch.errors import refusal
 from sm_launch.runs import records
 from sm_launch.runs.records import Record
-from sm_launch.runs.status import Run
 from sm_launch.serving import archive_check, endpoint_record, endpoints, first_request, hosting, rollout, saved_model
 from sm_launch.serving.endpoint_record import Deployment
 from sm_launch.serving.endpoint_requests import Proposal, Wishes, hosting_type, propose
@@ -24,17 +23,17 @@ _ENDED = ("Failed", "Deleting")
 MOST_CHECKED_BYTES, START_BYTES = 64 << 20, 16 << 20
 
 
-def dry_run(name: str, wishes: Wishes, console: Console) -> dict[str, object]:
-    record = records.load(name)
-    is_in_s3 = record.plan.traits.keeps_files_in_s3
+def dry_run(record: Record, wishes: Wishes, console: Console) -> dict[str, object]:
+    name, is_in_s3 = record.run.name, record.plan.traits.keeps_files_in_s3
     if is_in_s3 and not record.archive.exists():
         console.say("The archive is in S3, so it is not checked, and the model's size is the plan's.")
         found = archive_check.presume(record)
     else:
-        archive = record.archive if is_in_s3 else control.archive(control.current(name), console)
-        found = archive_check.check(archive, record.plan)
+        if not (is_in_s3 or record.scratch):
+            record = control.current(name)
+        found = archive_check.check(record.archive if is_in_s3 else control.archive(record, console), record.plan)
     live = [each for each in endpoint_record.of_run(name) or _holders(record, wishes) if "endpoint" in each.parts]
-    is_update = live and (live[-1].run != name or _is_outdated(live[-1], record.run, wishes))
+    is_update = live and (live[-1].run != name or _is_outdated(live[-1], record, wishes))
     proposal = propose(record, found, wishes, live[-1] if is_update else None)
     parts = proposal.role.split(":")
     account = parts[4] if len(parts) > 5 else "ACCOUNT"
@@ -43,8 +42,8 @@ def dry_run(name: str, wishes: Wishes, console: Console) -> dict[str, object]:
     return {**_result(planned, None), "requests": proposal.requests(planned, role)}
 
 
-def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str, object]:
-    record = control.current(name)
+def deploy(record: Record, wishes: Wishes, wait: bool, console: Console) -> dict[str, object]:
+    name = record.run.name
     if record.run.status == "InProgress":
         control.archive(record, console)  # It refuses, and says how to wait.
     with contextlib.ExitStack() as locks:
@@ -58,7 +57,7 @@ def deploy(name: str, wishes: Wishes, wait: bool, console: Console) -> dict[str,
         if own:
             made = own.deployment
             _refuse_second_endpoint(made, wishes)
-            is_outdated = _is_outdated(made, record.run, wishes)
+            is_outdated = _is_outdated(made, record, wishes)
             # An update that is under way has to end before another can begin.
             if made.replaces or not is_outdated:
                 console.say(f"The run {name} already has the endpoint {made.host_name}, so no other is made.")
@@ -178,7 +177,7 @@ def _living(recorded: list[Deployment], run: str, console: Console) -> Hosting |
         for each in endpoint_record.everything():
             if each.run != run and each.replaces and found.name in (each.name, each.replaces):
                 message = f"{found.endpoint} is being updated with the model of the run {each.run}."
-                raise refusal(message, f"Finish that first: sm-launch deploy {shlex.quote(each.run)}")
+                raise refusal(message, f"Finish that first: {each.deploy}")
         with clients.refusing(_NOT_DEPLOYED):
             host = Hosting(found, console)
             host.refuse_another_account()
@@ -204,9 +203,9 @@ def _refuse_second_endpoint(made: Deployment, wishes: Wishes) -> None:
         raise refusal(message, f"Remove it first: {made.undeploy}")
 
 
-def _is_outdated(made: Deployment, run: Run, wishes: Wishes) -> bool:
+def _is_outdated(made: Deployment, record: Record, wishes: Wishes) -> bool:
     """Whether the run has been resumed since, or another instance is wanted."""
-    is_stale = made.trained not in (None, endpoint_record.training_of(run))
+    is_stale = made.trained not in (None, endpoint_record.training_of(record))
     return is_stale or bool(wishes.instance and hosting_type(wishes.instance) != made.instance)
 
 

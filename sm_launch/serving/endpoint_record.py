@@ -17,7 +17,6 @@ from sm_launch.aws.s3 import split_uri
 from sm_launch.errors import JobError, refusal
 from sm_launch.home import home, write_atomically
 from sm_launch.runs import locks, records
-from sm_launch.runs.status import Run
 
 VERSION = 1
 _FILE = "endpoint.json"
@@ -52,10 +51,16 @@ class Deployment:
     startup_seconds: int = 0
     # The name of the deployment whose endpoint this one is to take over.
     replaces: str | None = None
+    # The folder or archive that the model is from, if no run has made it.
+    source: str | None = None
 
     @property
     def bucket(self) -> str:
         return split_uri(self.model_data)[0]
+
+    @property
+    def deploy(self) -> str:
+        return f"sm-launch deploy {shlex.quote(self.source or self.run)}"
 
     @property
     def undeploy(self) -> str:
@@ -111,7 +116,8 @@ class Deployment:
     def _save(self) -> None:
         file = self.file
         if self.parts:
-            left_out = () if self.is_unproven else _OF_THE_CHECK
+            left_out: tuple[str, ...] = () if self.is_unproven else _OF_THE_CHECK
+            left_out += () if self.source else ("source",)
             fields = {key: value for key, value in dataclasses.asdict(self).items() if key not in left_out}
             write_atomically(file, json.dumps({"version": VERSION, **fields}, indent=1))
             return
@@ -120,8 +126,11 @@ class Deployment:
             other.replace(file)
 
 
-def training_of(run: Run) -> str:
-    """It changes when a run is resumed, and with it the model."""
+def training_of(record: records.Record) -> str:
+    """It changes with the model: when a run is resumed, or a folder is saved anew."""
+    run = record.run
+    if record.scratch:
+        return f"saved at {run.created}"
     return run.status if run.status == "Completed" else f"{run.status} after {run.seconds} s"
 
 
@@ -168,7 +177,7 @@ def everything(on_damage: Callable[[JobError], None] = lambda _: None) -> list[D
 def locked(run: str) -> Iterator[None]:
     """Not the run's own lock: a run that is training again must not keep its endpoint from being removed."""
     folder = records.run_folder(run) / "deploying"
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     lock = locks.take(folder, patience=0)
     if not lock:
         raise refusal(f"another sm-launch is at work on the endpoint of {run}.", "Wait for it, or interrupt it.")

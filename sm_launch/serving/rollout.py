@@ -32,7 +32,7 @@ def finish(host: Hosting, wait: bool, is_new: bool, console: Console) -> Outcome
     try:
         if not wait and (status := _unfinished(host, is_new)):
             step = f"To check it, and then update {made.endpoint}" if made.replaces else "To wait for it and check it"
-            console.say(f"It is {status}, and has not been asked yet. {step}: sm-launch deploy {run}")
+            console.say(f"It is {status}, and has not been asked yet. {step}: {made.deploy}")
             console.say(f"To remove it: {made.undeploy}")
             return Outcome(status)
         fault = None
@@ -48,7 +48,7 @@ def finish(host: Hosting, wait: bool, is_new: bool, console: Console) -> Outcome
         may_be_in_use = "endpoint" in made.parts and (made.replaces or isinstance(error, _CannotAsk))
         if is_new and not may_be_in_use:
             return give_up(host, Outcome(status, reason), console)
-        console.say(f"error: {reason}. What was made stays, and is billed. To go on: sm-launch deploy {run}")
+        console.say(f"error: {reason}. What was made stays, and is billed. To go on: {made.deploy}")
         return Outcome("Unknown", reason)
     if fault and made.is_unproven:
         return give_up(host, Outcome("Failed", fault), console)
