@@ -54,7 +54,7 @@ if _IS_PROGRAM:
 
 from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.callbacks.best_model import BestModel
-from sm_launch.entry_points.hf.callbacks.progress import ProgressLog, TensorBoardLog
+from sm_launch.entry_points.hf.callbacks.progress import ProgressLog, TensorBoardLog, tell_trackers
 from sm_launch.entry_points.hf.callbacks.time_to_target import MLPerfLog, TimeToTarget
 from sm_launch.entry_points.hf.dataset import pieces
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
@@ -176,6 +176,7 @@ def train(argv: Sequence[str], scratch: Path) -> None:
                 whole, merged = starting_model.finish(whole, start, reload, args)
                 report.say(*starting_model.save(whole, merged, source, job.model_dir))
             details.write(lambda: readers_for(options, task, job))
+    tell_trackers(trainer, metrics, report)
     checkpoints.exit_if_stopped()
     devices.leave_group(args)
     if failure:

@@ -28,8 +28,6 @@ from .script_call import ScriptCall
 
 # A resumed job has the bundle of the first, and may have another limit.
 LIMIT_VARIABLE = "SM_LAUNCH_MAX_RUN"
-# In the checkpoint folder on SageMaker: the time that each job has used, and why it stopped.
-JOB_NOTES = "sm-launch-jobs"
 # Beside the failure file: how far a stopped job got, and what it saved.
 PROGRESS_FILE = "stopped"
 AT_LIMIT = "Stopped at its time limit."
@@ -48,7 +46,7 @@ class Deadline:
         self._file = Path(given) if given else None
         self.on_sagemaker = bool(job.region and self._name and not given)
         checkpoints = folders.checkpoints()
-        self._notes = checkpoints / JOB_NOTES if checkpoints and self.on_sagemaker else None
+        self._notes = checkpoints / folders.JOB_NOTES if checkpoints and self.on_sagemaker else None
         self._state, self._read_at, self._noted_at = JobState(), 0.0, 0.0
         self._watcher: subprocess.Popen[bytes] | None = None
         # The limit comes between these two moments, for all that is known without asking.

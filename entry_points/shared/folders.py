@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 
 TENSORBOARD_VARIABLE = "SM_LAUNCH_TENSORBOARD_DIR"
+# This lies among the checkpoints, with each job's time used and reason for stopping, and the ids of trackers' runs.
+JOB_NOTES = "sm-launch-jobs"
 OPT_ML = "/opt/ml"
 # It is not the end of another path, as in s3://bucket/opt/ml or $HOME/opt/ml, nor the start of /opt/mlflow.
 OPT_ML_PATTERN = r"(?<![\w.~})])/opt/ml(?![\w-]|\.\w)"

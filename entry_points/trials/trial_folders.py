@@ -71,7 +71,7 @@ class TrialFiles:
     def begin(self, number: int) -> bool:
         """The leader marks the trial as begun. Returns whether an earlier attempt left something to go on from."""
         mark = self.checkpoints / f"{self._stamp}_{number}.begun"
-        has_own = any(path.is_file() for path in self.own_checkpoints(number).rglob("*"))
+        has_own = any(p.is_file() and folders.JOB_NOTES not in p.parts for p in self.own_checkpoints(number).rglob("*"))
         resumes = has_own or (mark.exists() and bool(self._loose_before))
         mark.write_text("This trial has begun.\n")
         return resumes

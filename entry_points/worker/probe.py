@@ -171,6 +171,8 @@ class Probe:
             self._enter("save")
         if writes or self._steps or not (self._order.resumes and path.startswith(self._checkpoints)):
             return
+        if folders.JOB_NOTES in path:
+            return
         if path.endswith(NOTE):
             self._tell("sought")
         # `Checkpoints.latest` reads the files too, to verify them.

@@ -18,7 +18,7 @@ from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 
 from ..shared.arguments import RANK_FLAGS
 from ..shared.wording import printable
-from . import cpu_hooks, deepspeed_hooks, saved_models, trainer_hooks, transformers_hooks
+from . import cpu_hooks, deepspeed_hooks, saved_models, trackers, trainer_hooks, transformers_hooks
 
 # Under `sm-launch rehearse`, this holds the order for each worker's probe.
 PROBE_VARIABLE = "SM_LAUNCH_PROBE"
@@ -60,6 +60,7 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
         changes = [*cpu_hooks.changes().items(), *transformers_hooks.changes().items(), *changes]
     if is_users:
         changes += [*trainer_hooks.changes().items(), *saved_models.changes()]
+    changes += trackers.changes().items()
     # A process without a rank is in no group, and a script takes any value of --local_rank to say that it is.
     if xla or "LOCAL_RANK" in os.environ:
         _offer_to_argparse(local_rank, xla)

@@ -7,7 +7,7 @@ from sm_launch.checks import options, pretrained_model
 from sm_launch.checks.account import api_limits
 from sm_launch.checks.hardware import gpus, storage
 from sm_launch.checks.leaks import exposed_secrets, shipped_credentials
-from sm_launch.checks.script import bundle_contents, imports, syntax, training_practice
+from sm_launch.checks.script import bundle_contents, imports, syntax, tracking, training_practice
 from sm_launch.console import Console
 from sm_launch.errors import Finding, collecting
 from sm_launch.planning import builtin_trainer
@@ -25,6 +25,7 @@ OFFLINE_CHECKS = (
     shipped_credentials,
     bundle_contents,
     imports,
+    tracking,
     pretrained_model,
     gpus,
     storage,

@@ -81,6 +81,8 @@ def with_requirements(plan: Plan, file_names: Sequence[str] | None, is_read: boo
         if not (is_read or plan.options.get("encoding")):
             lines += guessing_packages(python)
     lines += extra_packages.requirements(plan.options, image.torch)
+    if "mlflow" in lines and plan.environment.get("MLFLOW_TRACKING_URI", "").startswith("arn:"):
+        lines.append("sagemaker-mlflow")
     if installs_liger(plan):
         lines.append(LIGER_PIN)
     if plan.zero is not None:

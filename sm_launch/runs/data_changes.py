@@ -17,9 +17,9 @@ from sm_launch.bundle import selection
 from sm_launch.console import Console
 from sm_launch.entry_points.checkpoints import provenance, seals
 from sm_launch.entry_points.data.discovery import is_companion
-from sm_launch.entry_points.host.deadline import JOB_NOTES
 from sm_launch.entry_points.shared import fingerprints
 from sm_launch.entry_points.shared.fingerprints import Change, Fingerprints
+from sm_launch.entry_points.shared.folders import JOB_NOTES
 from sm_launch.errors import JobError, refusal
 from sm_launch.home import write_atomically
 from sm_launch.plan import Plan

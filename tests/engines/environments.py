@@ -50,7 +50,7 @@ ENVIRONMENTS = {
     "sdk-v3.15": Environment(("--no-deps", "sagemaker==3.15.0", "sagemaker-core==2.15.0", "sagemaker-train==1.15.0")),
     # The ledger runs Liger's Python over its own stand-in for Triton.
     "liger": Environment(("--no-deps", "liger-kernel==0.8.7")),
-    "trackers": Environment(("mlflow-skinny==3.19.0", "sqlalchemy", "alembic", "wandb==0.32.0")),
+    "trackers": Environment(("mlflow-skinny==3.19.0", "wandb==0.32.0")),
     "toolkit-5.1.2": Environment(("sagemaker-training==5.1.2", "sagemaker-pytorch-training==3.0.0")),
     "toolkit-newest": Environment(("sagemaker-training>=5.1.4", "sagemaker-pytorch-training==3.0.0")),
     # torch-xla needs the torch that it was built for, and PyPI's build of that brings gigabytes of CUDA.

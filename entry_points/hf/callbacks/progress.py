@@ -1,4 +1,4 @@
-"""Show a run's progress: on standard output, and in TensorBoard's event files."""
+"""Show a run's progress: on standard output, in TensorBoard's event files, and to trackers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.options.renames import eval_strategy
@@ -71,6 +71,17 @@ class TensorBoardLog(TrainerCallback):
     def close(self) -> None:
         if self._writer:
             self._writer.close()
+
+
+def tell_trackers(trainer: Trainer, metrics: Metrics, report: Report) -> None:
+    """The final scores do not pass through the Trainer's log, from which MLflow and Weights & Biases get the rest."""
+    scores = {name: value for name, value in metrics.items() if isinstance(value, (int, float))}
+    for callback in trainer.callback_handler.callbacks:
+        if type(callback).__name__ in ("MLflowCallback", "WandbCallback"):
+            try:
+                callback.on_log(trainer.args, trainer.state, trainer.control, model=trainer.model, logs=scores)
+            except Exception as error:  # The model is saved, which no tracker's fault may undo.
+                report.say(f"warning: {type(callback).__name__} did not take the final scores: {error}")
 
 
 def _open_writer(folder: Path) -> Any:

@@ -13,7 +13,7 @@ def modules(options: Mapping[str, object]) -> list[str]:
     """What a rehearsal's interpreter has to be able to import. The options are as typed."""
     needs = {"peft": wants_lora, "pytorch_optimizer": wants_lamb, "mlperf_logging": has_target}
     needs["bitsandbytes"] = wants_quantization
-    return [name for name, wanted in needs.items() if wanted(options)]
+    return [name for name, wanted in needs.items() if wanted(options)] + trackers(options)
 
 
 def requirements(options: Mapping[str, object], torch_version: str) -> list[str]:
@@ -27,7 +27,14 @@ def requirements(options: Mapping[str, object], torch_version: str) -> list[str]
         lines.append("pytorch-optimizer==4.1.0" if torch >= (2, 1) else "pytorch-optimizer==2.12.0")
     if has_target(options):
         lines.append("mlperf-logging==4.1.68")
+    # pip keeps the image's own MLflow, and finds the newest wandb for its Python.
+    lines += ("wandb<=0.32.0" if name == "wandb" else name for name in trackers(options))
     return lines
+
+
+def trackers(options: Mapping[str, object]) -> list[str]:
+    named = str(options.get("report_to", options.get("report-to")))
+    return [name for name in ("mlflow", "wandb") if name in named]
 
 
 def wants_lora(options: Mapping[str, object]) -> bool:

@@ -98,6 +98,7 @@ def _defaults(given: dict[str, Any], options: Options, job: JobEnvironment, know
         "save_strategy": "steps" if "save_steps" in given or job.spot else "no",
         # The Trainer takes any metric but a loss to be better when it is higher.
         **({"greater_is_better": False} if given.get("metric_for_best_model", "").endswith(("mse", "mae")) else {}),
+        "run_name": os.environ.get("TRAINING_JOB_NAME"),
         "disable_tqdm": True,
         "log_level": "error",
         "log_level_replica": "error",

@@ -59,6 +59,8 @@ def refuse_missing_modules(plan: Plan, python: str, who: str) -> None:
     if missing := probe.stdout.split():
         extra = "extras `local` and `deepspeed`" if "deepspeed" in missing else "extra `local`"
         fix = f"Install sm-launch with its {extra}, or name another interpreter with --python."
+        if set(missing) <= set(extra_packages.trackers(plan.options)):
+            fix = f"Run `{python} -m pip install {' '.join(missing)}`."
         raise refusal(f"{who} needs {' and '.join(missing)}, which {python} lacks.", fix)
 
 

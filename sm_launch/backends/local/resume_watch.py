@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from sm_launch.entry_points.shared.folders import JOB_NOTES
 from sm_launch.runs.records import Record
 from sm_launch.runs.status import Interruption
 
@@ -19,7 +20,8 @@ class ResumeWatch:
 
     def mark_unread(self) -> None:
         """A second link keeps a file's time of access in sight after the script has removed the file."""
-        for number, path in enumerate(path for path in self._hosts.glob("*/checkpoints/**/*") if path.is_file()):
+        files = (path for path in self._hosts.glob("*/checkpoints/**/*") if path.is_file())
+        for number, path in enumerate(path for path in files if JOB_NOTES not in path.parts):
             link = self._hosts / f".kept-{number}"
             self._links[link] = str(path.relative_to(self._hosts))
             with contextlib.suppress(OSError):

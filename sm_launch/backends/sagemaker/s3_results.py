@@ -8,8 +8,8 @@ from botocore.exceptions import ClientError
 
 from sm_launch.aws import clients, s3
 from sm_launch.backends import Unreachable
-from sm_launch.entry_points.host.deadline import JOB_NOTES
 from sm_launch.entry_points.host.launcher_log import MOST_REASON
+from sm_launch.entry_points.shared.folders import JOB_NOTES
 from sm_launch.entry_points.shared.wording import printable
 from sm_launch.entry_points.trials.trial_results import RESULTS
 from sm_launch.runs.finished_trials import MOST_BYTES, Trial, parse
