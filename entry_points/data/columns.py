@@ -47,6 +47,7 @@ _USUAL = {
         "label": (
             "label labels category class intent sentiment target",
             "label_text label_name class_name class_label topic emotion polarity tag type rating stars y",
+            "tags categories classes topics genres emotions intents",
         ),
         "number": ("label labels target score", "value rating stars similarity similarity_score relatedness_score y"),
         "tokens": ("tokens words", "token word text sentence"),
@@ -161,7 +162,12 @@ class Picker:
         else:
             labels = {role: self._find(where, names, role)} if named else {}
         texts = self.text_columns(where, names, labels.values())
-        return {**texts, **(labels or {role: self._guess(where, names, role, texts.values())})}
+        if not labels:
+            labels = {role: (at := self._guess(where, names, role, texts.values()))}
+            if more := [name for name in names if re.fullmatch(rf"{plain(names[at])}_?\d", plain(name))]:
+                fix = f"Put a row's labels in one list, or set --hp label_column={names[at]} to read that alone."
+                raise _refusal(where, f"more labels in {listed(more)}", names, fix)
+        return {**texts, **labels}
 
     def _for_instructions(self, where: str, names: Sequence[str]) -> dict[str, int]:
         pair_named = self._named("prompt") or self._named("completion")

@@ -14,7 +14,7 @@ from sm_launch.entry_points.data.columns import CHAT_ROLES, FLAG, Columns, Picke
 from sm_launch.entry_points.data.conversations import Tool, as_chat, holds_messages
 from sm_launch.entry_points.data.decoding import DataFile, head, lines
 from sm_launch.entry_points.data.discovery import data_files, form_of, suffix_of
-from sm_launch.entry_points.data.labels import SEPARATORS, Shape, is_unlabelled, refuse_joined
+from sm_launch.entry_points.data.labels import SEPARATORS, Shape, is_unlabelled, refuse_joined, split_labels
 from sm_launch.entry_points.default_handlers.chat_prompt import Message
 from sm_launch.entry_points.shared.tasks import INSTRUCTIONS, LABELLED_TEXTS, PROSE, SCORED_TEXTS, TAGGED_WORDS, TASKS
 
@@ -161,7 +161,7 @@ class Reader:
             for where, values in _reader_for(file, picker)(file, picker):
                 row = dict(zip(picker.roles, values))
                 if mark and isinstance(cell := row.get("label", ()), (str, type(None))) and not is_list(cell):
-                    row["label"] = [part.strip() for part in (cell or "").split(mark) if part.strip()]
+                    row["label"] = split_labels(cell or "", mark)
                 yield where, build(where, row, notes)
         except DataError as error:
             if not (file.charset and file.charset.is_guess):

@@ -41,10 +41,18 @@ def refuse_other_shape(train: Shape, other: Shape, channel: str) -> None:
         )
 
 
+def split_labels(cell: str, mark: str) -> list[str]:
+    """Python prints a set or a tuple within brackets and quotes, which are no part of the labels."""
+    cell, around = cell.strip(), None
+    if cell[:1] + cell[-1:] in ("[]", "{}", "()"):
+        cell, around = cell[1:-1], " '\""
+    return [part.strip(around) for part in cell.split(mark) if part.strip(around)]
+
+
 def refuse_joined(labels: Counter[str], where: str) -> None:
     """A label such as "Arts, culture" may be one, so a cell is split only at the user's `label_separator`."""
     for name, mark in SEPARATORS.items():
-        split = {label: {part.strip() for part in label.split(mark)} - {""} for label in labels if mark}
+        split = {label: set(split_labels(label, mark)) for label in labels if mark}
         uses = Counter(part for parts in split.values() for part in parts)
         for label, parts in split.items():
             alone, shared = [part in labels for part in parts], all(uses[part] > 1 for part in parts)

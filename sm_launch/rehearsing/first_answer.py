@@ -67,7 +67,7 @@ def _ask(model: Model, requests: list[Request], values: list[object], is_sure: b
             return
         cause = json.loads(answer.body)["error"]
         faults.append((answer.status >= 500, bool(_AFTER_DECODING.match(cause)), -len(faults), _brief(body), cause))
-        better = [first_request.with_mask_token(body, cause)]
+        better = [first_request.corrected(body, cause)]
         if key := _MISSING_KEY.search(cause):
             better += [json.dumps({key[1]: value}).encode() for value in values]
         requests += [(each, kind) for each in better if (each, kind) not in requests]

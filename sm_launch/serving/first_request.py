@@ -73,8 +73,8 @@ def fault(region: str, endpoint: hosting.State, takes: Takes | None, patience: f
             # The request was a guess, so its refusal says nothing yet.
             body = UNDECODABLE
             continue
-        if (masked := with_mask_token(body, cause)) != body:
-            body = masked
+        if (better := corrected(body, cause)) != body:
+            body = better
             continue
         if answer.status not in _UNANSWERED or time.monotonic() >= deadline:
             first_line = cause.strip().partition("\n")[0]
@@ -85,8 +85,10 @@ def fault(region: str, endpoint: hosting.State, takes: Takes | None, patience: f
         time.sleep(hosting.POLL_SECONDS)
 
 
-def with_mask_token(body: bytes, complaint: str) -> bytes:
-    """The request with the model's own mask token, if the complaint names that."""
+def corrected(body: bytes, complaint: str) -> bytes:
+    """The request with the model's own mask token, or with a pair of texts, if the complaint asks for that."""
+    if "trained on pairs" in complaint:
+        return json.dumps({"inputs": {"text": "The sky is blue.", "text_pair": "It is day."}}).encode()
     mask = _MASK_TOKEN.search(complaint)
     return body.replace(b"[MASK]", json.dumps(mask[1])[1:-1].encode()) if mask else body
 

@@ -11,6 +11,7 @@ from scipy import stats
 from sklearn import metrics
 
 from sm_launch.entry_points.default_handlers.payloads import BadRequest
+from sm_launch.serving import first_request
 from tests.engines.environments import python_for
 from tests.engines.test_served import approximately
 from tests.entry_points.hf import served
@@ -125,13 +126,15 @@ def test_the_step_the_scores_and_the_answers_are_the_stock_models(trained, name)
     expected["loss"] = output.loss.item()
     assert {key: run.metrics[f"eval_{key}"] for key in expected} == pytest.approx(expected, abs=1e-4)
     assert ask(pairs(kind), batch_size=4) == approximately(answers)
-    with pytest.raises(BadRequest, match="trained on pairs"):
+    with pytest.raises(BadRequest, match="trained on pairs") as refused:
         ask(["the cat", "a dog"])
+    # This is how `deploy` and `rehearse` find their first request.
+    assert isinstance(ask(json.loads(first_request.corrected(b"", str(refused.value)))["inputs"]), list)
 
 
 def test_large_numbers_are_learnt_and_the_saved_head_gives_them_as_they_are(trained):
     run, again = trained["prices"][0], trained["prices-again"][0]
-    assert run.metrics["eval_mae"] == min(run.printed("eval_mae")) < 10_000
+    assert run.printed("eval_mae")[-1] == min(run.printed("eval_mae")) < 10_000
     given = transformers.pipeline("text-classification", str(run.model_dir))(["cat", "dog", "sky"])
     error = metrics.mean_absolute_error([250_000, 310_000, 400_000], [each["score"] for each in given])
     assert (run.metrics["eval_mae"], again.metrics["eval_mae"]) == pytest.approx((error, error), abs=1)

@@ -43,6 +43,7 @@ def test_what_may_be_a_pair_is_read_only_once_the_user_has_said(read, refusal):
         ("a.csv", "text,labels\nt,\"['a', 'b']\"\nt,['a']\nt,[]\n", {}),
         ("a.csv", "text,labels\nt,['a' 'b' 'a']\nt,a\nt,[]\n", {}),
         ("a.csv", 'text,labels\nt,"a, b,"\nt,a\nt,\n', {"label_separator": "comma"}),
+        ("a.tsv", "text\ttags\nt\t('a', 'b')\nt\t('a',)\nt\t()\n", {"label_separator": ","}),
         ("a.csv", "text,labels\nt,a#b\nt,a\nt,\n", {"label_separator": "#"}),
         ("a.csv", "id;text;A b;a;b\n1;t;0;1.0;TRUE\n2;t;0;x;0\n3;t;1;;no\n", {"label_column": "a, b"}),
     ],
@@ -80,6 +81,7 @@ def test_names_with_marks_in_them_stay_whole(read):
 
 def test_other_ways_to_give_several_labels_are_pointed_out(read, refusal):
     assert "a 0 or a 1 for each label" in refusal("a.csv", 'text,labels\nt,"[0.0, 1.0, 0.0]"\n')
+    assert "more labels in 'label 2'" in refusal("a.csv", "text,label,label 2\nt,a,b\n")
     assert "A,B,C for columns of 0 and 1" in refusal("a.csv", "text,toxic,insult\nt,1,0\n")
     assert "line 2 has '2' in the column 'b'" in refusal("a.csv", "text,a,b\nt,1,2\n", label_column="a,b")
     rows = "".join(f"text {number},{label}\n" for number in range(10) for label in "ab")
