@@ -35,7 +35,8 @@ class Scores:
     def add(
         self, loss: float, predictions: np.ndarray, labels: np.ndarray, counts: np.ndarray, rows: Sequence[int] = ()
     ) -> None:
-        """One batch: its summed loss, a prediction for each label, and each row's number of labels and index."""
+        """One batch: its summed loss, each label's prediction or logits, and each row's number of labels and index."""
+        predictions = predictions.argmax(1) if predictions.ndim == 2 else predictions
         self._loss += loss
         self._right += (predictions == labels).sum()
         self._labels += len(labels)

@@ -57,7 +57,7 @@ class FastForward:
         values: Tensor | None = None,
         token_types: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The summed loss times `scale`, and in evaluation the prediction for each label. Padding is on the right."""
+        """The summed loss times `scale`, and in evaluation each label's logits or token. Padding is on the right."""
         rows = (rows or PackedRows.of(attention_mask.bool(), labels != IGNORED)).to(input_ids.device)
         with self._cheaper_look_up():
             targets = Targets(rows.labelled.pack(labels), scale, smoothing, values)
@@ -113,7 +113,7 @@ def class_loss(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
     if targets.values is not None:  # A batch with no example still has a filler row of them.
         return target_losses(logits, targets.values[: len(logits)], targets.smoothing).sum() * targets.scale, logits
     loss = F.cross_entropy(logits, targets.labels, reduction="sum", label_smoothing=targets.smoothing)
-    return loss * targets.scale, logits.argmax(1)
+    return loss * targets.scale, logits
 
 
 @contextlib.contextmanager

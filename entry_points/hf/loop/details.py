@@ -24,6 +24,7 @@ from sm_launch.entry_points.default_handlers.sentences import entities
 from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.dataset import words
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, Share
+from sm_launch.entry_points.hf.dataset.corpus import LabelledExamples
 from sm_launch.entry_points.hf.loop.checkpointing import TrainerCheckpoints
 from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer
 from sm_launch.entry_points.hf.preparation import checksums
@@ -41,7 +42,7 @@ Pair = Tuple[Optional[str], Optional[str]]
 class Mistake(NamedTuple):
     badness: float
     row: int
-    # The start, the end, the label and the prediction of each place at which the two differ.
+    # The start, the end, the label and the prediction of each place.
     places: list[tuple[int, int, str | None, str | None]]
     score: float | None
 
@@ -83,14 +84,17 @@ class Details:
             # A step of training takes about three times as long as evaluating its examples.
             passes = 3 * trainer.schedule.samples(trainer.last_step) / len(self._data.validation.lengths)
             self._seconds = min(max(_ANSWERS_SHARE * passes * evaluation_seconds, _SECONDS / 3), _SECONDS)
-            self._answers = self._answer("before")
+            with self._attempt():
+                self._answers = self._answer("before")
 
     def after_training(self) -> None:
         """The trainer's last validation has to be that of the model that is kept."""
         if self._task.reads_chats:
-            both = zip(self._answers, self._answer("after"))
-            self._answers = [] if self._checkpoints.was_stopped else [{**before, **after} for before, after in both]
-        if not self._task.has_labels or self._data.objective.has_targets:
+            earlier, self._answers = self._answers, []
+            with self._attempt():
+                both = zip(earlier, self._answer("after"))
+                self._answers = [{**before, **after} for before, after in both if not self._checkpoints.is_signalled]
+        if not self._task.has_labels:
             return
         own, self._until = None, time.monotonic() + _SECONDS
         with self._attempt():
@@ -177,15 +181,14 @@ class Details:
             if self._is_late:
                 return None
             counts = examples.corpus.counts[list(rows)]
-            for row, count, end in zip(rows, counts, np.cumsum(counts)):
+            for row, given in zip(rows, np.split(predictions, np.cumsum(counts))):
                 labels = examples.example(row, 0)[1]
-                given, wanted = predictions[end - count : end], labels[labels != IGNORED]
                 if row in pieced:
                     windows[row] = given.tolist()
                 elif self._task.head == "token":
-                    self._count(row, self._entities(wanted), self._entities(given))
+                    self._count(row, self._entities(labels[labels != IGNORED]), self._entities(given))
                 else:
-                    self._count_classes(row, wanted[0], given[0])
+                    self._count_example(row, labels.max(), given[0])
         own = list(self._pairs.items()), heapq.nlargest(_CANDIDATES, self._mistakes), list(windows.items())
         self._pairs, self._mistakes = Counter(), []
         return own
@@ -205,16 +208,28 @@ class Details:
     def _entities(self, tags: Iterable[int]) -> Places:
         return {(start, end): kind for start, end, kind in entities([self._data.label_names[tag] for tag in tags])}
 
-    def _count_classes(self, row: int, label: np.ndarray, logits: np.ndarray) -> None:
-        names = self._data.label_names
-        self._count(row, {(0, 0): names[label]}, {(0, 0): names[logits]})
+    def _count_example(self, row: int, label: int, logits: np.ndarray) -> None:
+        names, objective, examples = self._data.label_names, self._data.objective, self._data.validation
+        if not objective.has_targets:
+            score = float(1 / np.exp(logits - logits.max()).sum())
+            self._count(row, {(0, 0): names[label]}, {(0, 0): names[logits.argmax()]}, score, score)
+            return
+        assert isinstance(examples, LabelledExamples)
+        targets = examples.targets(row)
+        if self._task.regresses:
+            wanted, given = (float(objective.restored(each)[0]) for each in (targets, logits))
+            numbers = (0, 0, f"{examples.corpus.targets(row)[0]:.12g}", f"{given:.6g}")
+            self._mistakes.append(Mistake(abs(given - wanted), row, [numbers], None))
+        else:
+            sets = [{(at, at): names[at] for at in np.flatnonzero(each > 0).tolist()} for each in (targets, logits)]
+            self._count(row, sets[0], sets[1], float(np.abs(logits[(logits > 0) != (targets > 0)]).sum()))
 
-    def _count(self, row: int, wanted: Places, given: Places, score: float | None = None) -> None:
-        """A mistake is as bad as the model was sure of it, or else as the places at which it was wrong."""
+    def _count(self, row: int, wanted: Places, given: Places, badness: float = 0, score: float | None = None) -> None:
+        """Without `badness`, a mistake is as bad as its number of wrong places."""
         pairs = {place: (wanted.get(place), given.get(place)) for place in sorted({*wanted, *given})}
         self._pairs.update(pairs.values())
-        if wrong := [(*place, *pair) for place, pair in pairs.items() if pair[0] != pair[1]]:
-            self._mistakes.append(Mistake(score or len(wrong), row, wrong, score))
+        if wrong := sum(label != prediction for label, prediction in pairs.values()):
+            self._mistakes.append(Mistake(badness or wrong, row, [(*at, *pair) for at, pair in pairs.items()], score))
 
     def _worst(self, reader: Reader) -> list[dict[str, object]]:
         """As the file has them, since tokens lose case and rare letters. A long file is read only in part."""
@@ -241,7 +256,7 @@ def _quoted(example: Example, mistake: Mistake, channel: Path) -> dict[str, obje
 
     return {
         "where": example.where.replace(f"{channel if channel.is_dir() else channel.parent}/", ""),
-        "text": _short(example.text or " ".join(sentence)),
+        "text": "\n\n".join(_short(text) for text in (example.text, example.text_pair, " ".join(sentence)) if text),
         "label": named(0),
         "prediction": named(1),
         "score": mistake.score,

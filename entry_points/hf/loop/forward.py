@@ -39,7 +39,7 @@ class ForwardPass:
         loss_only: bool = False,
     ) -> None:
         """With `loss_only`, a decoder that is not `fast` still gets the fast path's loss."""
-        self.unpadded, self.packs = None, fast
+        self.unpadded, self.packs, self._head = None, fast, head
         if fast and getattr(model, "use_kernels", False):
             # The hub's kernels would undo ours at each change between training and evaluation.
             model.use_kernels = False
@@ -62,11 +62,11 @@ class ForwardPass:
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss, and predictions on the device. `at_labels` picks from them once they are on the host."""
         loss, outcome = self._forward(model, batch, 1.0, 0.0)
-        if "targets" in batch:
+        if self._head == "example":
             return loss, outcome.float()
         if self._labelled:
             return loss, self._labelled.spread(outcome.argmax(-1), batch["labels"])
-        return loss, outcome if self.unpadded else outcome.argmax(-1)
+        return loss, outcome.argmax(-1) if outcome.is_floating_point() else outcome
 
     def at_labels(self, predictions: Tensor, labels: Tensor) -> Tensor:
         if self.unpadded:

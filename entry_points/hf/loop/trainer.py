@@ -32,7 +32,7 @@ class BuiltinTrainer(SavingTrainer):
     # Whoever runs the trainer sets these. A throughput run neither evaluates nor saves, and sets only the guard.
     guard: DivergenceGuard
     before_evaluation: Callable[[TrainerState], None]
-    # The rows and the predicted classes of this worker's batches in the last validation.
+    # The rows and the predicted tags or the logits of this worker's batches in the last validation.
     predicted: list[tuple[Sequence[int], np.ndarray]]
 
     def __init__(

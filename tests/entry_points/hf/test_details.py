@@ -36,6 +36,28 @@ def test_classes_and_the_worst_examples_are_those_of_the_saved_model(train, tmp_
     for each in found.worst:
         at = int(each.where.removeprefix("v.jsonl, line ")) - 1
         assert (each.text, each.label, each.prediction) == (rows[at]["text"], rows[at]["label"], guesses[at]["label"])
+    wrong = [guess["score"] for row, guess in zip(rows, guesses, strict=True) if guess["label"] != row["label"]]
+    assert [each.score for each in found.worst] == pytest.approx(sorted(wrong, reverse=True)[:10], abs=1e-5)
+
+
+def test_several_labels_are_counted_apart_and_a_number_is_given_in_its_own_units(train, tmp_path):
+    texts = [f"{row['text']} {at}" for at, row in enumerate(records("classification", 12))]
+
+    def run_on(task, rows):
+        file = write_records(tmp_path / f"{task}.jsonl", rows)
+        return train({"SM_CHANNEL_TRAIN": file, "SM_CHANNEL_VALIDATION": file}, task=task, max_steps=1)
+
+    run = run_on("classification", [{"text": t, "labels": ["a", "b", "c"][: at % 4]} for at, t in enumerate(texts)])
+    classes = by_class(details_of(run))
+    assert {each.label: each.support for each in classes} == {"a": 9, "b": 6, "c": 3}
+    assert sum(each.f1 for each in classes) / 3 == pytest.approx(run.metrics["eval_f1"])
+
+    prices = [{"sentence1": t, "sentence2": "the cat", "label": 1000 * at**2} for at, t in enumerate(texts[:10])]
+    run = run_on("regression", prices)
+    worst = details_of(run).worst
+    assert (worst[0].text, worst[0].label) == (f"{texts[9]}\n\nthe cat", "81000")
+    errors = [abs(float(each.label) - float(each.prediction)) for each in worst]
+    assert sum(errors) / 10 == pytest.approx(run.metrics["eval_mae"], rel=1e-4)
 
 
 def test_entities_add_up_to_the_metrics_also_of_sentences_in_several_windows(train):

@@ -79,13 +79,13 @@ def make_batch(model, head, layout):
 
 
 def stock_loss(model, input_ids, attention_mask, labels, smoothing=0.0):
-    """The summed loss and the predictions."""
+    """The summed loss, and the logits of classes or the predicted tokens."""
     # In fp64, padding that is further from its example than a window reaches would give NaN.
     mask = None if getattr(model.config, "sliding_window", None) else attention_mask
     logits, wanted = model(input_ids=input_ids, attention_mask=mask).logits, labels != IGNORED
     logits = logits if logits.dim() == 2 else logits[wanted]
     loss = torch.nn.functional.cross_entropy(logits, labels[wanted], reduction="sum", label_smoothing=smoothing)
-    return loss, logits.argmax(1)
+    return loss, logits.argmax(1) if logits.shape[1] != CLASSES else logits
 
 
 def fast_copy(model, head, packs=True):
