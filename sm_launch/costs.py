@@ -7,9 +7,9 @@ from sm_launch.entry_points.host.job_state import GRACE_SECONDS
 from sm_launch.plan import Plan
 
 # An account's default quota for one job's run time.
-_QUOTA_SECONDS = 432_000
+QUOTA_SECONDS = 432_000
 # SageMaker packs the model with gzip, which gains little on weights and is slow.
-_PACKED_BYTES_A_SECOND = 25e6
+PACKED_BYTES_A_SECOND = 25e6
 _UNKNOWN_MODEL_BYTES = 6e9
 _LEAST_UPLOAD_SECONDS = 60
 
@@ -29,7 +29,7 @@ def ceiling(plan: Plan) -> float | None:
 def seconds_within(usd: float, price: Price, plan: Plan) -> int:
     """The longest time limit that costs no more than that. It is below 1 if none does."""
     # A longer max_run says that the account's quota has been raised.
-    longest = max(_QUOTA_SECONDS, plan.sagemaker.max_run)
+    longest = max(QUOTA_SECONDS, plan.sagemaker.max_run)
     return min(math.floor(usd / cost(price, plan.nodes, 1)) - billed_after_limit(plan), longest)
 
 
@@ -39,7 +39,7 @@ def dollars(amount: float) -> str:
 
 def upload_seconds(parameters: int | None) -> int:
     size = 4 * parameters if parameters else _UNKNOWN_MODEL_BYTES
-    return _LEAST_UPLOAD_SECONDS + math.ceil(size / _PACKED_BYTES_A_SECOND)
+    return _LEAST_UPLOAD_SECONDS + math.ceil(size / PACKED_BYTES_A_SECOND)
 
 
 def billed_after_limit(plan: Plan) -> int:

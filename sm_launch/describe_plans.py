@@ -5,7 +5,7 @@ import shlex
 from sm_launch import costs
 from sm_launch.bundle import packing
 from sm_launch.entry_points.shared.wording import plural
-from sm_launch.plan import ChannelData, Plan
+from sm_launch.plan import ChannelData, Forecast, Plan
 from sm_launch.traits import SUBMITTED_TO
 
 MOST_SHOWN = 400
@@ -44,6 +44,7 @@ def describe_plan(plan: Plan, contents: packing.Bundle, backend_rows: list[tuple
         ("secrets", _secrets(plan)),
         ("bundle", f"{len(contents)} files, {packing.size(contents) / 1e6:.1f} MB, started by {plan.entry_point}"),
         *backend_rows,
+        ("forecast", "\n".join(_forecast(plan, each) for each in plan.forecasts)),
         ("processes", describe_processes(plan)),
     ]
     return "\n".join([table(rows), *plan.notes, *map(str, plan.findings)])
@@ -84,6 +85,28 @@ def describe_cost(plan: Plan) -> str:
         hourly += " on demand, which the training plan has paid for ahead"
     budget = f", within the budget of {costs.dollars(plan.budget)}" if plan.budget else ""
     return f"{hourly}; at most {costs.dollars(most)}{budget} ({plan.price.source})"
+
+
+def span(low: float, high: float) -> str:
+    """A range of seconds, in the unit that suits its upper end."""
+    unit, size = ("s", 1) if high < 120 else ("min", 60) if high < 7200 else ("h", 3600)
+    ends = dict.fromkeys(f"{float(f'{seconds / size:.2g}'):,g}" for seconds in (low, high))
+    return f"{' to '.join(ends)} {unit}"
+
+
+def dollar_span(low: float, high: float) -> str:
+    return f"{costs.dollars(low)} to {costs.dollars(high)}"
+
+
+def _forecast(plan: Plan, forecast: Forecast) -> str:
+    there = plan.on(forecast.instance)
+    where = f"{there.nodes} x {forecast.instance}" if forecast.instance else forecast.kind
+    if not forecast.seconds:
+        return f"nothing to go on for {where}: {forecast.basis}"
+    text = f"{span(*forecast.seconds)} on {where}"
+    if forecast.instance and there.price:
+        text += f", {dollar_span(*(costs.cost(there.price, there.nodes, each) for each in forecast.seconds))}"
+    return f"{text}, from {forecast.basis}"
 
 
 def describe_data(plan: Plan) -> str:

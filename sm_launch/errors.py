@@ -13,7 +13,7 @@ CheckName = Literal[
     "instance", "syntax", "options", "bool-option", "channels", "data", "bucket-region", "volume", "name", "limits",
     "metrics", "bf16", "kernels", "compiler", "smddp", "spot", "requirements", "secrets", "role", "quota",
     "distribution", "checkpoints", "model-saved", "bundle-size", "torch-replaced", "gpu-memory", "deprecated",
-    "imports", "zero", "slurm-option", "credentials", "quotes", "model", "hub", "trackers",
+    "imports", "zero", "slurm-option", "credentials", "quotes", "model", "hub", "trackers", "forecast",
 ]  # fmt: skip
 CHECK_NAMES: tuple[str, ...] = get_args(CheckName)
 

@@ -117,6 +117,42 @@ class ChannelData(_Frozen):
     notes: tuple[str, ...] = ()
 
 
+class Tokens(_Frozen):
+    """The lengths of a channel's examples, once they are cut to the job's limit."""
+
+    examples: int
+    mean: float
+    # The longest example of a usual batch, the mean of the heaviest batch, and the longest of all.
+    padded: int
+    heaviest: int
+    longest: int
+    # The share of the tokens whose outputs the loss reads.
+    learnt: float
+    by_tokenizer: bool
+
+
+class Modelled(_Frozen):
+    """A job's seconds before any correction, against which its run is held to correct later forecasts."""
+
+    samples: int
+    training: float
+    # The evaluations before and after training.
+    evaluating: float
+    # Starting, loading and saving.
+    around: float
+
+
+class Forecast(_Frozen):
+    # None on this machine, and on a cluster that names no type.
+    instance: str | None = None
+    # Runs on hardware of one kind correct each other's forecasts.
+    kind: str = ""
+    # The low and the high end. Without them, the basis says what is lacking.
+    seconds: tuple[float, float] | None = None
+    basis: str
+    modelled: Modelled | None = None
+
+
 class Plan(_Frozen):
     name: str
     backend: BackendName
@@ -142,6 +178,7 @@ class Plan(_Frozen):
     secrets: dict[str, str] = {}
     channels: dict[str, str] = {}
     data: dict[str, ChannelData] = {}
+    tokens: dict[str, Tokens] = {}
     compile: bool = False
     # With a stage, DeepSpeed runs.
     zero: int | None = None
@@ -173,6 +210,10 @@ class Plan(_Frozen):
     libraries: tuple[str, ...] = ()
     price: Price | None = None
     budget: float | None = None
+    # Those of max_run and max_wait that the job names, which a larger budget does not lift.
+    given_limits: dict[str, int] = {}
+    # That of the rehearsal, if it is one, and then one for each instance type.
+    forecasts: tuple[Forecast, ...] = ()
     # What is allowed for packing and uploading the model, which is billed after the time limit.
     upload_seconds: int = 0
     skip_checks: tuple[str, ...] = ()

@@ -23,7 +23,7 @@ _OWN_ATTENTION = ("bloom", "gpt_neo", "gptj", "deberta-v2", "mpnet")
 # ReLU keeps only its result, and a GELU that is written out in Python keeps its terms in fp32.
 _INNER_COPIES = {"opt": 1, **dict.fromkeys(("gpt2", "gpt_neo", "gptj", "phi"), 8), **dict.fromkeys(_GATED, 4)}
 _MOST_CONFIG_BYTES = 1 << 20
-_KEYS = """model_type num_hidden_layers hidden_size vocab_size intermediate_size num_attention_heads
+KEYS = """model_type num_hidden_layers hidden_size vocab_size intermediate_size num_attention_heads
     num_key_value_heads tie_word_embeddings head_dim""".split()
 # Names on the hub, less their owner, with as many of the keys above as they need.
 _WELL_KNOWN: dict[str, tuple[object, ...]] = {
@@ -167,7 +167,7 @@ def stored_width(config: Mapping[str, object]) -> int:
 def known_config(model: str) -> dict[str, object]:
     name = model.rpartition("/")[2].lower()
     plain = re.sub(r"(-instruct|-base|-chat)?(-hf)?$", "", name)
-    return dict(zip(_KEYS, _WELL_KNOWN.get(name) or _WELL_KNOWN.get(plain, ()), strict=False))
+    return dict(zip(KEYS, _WELL_KNOWN.get(name) or _WELL_KNOWN.get(plain, ()), strict=False))
 
 
 def shape_by_name(model: str) -> ModelShape | None:
@@ -183,13 +183,18 @@ def shape_by_name(model: str) -> ModelShape | None:
 
 
 def cached_config(model: str) -> dict[str, object]:
+    return read_config(cached_folder(model) / "config.json")
+
+
+def cached_folder(model: str) -> Path:
+    """Where the hub's client keeps the model's files. It need not exist."""
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
     folder = Path(os.path.expanduser(hub), f"models--{model.replace('/', '--')}")
     try:
-        return read_config(folder / "snapshots" / (folder / "refs" / "main").read_text().strip() / "config.json")
+        return folder / "snapshots" / (folder / "refs" / "main").read_text().strip()
     except (OSError, ValueError):
-        return {}
+        return folder
 
 
 def read_config(path: Path) -> dict[str, object]:

@@ -14,7 +14,7 @@ import traceback
 import typer
 
 # Importing one of these adds its commands.
-from sm_launch.cli import job_commands, run_commands, serving_commands, sweep_commands  # noqa: F401
+from sm_launch.cli import compare_command, job_commands, run_commands, serving_commands, sweep_commands  # noqa: F401
 from sm_launch.cli.flags import app
 from sm_launch.entry_points.shared.wording import printable
 from sm_launch.errors import JobError, refusal

@@ -134,12 +134,13 @@ def rehearse(
     as_json: AsJson = False,
 ) -> int:
     """Take a job, scaled down, through every stage of its life on this machine. Takes the flags of train."""
+    from sm_launch.forecasts.choosing import with_instance
     from sm_launch.rehearsing import life
     from sm_launch.serving import predict_input
 
     asked = predict_input.read(request, content_type) if request else None
     with interruptible(), output(as_json) as console:
-        outcome = life.rehearse(job.spec(), console, asked, patience)
+        outcome = life.rehearse(with_instance(job.spec(), console, "check"), console, asked, patience)
         console.end_progress()
         console.say(outcome.describe())
     print_result(as_json, outcome.as_json())

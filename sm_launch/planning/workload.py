@@ -76,6 +76,17 @@ class GivenOptions:
                 continue
         return 0
 
+    def amount(self, name: str) -> float:
+        try:
+            number = float(self.text(name))
+        except ValueError:
+            return 0
+        return number if 0 < number < 1e15 else 0
+
+    @property
+    def batch(self) -> int:
+        return self.number("per_device_train_batch_size", "per_gpu_train_batch_size") or DEFAULT_BATCH
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -167,12 +178,21 @@ def uses_gpus(plan: Plan) -> bool:
 def workload_of(plan: Plan, shape: ModelShape | None) -> Workload | None:
     if not (shape and plan.task and plan.hardware and uses_gpus(plan)):
         return None
-    options, task = GivenOptions(plan.options), TASKS[plan.task]
+    options, step = GivenOptions(plan.options), step_of(plan, shape)
+    length = options.number("max_seq_length") or (1024 if TASKS[plan.task].generates else 512)
+    is_new = options.is_on("from_scratch")
+    return Workload(shape, step, options.batch, length, plan.hardware, plan.nodes, plan.workers, is_new)
+
+
+def step_of(plan: Plan, shape: ModelShape) -> Step:
+    """On a GPU. Its tokens, world, stage and offload are left for the caller to set."""
+    options, task = GivenOptions(plan.options), TASKS[plan.task or ""]
     torch = release(plan.image.torch) if plan.image else _NEWEST
     is_stock = plan.launcher == "smtc" or options.text("fast_path").lower() in FALSE_WORDS or torch < (2, 0)
     is_stock = is_stock or options.text("neftune_noise_alpha").strip("0.") != ""
-    is_modern = bool(plan.hardware.gpu and plan.hardware.gpu.capability >= A100.capability)
-    step = Step(
+    gpu = plan.hardware.gpu if plan.hardware else None
+    is_modern = gpu is None or gpu.capability >= A100.capability
+    return Step(
         tokens=0,
         language_head=task.head == "vocabulary",
         fast=not (is_stock or shape.has_own_attention),
@@ -188,9 +208,6 @@ def workload_of(plan: Plan, shape: ModelShape | None) -> Workload | None:
         quantized=options.text("quantization") == "4bit",
         frozen_layers=options.number("freeze_below"),
     )
-    batch = options.number("per_device_train_batch_size", "per_gpu_train_batch_size") or DEFAULT_BATCH
-    length = options.number("max_seq_length") or (1024 if task.generates else 512)
-    return Workload(shape, step, batch, length, plan.hardware, plan.nodes, plan.workers, options.is_on("from_scratch"))
 
 
 def _precision(options: GivenOptions, has_bf16: bool) -> Precision:

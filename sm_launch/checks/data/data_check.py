@@ -22,7 +22,7 @@ from sm_launch.entry_points.data.labels import Shape, label_names, refuse_other_
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.errors import Finding, JobError, refusal
 from sm_launch.plan import ChannelData, Plan
-from sm_launch.planning import builtin_trainer
+from sm_launch.planning import builtin_trainer, token_counts
 
 if TYPE_CHECKING:
     from botocore.client import BaseClient
@@ -47,6 +47,9 @@ class _Reading:
     local_files: frozenset[Path] = frozenset()
     guesses: Mapping[str, str] = dataclasses.field(default_factory=dict)
     shape: Shape | None = None
+    texts: token_counts.TextSample = dataclasses.field(default_factory=token_counts.TextSample)
+    # Of the channel's bytes.
+    share_read: float = 1.0
 
 
 class DataCheck:
@@ -114,7 +117,9 @@ class DataCheck:
     def _read(self, path: Path, only: set[Path] | None, task: str, columns: Columns, channel: str) -> _Reading:
         reader = Reader(path, task, columns, channel, only)
         doing, has_chats = f"Reading the {channel} data (nothing was submitted yet)", False
+        texts = token_counts.TextSample()
         for example in self._console.counting(reader, doing, "examples"):
+            texts.add(example)
             has_chats = has_chats or bool(example.messages)
         notes = tuple(note for note in reader.notes if note not in reader.warnings)
         return _Reading(
@@ -133,6 +138,7 @@ class DataCheck:
             local_files=frozenset(file.resolve() for file in reader.files),
             guesses=reader.guesses,
             shape=reader.shape,
+            texts=texts,
         )
 
     def _from_s3(self, uri: str, task: str, columns: Columns, channel: str, s3: BaseClient) -> _Reading:
@@ -164,6 +170,7 @@ class DataCheck:
             is_whole=not sample.left_out,
             holds_validation=sample.holds_validation,
             local_files=frozenset(),
+            share_read=sample.share,
         )
 
 
@@ -187,7 +194,12 @@ def _with_readings(plan: Plan, readings: Mapping[str, _Reading]) -> Plan:
     generated = {name: text for name, text in plan.generated.items() if name != _GUESSES}
     if guesses := {key: name for reading in every for key, name in reading.guesses.items()}:
         generated[_GUESSES] = json.dumps(guesses)
-    plan = plan.model_copy(update={"data": data, "generated": generated})
+    tokens = {
+        channel: token_counts.count(plan, reading.texts, reading.data.examples / reading.share_read)
+        for channel, reading in readings.items()
+        if reading.data.examples and reading.share_read
+    }
+    plan = plan.model_copy(update={"data": data, "generated": generated, "tokens": tokens})
     plan = plan.adding(findings=[_finding("warning", text) for reading in every for text in reading.warnings])
     are_known = every and all(reading.file_names is not None for reading in every)
     names = [name for reading in every for name in reading.file_names or ()] if are_known else None

@@ -44,6 +44,8 @@ class Sample:
     left_out: str | None
     # Whether some of the files at the location are named as its validation split.
     holds_validation: bool
+    # The share of the channel's bytes that was fetched, or 0 if its files are too many to tell.
+    share: float
 
 
 def download(s3: BaseClient, uri: str, channel: str, folder: Path, console: Console) -> Sample:
@@ -81,7 +83,8 @@ def download(s3: BaseClient, uri: str, channel: str, folder: Path, console: Cons
             f"{len(wanted)} of {over}{len(sizes):,} files, were checked: the limit is {MOST_BYTES >> 20} MiB and "
             f"{MOST_FILES} files. The job checks the rest, and the labels."
         )
-    return Sample(f"s3://{bucket}/{base}", tuple(sizes) if is_all else None, whole, cut, left_out, holds_validation)
+    listed, share = (tuple(sizes), sum(wanted.values()) / (sum(sizes.values()) or 1)) if is_all else (None, 0)
+    return Sample(f"s3://{bucket}/{base}", listed, whole, cut, left_out, holds_validation, share)
 
 
 def listing(s3: BaseClient, bucket: str, prefix: str, base: str) -> tuple[dict[str, int], bool]:

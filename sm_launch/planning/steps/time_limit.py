@@ -14,7 +14,8 @@ _RETIRED_SECONDS = 3600
 def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
     limits, shape = {"max_run": spec.max_run}, survey.model_shape
     upload = costs.upload_seconds(shape.parameters(with_language_head=True) if shape else None)
-    plan = plan.model_copy(update={"upload_seconds": upload})
+    given = spec.model_dump(include={"max_run", "max_wait"}, exclude_unset=True, exclude_none=True)
+    plan = plan.model_copy(update={"upload_seconds": upload, "given_limits": given})
     found: list[Finding] = []
     if plan.instance and spec.budget is not None:
         with collecting(found):

@@ -1,0 +1,247 @@
+"""A plan's forecasts: the model's figures, corrected by the user's own runs, and the limits that they would pass."""
+
+import contextlib
+import functools
+import math
+import os
+from statistics import median
+from typing import NamedTuple
+
+from sm_launch import costs
+from sm_launch.describe_plans import span
+from sm_launch.entry_points.shared.instances import INSTANCES, Instance
+from sm_launch.entry_points.shared.wording import plural
+from sm_launch.errors import JobError
+from sm_launch.forecasts import trainer_time
+from sm_launch.forecasts.step_time import Device, cpu_of, gpu_of
+from sm_launch.plan import Forecast, Modelled, Plan
+from sm_launch.planning.draft import Draft
+from sm_launch.planning.workload import GivenOptions
+from sm_launch.runs import records
+from sm_launch.runs.records import Record
+
+# A range runs from the likely time divided by one of these to that time multiplied by it.
+PUBLISHED_SPREAD, _OWN_SPREAD, _CPU_SPREAD = 1.4, 1.25, 2.5
+_RUNS_READ, _RUNS_USED = 100, 3
+# A run whose examples cost this many times more or less is held up by other things.
+_ALIKE = 20
+# A job stops a little before its limit, to save.
+_STOPPING_SECONDS = 120
+_LENGTH_OPTIONS = ("max_steps", "num_train_epochs", "num_epochs", "epochs", "max_epochs")
+
+
+class Place(NamedTuple):
+    """Where a job runs. Runs in places of one ``kind`` correct each other's forecasts."""
+
+    kind: str
+    device: Device
+    world: int
+    # None on this machine, and on a cluster that names no type.
+    instance: Instance | None = None
+    is_billed: bool = False
+    # Without this the device is a stand-in, which only the user's runs give a scale.
+    is_known: bool = True
+
+
+def place_of(plan: Plan, as_rehearsed: bool) -> Place:
+    stand_in = gpu_of(INSTANCES["ml.p4d.24xlarge"], plan.nodes)
+    assert stand_in
+    hardware, world = plan.hardware, math.prod(plan.running_size) if as_rehearsed else plan.nodes * plan.workers
+    if as_rehearsed and plan.is_rehearsed_on_cpu:
+        threads = GivenOptions({**os.environ, **plan.environment}).number("OMP_NUM_THREADS") or math.inf
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return Place("this machine's CPU", cpu_of(min(usable / world, threads)), world)
+    if as_rehearsed:
+        return Place("this machine's GPUs", stand_in, world, is_known=False)
+    is_billed = not plan.allocation
+    if not hardware:
+        device = stand_in if plan.gpus else cpu_of(1)
+        return Place(f"the cluster's {'GPUs' if plan.gpus else 'CPUs'}", device, world, is_known=False)
+    if not hardware.gpus:
+        # An "xlarge" has two cores, and the number before it multiplies them.
+        size = hardware.name.rpartition(".")[2].removesuffix("xlarge") or "1"
+        cores = 2 * int(size) if size.isdecimal() else 1
+        return Place(f"ml.{hardware.family}", cpu_of(cores / plan.workers), world, hardware, is_billed)
+    gpu = gpu_of(hardware, plan.nodes)
+    owner, name = "the" if is_billed else "the cluster's", hardware.gpu.name if hardware.gpu else hardware.name
+    return Place(f"{owner} {name}", gpu or stand_in, world, hardware, is_billed, is_known=gpu is not None)
+
+
+class Forecaster:
+    """Forecasts one job wherever it might run. The user's runs are read once."""
+
+    def __init__(self, job: Draft) -> None:
+        self.shape = trainer_time.shape_for(job) if job.plan.task else None
+
+    @functools.cached_property
+    def _runs(self) -> list[Record]:
+        """The latest first."""
+        changed, found = {}, []
+        for name in records.all_names():
+            with contextlib.suppress(OSError):
+                changed[name] = records.run_folder(name).stat().st_mtime
+        for name in sorted(changed, key=changed.__getitem__, reverse=True)[:_RUNS_READ]:
+            with contextlib.suppress(JobError):
+                found.append(records.load(name))
+        return [record for record in found if record.run.status in ("Completed", "Stopped")]
+
+    def forecast(self, plan: Plan, as_rehearsed: bool = False) -> Forecast:
+        place = place_of(plan, as_rehearsed)
+        found = self._of_trainer(plan, place) if plan.task else self._of_script(plan, place)
+        where = None if as_rehearsed or not place.instance else place.instance.name
+        return found.model_copy(update={"instance": where, "kind": place.kind})
+
+    def _of_trainer(self, plan: Plan, place: Place) -> Forecast:
+        if not self.shape:
+            return Forecast(basis="the model's size is not known. Fetch it with: hf download MODEL config.json")
+        if "train" not in plan.tokens:
+            return Forecast(basis="the data was not read. Give a local copy, or add --online for data in S3")
+        model = trainer_time.modelled(plan, self.shape, place.device, place.world, place.is_billed)
+        runs = self._nearest(model, place)
+        if not (runs or place.is_known):
+            fix = "Finish a short run there, such as one with --hp max_steps=20"
+            return Forecast(basis=f"the speed of {place.kind} is not known. {fix}", modelled=model)
+        slowness = median(_slowness(*each) for each in runs) if runs else 1.0
+        around = [ratio for each in runs if (ratio := _slowness_around(*each))]
+        working = slowness * (model.training + model.evaluating) * _repeats(plan)
+        likely = working + model.around * (median(around) if around else 1.0)
+        spread, source = PUBLISHED_SPREAD, "published runs"
+        if place.device.is_cpu:
+            spread, source = _CPU_SPREAD, "a typical CPU"
+        if runs:
+            source = f"your {plural(len(runs), 'run')} on {place.kind}"
+            spread = _OWN_SPREAD if _distance(model, runs[0][1]) < math.log(_ALIKE) else spread
+        tokens = plan.tokens["train"]
+        how = "by the model's tokenizer" if tokens.by_tokenizer else "estimated from words"
+        basis = f"{model.samples:,} examples of about {tokens.mean:,.0f} tokens ({how}), and {source}"
+        return Forecast(seconds=(round(likely / spread, 1), round(likely * spread, 1)), basis=basis, modelled=model)
+
+    def _nearest(self, model: Modelled, place: Place) -> list[tuple[Record, Modelled]]:
+        """The runs in such a place whose examples cost most nearly as much, with what was modelled of each."""
+        timed = (record for record in self._runs if _number(record, "train_samples_per_second"))
+        runs = [
+            (record, forecast.modelled)
+            for record in timed
+            if (forecast := _forecast_of(record)) and forecast.kind == place.kind and forecast.modelled
+        ]
+        runs.sort(key=lambda each: _distance(model, each[1]))
+        return [each for each in runs if _distance(model, each[1]) < math.log(_ALIKE)][:_RUNS_USED] or runs[:1]
+
+    def earlier_run(self, plan: Plan, place: Place) -> Record | None:
+        """Of a user's script. One with the same options is preferred, then one in such a place, then one on a GPU."""
+
+        def likeness(record: Record) -> tuple[bool, bool, bool]:
+            there = _place_of_run(record)
+            return _settings(record.plan) == _settings(plan), there.kind == place.kind, not there.device.is_cpu
+
+        code = plan.source_dir, plan.script
+        runs = (each for each in self._runs if (each.plan.source_dir, each.plan.script) == code and _is_whole(each))
+        return max(runs, key=likeness, default=None)
+
+    def _of_script(self, plan: Plan, place: Place) -> Forecast:
+        if not (record := self.earlier_run(plan, place)):
+            return Forecast(basis=f"no run of {plan.script} has completed here. A short one is enough")
+        there, earlier, seconds = _place_of_run(record), record.ran_as, record.run.seconds or 0
+        if there.kind != place.kind and not (there.is_known and place.is_known):
+            return Forecast(basis=f"{plan.script} has run only on {there.kind}, which says nothing of {place.kind}")
+        start = trainer_time.start_and_end(0, there.is_billed)
+        start = min(start, seconds / 2)
+        length = _lengthening(earlier, plan)
+        working = (seconds - start) * length * _repeats(plan) / _repeats(earlier)
+        if place.is_billed != there.is_billed:
+            start = trainer_time.start_and_end(0, place.is_billed)
+        # What holds a script up is not known, so it may gain all that the hardware offers, or little of that.
+        whole = _power(there, earlier) / _power(place, plan)
+        least = 1.0 if there.device.is_cpu and whole < 1 else math.sqrt(whole)
+        is_same = _settings(earlier) == _settings(plan)
+        spread = _OWN_SPREAD if is_same and length == 1 else PUBLISHED_SPREAD if is_same else _CPU_SPREAD
+        low, high = (start + working * min(whole, least)) / spread, (start + working * max(whole, least)) * spread
+        basis = f"the run {record.run.name} on {there.kind}{'' if is_same else ', which had other options or data'}"
+        return Forecast(seconds=(round(low, 1), round(high, 1)), basis=basis)
+
+
+def with_forecasts(job: Draft) -> Plan:
+    """The plan with a forecast for each place where it may run, and a warning if a limit would cut it short."""
+    plan, forecaster = job.plan, Forecaster(job)
+    found = [forecaster.forecast(each) for each in plan.choices if each.has_full_size]
+    if plan.instance and (slowest := max((each.seconds for each in found if each.seconds), default=None)):
+        plan = _with_limit_warning(plan, *slowest)
+    if plan.rehearsal:
+        found.insert(0, forecaster.forecast(plan, as_rehearsed=True))
+    return plan.with_findings(plan.findings).model_copy(update={"forecasts": tuple(found)})
+
+
+def _with_limit_warning(plan: Plan, low: float, high: float) -> Plan:
+    limit, dearest = plan.sagemaker.max_run, plan.dearest
+    if high <= limit:
+        return plan
+    needed, flags, what = math.ceil(high + _STOPPING_SECONDS), [], "the time limit"
+    if plan.budget and dearest.price:
+        enough = costs.cost(dearest.price, dearest.nodes, needed + costs.billed_after_limit(plan))
+        if enough > plan.budget:
+            flags.append(f"--budget {math.ceil(enough) if enough > 10 else math.ceil(enough * 10) / 10}")
+            if costs.seconds_within(plan.budget, dearest.price, dearest) <= limit:
+                what = f"the budget of {costs.dollars(plan.budget)}"
+    limits = {"max_run": costs.QUOTA_SECONDS if plan.budget else limit, **plan.given_limits}
+    flags += (f"--set {key}={needed}" for key, seconds in limits.items() if seconds < needed)
+    chance = "will" if low > limit else "will probably" if math.sqrt(low * high) > limit else "may"
+    allowed = f"it allows {span(limit, limit)}, and the forecast is {span(low, high)}"
+    fix = f"To let it finish, give {' '.join(flags)}."
+    return plan.with_warning(f"{what} {chance} end the job early: {allowed}.", fix, "forecast")
+
+
+def _forecast_of(record: Record) -> Forecast | None:
+    ran_on = None if record.plan.rehearsal or not record.ran_as.hardware else record.ran_as.hardware.name
+    return next((each for each in record.plan.forecasts if each.instance == ran_on), None)
+
+
+def _place_of_run(record: Record) -> Place:
+    return place_of(record.ran_as, as_rehearsed=bool(record.plan.rehearsal))
+
+
+def _number(record: Record, metric: str) -> float:
+    value = record.run.metrics.get(metric)
+    return value if isinstance(value, int | float) and 0 < value < math.inf else 0
+
+
+def _distance(one: Modelled, other: Modelled) -> float:
+    return abs(math.log(one.training / one.samples * other.samples / other.training))
+
+
+def _slowness(record: Record, model: Modelled) -> float:
+    """The pace holds for a run that was resumed or stopped, too."""
+    return model.samples / _number(record, "train_samples_per_second") / model.training
+
+
+def _slowness_around(record: Record, model: Modelled) -> float | None:
+    """Of all but the steps and evaluations. Only a run that trained in one go tells."""
+    runtime, slowness = _number(record, "train_runtime"), _slowness(record, model)
+    if not _is_whole(record) or record.plan.trials or runtime < 0.8 * slowness * model.training:
+        return None
+    return max(((record.run.seconds or 0) - runtime - slowness * model.evaluating) / model.around, 0.2)
+
+
+def _is_whole(record: Record) -> bool:
+    run = record.run
+    return run.status == "Completed" and bool(run.seconds) and not (run.interruption or record.jobs.earlier)
+
+
+def _repeats(plan: Plan) -> int:
+    return len(plan.trials.seeds) if plan.trials else 1
+
+
+def _settings(plan: Plan) -> tuple[object, ...]:
+    """What may change a script's pace."""
+    options = GivenOptions(plan.options).texts
+    return {key: key in _LENGTH_OPTIONS or value for key, value in options.items()}, plan.channels
+
+
+def _lengthening(earlier: Plan, plan: Plan) -> float:
+    before, now = GivenOptions(earlier.options).amount, GivenOptions(plan.options).amount
+    return next((now(key) / before(key) for key in _LENGTH_OPTIONS if before(key) and now(key)), 1.0)
+
+
+def _power(place: Place, plan: Plan) -> float:
+    """A script's time goes to products and to memory in unknown parts. More workers share epochs, but not steps."""
+    shares = not (plan.is_ungrouped or GivenOptions(plan.options).number("max_steps"))
+    return math.sqrt(place.device.half_flops * place.device.memory_bytes) * (place.world if shares else 1)
