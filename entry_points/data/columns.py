@@ -104,6 +104,11 @@ def plain(name: object) -> str:
 class Picker:
     """Picks one file's columns. Afterwards ``roles`` says what each picked column is."""
 
+    # Whether a table's reader gives all the cells of each row as they are, and its empty rows too.
+    keeps_rows = False
+    # The reader of a CSV or TSV file leaves its separator here.
+    delimiter = ""
+
     def __init__(self, task: Task, columns: Columns, notes: Notes, channel: str) -> None:
         self.task = task
         self.channel = channel

@@ -27,12 +27,14 @@ def rows(file: DataFile, picker: Picker) -> Rows:
     skipped, dialect = layout
     records = _records(file, skipped, dialect)
     where, names = next(records)
-    picked = picker.pick(where, names)
+    picked, picker.delimiter = picker.pick(where, names), dialect["delimiter"]
     width = widest = len(names)
     least = max(at for at, name in enumerate(names) if name.strip()) + 1
     first = True
     for where, cells in records:
         if not "".join(cells).strip() and (width > 1 or not cells):
+            if picker.keeps_rows and len(cells) > 1:
+                yield where, cells[:width]
             continue
         if len(cells) != width:
             # Some programs end every row with a separator. On one row alone it suggests cells that have shifted.
@@ -43,7 +45,7 @@ def rows(file: DataFile, picker: Picker) -> Rows:
         if cells == names and width > 1:
             picker.notes.count(REPEATED, where)
         else:
-            yield where, [cells[at] for at in picked]
+            yield where, cells[:width] if picker.keeps_rows else [cells[at] for at in picked]
 
 
 def _layout(file: DataFile, picker: Picker) -> tuple[int, dict[str, Any]] | None:

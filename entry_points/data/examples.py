@@ -158,7 +158,7 @@ class Reader:
         picker, build = Picker(self.task, self.columns, notes, self.channel), _BUILDERS[self.task.reads]
         mark = SEPARATORS.get(self.columns.label_separator or "none", self.columns.label_separator)
         try:
-            for where, values in _reader_for(file, picker)(file, picker):
+            for where, values in reader_for(file, picker)(file, picker):
                 row = dict(zip(picker.roles, values))
                 if mark and isinstance(cell := row.get("label", ()), (str, type(None))) and not is_list(cell):
                     row["label"] = split_labels(cell or "", mark)
@@ -199,7 +199,7 @@ def _text_rows(file: DataFile, picker: Picker) -> Rows:
             yield f"{prefix}{number}", (line,)
 
 
-def _reader_for(file: DataFile, picker: Picker) -> Callable[[DataFile, Picker], Rows]:
+def reader_for(file: DataFile, picker: Picker) -> Callable[[DataFile, Picker], Rows]:
     """Where the name says little, the first lines decide."""
     form, tagging = form_of(file.name), picker.task.reads == TAGGED_WORDS
     if form == "conll" and not tagging:
@@ -299,7 +299,7 @@ def _tagged_words(where: str, row: dict[str, object], notes: Notes) -> Example |
     return Example(where, words=tuple(words), tags=tuple(tags))
 
 
-def _instruction(where: str, row: dict[str, object], notes: Notes) -> Example | None:
+def instruction(where: str, row: dict[str, object], notes: Notes) -> Example | None:
     extra = as_text(row.get("input"), where, "input")
     if extra.strip():
         prompt = as_text(row["prompt"], where, "prompt")
@@ -316,7 +316,7 @@ def _instruction(where: str, row: dict[str, object], notes: Notes) -> Example | 
 # Each takes a row's values by their columns' roles, and gives None if the row has no text.
 _BUILDERS = {
     PROSE: _prose,
-    INSTRUCTIONS: _instruction,
+    INSTRUCTIONS: instruction,
     LABELLED_TEXTS: _labelled_text,
     SCORED_TEXTS: _scored_text,
     TAGGED_WORDS: _tagged_words,

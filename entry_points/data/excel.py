@@ -90,6 +90,7 @@ def _sheet_rows(file: DataFile, sheet: Worksheet, header: Header, picker: Picker
     prefix = f"{file}, sheet {shown(sheet.title)}, row "
     names: list[str] = []
     picked: list[int] = []
+    last = header.at
     for at, row in enumerate(sheet.iter_rows(values_only=True)):
         where = f"{prefix}{at + 1}"
         if at > _MAX_ROWS:
@@ -101,6 +102,10 @@ def _sheet_rows(file: DataFile, sheet: Worksheet, header: Header, picker: Picker
         elif at == header.at:
             names = ["" if cell is None else str(cell) for cell in row]
             picked = picker.pick(where, names)
+        elif picker.keeps_rows:
+            yield from [(where, ())] * (at - last - 1)
+            yield where, [cell if cell in _ERRORS else _value(cell, where) for cell in row]
+            last = at
         else:
             values = [_value(row[column], where) if column < len(row) else None for column in picked]
             if filled(row[len(names) :]):

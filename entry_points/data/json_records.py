@@ -33,6 +33,11 @@ def rows(file: DataFile, picker: Picker) -> Rows:
         # The first record with tools or a system prompt may be the file's last.
         everywhere = {name: None for _, record in _records(file, picker) for name in record}
         later += [name for name in everywhere if any(usual(role, [name]) for role in OPTIONAL_ROLES)]
+    if picker.keeps_rows:
+        names = list({name: None for _, record in _records(file, picker) for name in record})
+        picker.pick(sample[0][0], names)
+        yield from ((where, [record.get(name, ...) for name in names]) for where, record in chain(sample, records))
+        return
     seen = set(map(plain, names))
     for name in later:
         if plain(name) not in seen:

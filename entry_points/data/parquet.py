@@ -30,7 +30,8 @@ def rows(file: DataFile, picker: Picker) -> Rows:
                 for values in zip(*columns):
                     number += 1
                     where = f"{file}, row {number}"
-                    yield where, [_named(_as_written(value), known, where) for value, known in zip(values, classes)]
+                    read = (_named(_as_written(value), known, where) for value, known in zip(values, classes))
+                    yield where, values if picker.keeps_rows else list(read)
     except (arrow.ArrowException, OSError, EOFError, zlib.error, UnicodeError) as error:
         after = f" after row {number}" if number else ""
         raise DataError(

@@ -29,6 +29,7 @@ class JobEnvironment:
     zero: Path | None = None
     # The seconds without progress after which the launcher ends the job, or 0 if it never does.
     stall_timeout: float = 0.0
+    test: Path | None = None
 
     @property
     def zero_stage(self) -> int | None:
@@ -54,6 +55,7 @@ class JobEnvironment:
             static_shapes=os.environ.get("SM_LAUNCH_STATIC_SHAPES") == "1",
             zero=_path(deepspeed_hooks.VARIABLE),
             stall_timeout=float(os.environ.get("SM_LAUNCH_STALL_TIMEOUT") or 0),
+            test=_path("SM_CHANNEL_TEST"),
         )
 
 

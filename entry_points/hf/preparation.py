@@ -79,11 +79,15 @@ class Prepared:
 
 def readers_for(options: Options, task: Task, job: JobEnvironment) -> dict[str, Reader]:
     """For "train" and, if the job has such a channel or the train folder such a split, for "validation"."""
-    columns = Columns(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Columns)})
     paths = {"train": job.train}
     if job.validation is not None or holds_split(job.train, "validation"):
         paths["validation"] = job.validation or job.train
-    return {channel: Reader(path.absolute(), task.name, columns, channel) for channel, path in paths.items()}
+    return {channel: reader_of(path, task, options, channel) for channel, path in paths.items()}
+
+
+def reader_of(path: Path, task: Task, options: Options, channel: str) -> Reader:
+    columns = Columns(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Columns)})
+    return Reader(path.absolute(), task.name, columns, channel)
 
 
 def encoder_for(options: Options, task: Task, source: Source, length: int, first_split: bool = False) -> Encoder:
@@ -132,31 +136,13 @@ def prepare(
     """
     context, readers = context_length(options, task, length), readers_for(options, task, job)
 
-    def read(channel: str) -> tuple[Corpus, Summary]:
-        reader, encoder = readers[channel], encoder_for(options, task, source, length, first_split)
-        how = (length, context, encoder.pools_last, first_split, options.max_examples)
-        settings = (task.name, channel, reader.columns, *how, *_identity(source.tokenizer))
-        key = cache.fingerprint(settings, [*_CODE, *reader.files])
-        folder, fresh = cache.entry(
-            job.cache_dir, key, lambda folder: _tokenise(reader, task, encoder, folder, context, options.max_examples)
-        )
-        tokens, summary = Corpus.open(folder), Summary(**json.loads((folder / _SUMMARY).read_text()))
-        cached, cut = "" if fresh else " (tokenised before)", f"{summary.cut:,} cut to {length} tokens"
-        if context:
-            cut = f"its lines are joined into contexts of {length} tokens"
-        elif task.head == "token":
-            cut = f"{np.count_nonzero(tokens.parts == 1):,} read in several windows of {length} tokens"
-        # Notes from the cache name the path of another run's copy of the data.
-        report.say(
-            f"Read {len(tokens.first_rows):,} examples from the {channel} channel{cached}; {cut}.",
-            *(note.replace(summary.path, str(reader.path)) for note in summary.notes),
-        )
-        return tokens, summary
-
     eval_seed = seed if eval_seed is None else eval_seed
     random, most = np.random.default_rng(eval_seed), options.max_eval_examples
-    train, of_train = read("train")
-    validation, of_validation = read("validation") if "validation" in readers else (None, of_train)
+    found = {
+        name: read(each, source, options, length, job.cache_dir, report, first_split) for name, each in readers.items()
+    }
+    train, of_train = found["train"]
+    validation, of_validation = found.get("validation") or (None, of_train)
     if of_train.has_chats or of_validation.has_chats:
         report.say(*chat_template.adopt_template(source.tokenizer))
     shape = Shape(*of_train.shape)
@@ -190,6 +176,38 @@ def prepare(
         pieced = list(validation.pieced_sentences(np.array(classes)))
     files = {channel: list(reader.files) for channel, reader in readers.items()}
     return Prepared(trained, scored, names, length, files, training, pieced, validation.digest(), objective)
+
+
+def read(
+    reader: Reader,
+    source: Source,
+    options: Options,
+    length: int,
+    cache_dir: Path,
+    report: Report,
+    first_split: bool = False,
+) -> tuple[Corpus, Summary]:
+    task, channel = reader.task, reader.channel
+    encoder, context = encoder_for(options, task, source, length, first_split), context_length(options, task, length)
+    how = (length, context, encoder.pools_last, first_split, options.max_examples)
+    settings = (task.name, channel, reader.columns, *how, *_identity(source.tokenizer))
+    key = cache.fingerprint(settings, [*_CODE, *reader.files])
+    folder, fresh = cache.entry(
+        cache_dir, key, lambda folder: _tokenise(reader, task, encoder, folder, context, options.max_examples)
+    )
+    tokens, summary = Corpus.open(folder), Summary(**json.loads((folder / _SUMMARY).read_text()))
+    cached, cut = "" if fresh else " (tokenised before)", f"{summary.cut:,} cut to {length} tokens"
+    if context:
+        cut = f"its lines are joined into contexts of {length} tokens"
+    elif task.head == "token":
+        cut = f"{np.count_nonzero(tokens.parts == 1):,} read in several windows of {length} tokens"
+    origin = reader.path if channel == "test" else f"the {channel} channel"  # `evaluate` has no channels.
+    # Notes from the cache name the path of another run's copy of the data.
+    report.say(
+        f"Read {len(tokens.first_rows):,} examples from {origin}{cached}; {cut}.",
+        *(note.replace(summary.path, str(reader.path)) for note in summary.notes),
+    )
+    return tokens, summary
 
 
 def _hold_out(
@@ -258,7 +276,7 @@ def _tokenise(
             summary.has_chats |= any(example.messages for example in chunk)
             for example, encoded in zip(chunk, tokenizing.encode(task, encoder, chunk)):
                 # A sentence that gives no token teaches nothing, and its entities are still missed in evaluation.
-                is_missed = encoded.unread and reader.channel == "validation"
+                is_missed = encoded.unread and reader.channel != "train"
                 learns = any(part.count for part in encoded.parts) or (task.masks and bool(encoded.ids))
                 learnt += learns
                 if learns or is_missed:

@@ -52,20 +52,21 @@ if _IS_PROGRAM:
     # They stay importable, since another library in the image may need them.
     transformers.utils.is_scipy_available = transformers.utils.is_sklearn_available = lambda: False
 
+from sm_launch.entry_points.data.labels import Shape, refuse_other_shape
 from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.callbacks.best_model import BestModel
 from sm_launch.entry_points.hf.callbacks.progress import ProgressLog, TensorBoardLog, tell_trackers
 from sm_launch.entry_points.hf.callbacks.time_to_target import MLPerfLog, TimeToTarget
 from sm_launch.entry_points.hf.dataset import pieces
 from sm_launch.entry_points.hf.job_environment import JobEnvironment
-from sm_launch.entry_points.hf.loop import fitting, results, trained_on
+from sm_launch.entry_points.hf.loop import fitting, results, testing, trained_on
 from sm_launch.entry_points.hf.loop.checkpointing import TrainerCheckpoints, whole_or_nothing
 from sm_launch.entry_points.hf.loop.details import Details
 from sm_launch.entry_points.hf.loop.forward import ForwardPass, compiler, fast_path_verdict
 from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer, data_seed
 from sm_launch.entry_points.hf.model import precision, pretrained, starting_model
 from sm_launch.entry_points.hf.options import parsing, trainer_arguments
-from sm_launch.entry_points.hf.preparation import prepare, readers_for
+from sm_launch.entry_points.hf.preparation import prepare, reader_of, readers_for
 from sm_launch.entry_points.hf.trainer_log import Report, silence_libraries
 from sm_launch.entry_points.shared.tasks import TASKS
 
@@ -93,6 +94,11 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     eval_seed = (args.data_seed or 0) if is_timed else None
     data = prepare(job, task, source, options, length, seed, report, eval_seed, first_split)
     source = dataclasses.replace(source, objective=data.objective)
+    exam = None
+    if job.test and not options.throughput_run:  # It is read now, so that a bad file costs no training.
+        reader = reader_of(job.test, task, options, "test")
+        exam = testing.Exam(reader, source, options, length, data.label_names, seed, job.cache_dir, report)
+        refuse_other_shape(Shape(data.training.pairs, data.objective.has_targets), exam.shape, "test")
     facts = {"prepare_runtime": time.monotonic() - started, "train_examples": len(data.train.lengths)}
     report.say(pieces.first_example(data.train, task, source.tokenizer, data.label_names))
 
@@ -167,6 +173,8 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     if not checkpoints.was_stopped:
         metrics.update(timer.metrics(trainer.state, before, after))
         report.say(*timer.verdict(metrics))
+        if exam and not failure:
+            metrics.update(testing.test_metrics(exam, trainer, checkpoints))
     results.write(trainer, metrics, job.output_dir)
     if math.isfinite(metrics.get("eval_loss", 0)):
         whole = trainer.whole_model(reload)

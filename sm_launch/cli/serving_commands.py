@@ -1,8 +1,9 @@
-"""The commands that serve a run's model: serve, predict, deploy and undeploy."""
+"""The commands that serve a run's model: serve, evaluate, predict, deploy and undeploy."""
 
 import contextlib
 import json
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,6 +12,10 @@ from sm_launch.cli.flags import AsJson, ModelName, app, flag, switch
 from sm_launch.cli.output import interruptible, output, print_result
 from sm_launch.entry_points.shared.wording import printable
 from sm_launch.errors import refusal
+
+Reading = Annotated[
+    list[str] | None, flag("How to read the file, as in training: text_column=NAME.", "KEY=VALUE", "--hp")
+]
 
 
 @app.command()
@@ -37,18 +42,49 @@ def serve(
 
 
 @app.command()
+def evaluate(
+    run: ModelName,
+    data: Annotated[Path, flag("A file or a folder of examples, in any form that training reads.", "FILE")],
+    reading: Reading = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run's model on a file, beside the model that it started from."""
+    from sm_launch.cli import model_argument
+    from sm_launch.scoring import evaluating
+
+    with interruptible(), output(as_json=True) as console, model_argument.opened(run, console) as record:
+        result = evaluating.evaluate(record, data.expanduser(), reading or [], console)
+    print_result(as_json, {"name": run, **result._asdict()}, result.table())
+
+
+@app.command()
 def predict(
     run: ModelName,
-    given: Annotated[str, typer.Argument(help="Text, JSON, @FILE, or - for standard input.", metavar="INPUT")],
+    given: Annotated[
+        str | None, typer.Argument(help="Text, JSON, @FILE, or - for standard input.", metavar="INPUT")
+    ] = None,
+    file: Annotated[Path | None, flag("A table to label, in place of INPUT.", "IN")] = None,
+    target: Annotated[Path | None, flag("A new file for the labelled table.", "OUT", "--output")] = None,
+    reading: Reading = None,
     endpoint: Annotated[bool, switch("Ask the deployed endpoint. RUN may be its name.", "--endpoint")] = False,
     content_type: Annotated[str | None, flag("Send INPUT as it is, with this type.", "TYPE")] = None,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> int:
-    """Ask a run's model once, and print its answer."""
+    """Ask a run's model once and print its answer, or have it label a table."""
     from sm_launch.cli import model_argument
     from sm_launch.serving import model_process, predict_input
     from sm_launch.serving.handler_worker import JSON
 
+    if given is None and file and target and not (endpoint or content_type):
+        from sm_launch.scoring import labelling
+
+        with interruptible(), output(as_json) as console, model_argument.opened(run, console) as record:
+            done = labelling.label(record, file.expanduser(), target.expanduser(), reading or [], console)
+        print_result(as_json, {"name": run, **done})
+        return 0
+    if given is None or file or target or reading:
+        message = "predict takes either INPUT, or --file with --output and --hp, which label a table on this machine."
+        raise refusal(message, f"Type `sm-launch predict {run} 'some text'`, or `--file in.csv --output out.csv`.")
     with interruptible(), output(as_json=True) as console:
         body, kind = predict_input.read(given, content_type)
         headers = {"content-type": kind, "accept": JSON}

@@ -8,7 +8,7 @@ from sm_launch.plan import MODEL_CHANNEL, Plan
 from sm_launch.planning.workload import GivenOptions
 
 # The options by which scripts that use Transformers usually take their model.
-_OPTIONS = ("model_name_or_path", "pretrained_model_name_or_path", "model_id", "model_name", "model")
+MODEL_OPTIONS = ("model_name_or_path", "pretrained_model_name_or_path", "model_id", "model_name", "model")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -29,7 +29,7 @@ def named_model(plan: Plan, program: Program | None) -> NamedModel | None:
     if not (program and (calls := program.calls("from_pretrained"))):
         return None
     written = (text_of(call.args[0]) or "" for call in calls if call.args)
-    for name in (*map(options.text, _OPTIONS), *written):
+    for name in (*map(options.text, MODEL_OPTIONS), *written):
         if _HUB_NAME.fullmatch(name) and not (program.root / name).exists():
             return NamedModel(name, None, is_sure=False)
     return None

@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 from sm_launch import names
 from sm_launch.catalog.images import instance_named
 from sm_launch.entry_points.shared.instances import Instance
+from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.entry_points.worker import trainer_hooks
 from sm_launch.errors import JobError
 from sm_launch.plan import TRAINER, Plan, SdkSettings
@@ -107,7 +108,9 @@ def _environment(spec: JobSpec, instance: Instance | None) -> dict[str, str]:
 def _sdk_settings(spec: JobSpec) -> SdkSettings:
     keywords = spec.model_dump(include=set(SdkKeys.model_fields), exclude_none=True)
     given = {each["Name"]: each["Regex"] for each in spec.metric_definitions if len(each) == 2}
-    patterns = metrics.definitions(bool(spec.script), given)
+    task = TASKS[spec.task or builtin_trainer.DEFAULT_TASK]
+    tested = (*task.metrics, "f1_micro") if spec.data.get("test") else ()
+    patterns = metrics.definitions(bool(spec.script), given, tested)
     optional = {
         "use_spot_instances": spec.spot,
         "image_uri": spec.image,

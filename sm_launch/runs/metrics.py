@@ -1,6 +1,7 @@
 """A trainer's metrics: how SageMaker and we find them in the log, and their types."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from sm_launch.runs.status import diverged_at
@@ -25,10 +26,11 @@ _KINDS: dict[str, type] = {**dict.fromkeys(_COUNTS, int), "max_steps": int, "fas
 DEFINITIONS = {**{name: f"metric {name}={_NUMBER}" for name in _NAMES}, "loss": f"[0-9] steps loss={_NUMBER}"}
 
 
-def definitions(for_script: bool, users: dict[str, str]) -> dict[str, str]:
-    """Ours give way to the user's, in name and in number."""
+def definitions(for_script: bool, users: dict[str, str], tested: Sequence[str] = ()) -> dict[str, str]:
+    """Ours give way to the user's, in name and in number. ``tested`` are the scores of a test channel."""
     ours = {"loss": DEFINITIONS["loss"], **{name: f"metric {name}={_NUMBER}" for name in _OF_SCRIPTS}}
-    others = [each for each in (ours if for_script else DEFINITIONS).items() if each[0] not in users]
+    trainers = {**{f"test_{name}": f"metric test_{name}={_NUMBER}" for name in tested}, **DEFINITIONS}
+    others = [each for each in (ours if for_script else trainers).items() if each[0] not in users]
     return dict(others[: max(_MOST_DEFINITIONS - len(users), 0)]) | users
 
 

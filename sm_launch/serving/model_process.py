@@ -21,10 +21,13 @@ from sm_launch.backends.local import overlay
 from sm_launch.backends.local.environments import Environment, releases_of
 from sm_launch.backends.local.hosts import Signals
 from sm_launch.catalog.images import serving_image
+from sm_launch.catalog.model_shapes import read_config
 from sm_launch.console import Console
+from sm_launch.entry_points.default_handlers.trained_settings import Training
 from sm_launch.entry_points.host.launcher_log import Relay
 from sm_launch.entry_points.shared import saved_releases
 from sm_launch.entry_points.shared.folders import OPT_ML_PATTERN
+from sm_launch.entry_points.shared.model_files import ADAPTER_BASE
 from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.entry_points.startup import opt_ml
 from sm_launch.errors import JobError, refusal
@@ -169,8 +172,34 @@ class Model:
         return f"was killed by signal {-status}" if status < 0 else f"ended its process with status {status}"
 
 
+class Unpacked(NamedTuple):
+    folder: Path
+    # It has the releases and the requirements that the model needs.
+    python: str
+    contents: archive_check.Contents
+
+    @property
+    def config(self) -> dict[str, object]:
+        return read_config(self.folder / "config.json") or read_config(self.folder / ADAPTER_BASE)
+
+    @property
+    def task(self) -> str:
+        """Empty unless the built-in trainer has noted it."""
+        return Training.load(str(self.folder)).task
+
+    def model(self) -> Model:
+        found = self.contents
+        return Model(self.folder, self.python, found.program, found.framework, found.extra_path)
+
+
 @contextlib.contextmanager
 def loaded(record: Record, console: Console) -> Iterator[Model]:
+    with unpacked(record, console) as saved, saved.model() as model:
+        yield model
+
+
+@contextlib.contextmanager
+def unpacked(record: Record, console: Console) -> Iterator[Unpacked]:
     archive = control.archive(record, console)
     found = archive_check.check(archive, record.plan)
     # Not in the system's temporary folder, which is often in memory.
@@ -184,8 +213,7 @@ def loaded(record: Record, console: Console) -> Iterator[Model]:
         python = _interpreter(record.plan.python, saved_releases.of_model(folder), pins, console)
         if has_own_requirements:
             python = _install(python, folder / "code", Path(scratch, "environment"), console)
-        with Model(folder, python, found.program, found.framework, found.extra_path) as model:
-            yield model
+        yield Unpacked(folder, python, found)
 
 
 def _interpreter(jobs_own: str | None, stated: str | None, pins: list[str], console: Console) -> str:

@@ -59,7 +59,7 @@ class BuiltinTrainer(SavingTrainer):
             train_dataset=batches(train, args.per_device_train_batch_size),
             eval_dataset=batches(validation, args.per_device_eval_batch_size),
         )
-        self.options, self.data, self.report = options, data, report
+        self.options, self.data, self.report, self.batches = options, data, report, batches
         self.remove_callback(transformers.PrinterCallback)
         self.remove_callback(transformers.ProgressCallback)
         # With this, every release divides the loss by the accumulation steps and by nothing else.

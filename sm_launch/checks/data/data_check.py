@@ -27,7 +27,7 @@ from sm_launch.planning import builtin_trainer, token_counts
 if TYPE_CHECKING:
     from botocore.client import BaseClient
 
-CHANNELS = ("train", "validation")
+CHANNELS = ("train", "validation", "test")
 _GUESSES = f"{packing.PACKAGE}/data/{charsets.CHECKED}"
 _BRIEF_BYTES = 8 << 20
 _OFFLINE = "data in S3 is read only when the job is submitted or by check --online, if S3 answers."
@@ -214,12 +214,13 @@ def _refuse_lone_test_file(folder: str, names: Sequence[str]) -> None:
 
 def _refuse_overlap(readings: Mapping[str, _Reading]) -> None:
     """The very same data for both is the user's choice. A validation file within the training folder is a slip."""
-    train, validation = (readings.get(channel, _Reading()).local_files for channel in CHANNELS)
-    if train != validation and train & validation:
-        raise DataError(
-            f"{min(train & validation)} is in both the train and the validation channel, so the scores would be of "
-            "trained rows. Move it out of the training folder, or put validation in its name."
-        )
+    train = readings.get("train", _Reading()).local_files
+    for channel, reading in readings.items():
+        if train != reading.local_files and (both := train & reading.local_files):
+            raise DataError(
+                f"{min(both)} is in both the train and the {channel} channel, so the scores would be of "
+                f"trained rows. Move it out of the training folder, or put {channel} in its name."
+            )
 
 
 def _is_small(place: object) -> bool:

@@ -1,0 +1,1 @@
+"""What a model makes of a whole file: its scores, or its answer to each row."""
