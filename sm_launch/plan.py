@@ -140,6 +140,8 @@ class Modelled(_Frozen):
     evaluating: float
     # Starting, loading and saving.
     around: float
+    # The report's sample answers. They end at a time limit, so no run corrects this.
+    answering: float = 0
 
 
 class Forecast(_Frozen):

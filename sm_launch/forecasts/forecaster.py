@@ -103,7 +103,7 @@ class Forecaster:
             return Forecast(basis=f"the speed of {place.kind} is not known. {fix}", modelled=model)
         slowness = median(_slowness(*each) for each in runs) if runs else 1.0
         around = [ratio for each in runs if (ratio := _slowness_around(*each))]
-        working = slowness * (model.training + model.evaluating) * _repeats(plan)
+        working = (slowness * (model.training + model.evaluating) + model.answering) * _repeats(plan)
         likely = working + model.around * (median(around) if around else 1.0)
         spread, source = PUBLISHED_SPREAD, "published runs"
         if place.device.is_cpu:
@@ -218,7 +218,8 @@ def _slowness_around(record: Record, model: Modelled) -> float | None:
     runtime, slowness = _number(record, "train_runtime"), _slowness(record, model)
     if not _is_whole(record) or record.plan.trials or runtime < 0.8 * slowness * model.training:
         return None
-    return max(((record.run.seconds or 0) - runtime - slowness * model.evaluating) / model.around, 0.2)
+    rest = (record.run.seconds or 0) - runtime - slowness * model.evaluating - model.answering
+    return max(rest / model.around, 0.2)
 
 
 def _is_whole(record: Record) -> bool:

@@ -14,7 +14,7 @@ from sm_launch.planning.workload import DEFAULT_BATCH, GivenOptions, model_shape
 
 # SageMaker bills this much before a script trains: it pulls the image, installs packages and imports them.
 CONTAINER_SECONDS = 290
-_PROCESS_SECONDS = 7
+_PROCESS_SECONDS = 5
 # Bytes a second: of weights from the hub onto a GPU, and of weights loaded, checked and saved on one disk.
 _DOWNLOADED, _ON_DISK = 200e6, 400e6
 _TOKENISED_A_SECOND = 500e3
@@ -73,11 +73,18 @@ def modelled(plan: Plan, shape: ModelShape, device: Device, world: int, is_bille
     around = tokens.examples * tokens.mean / _TOKENISED_A_SECOND + start_and_end(weights, is_billed)
     # The trainer evaluates before it trains, and afterwards unless it just has.
     outside = 0 if plan.is_throughput_run else 1 if during else 2
+    tested = plan.tokens["test"].examples / evaluated if "test" in plan.tokens else 0
+    answering = 0.0
+    if task.reads_chats and not plan.is_throughput_run:
+        # The report's three answers take a pass for each token, before training and after, within a time limit.
+        passes = tokens.learnt * tokens.mean * of_batches(3 * (1 - tokens.learnt)).forward_seconds(device)
+        answering = 2 * min(passes, max(training / 40, 5), 15)
     return Modelled(
         samples=round(samples),
         training=round(training + during * evaluation, 3),
-        evaluating=round(outside * evaluation, 3),
+        evaluating=round((outside + tested) * evaluation, 3),
         around=round(around, 3),
+        answering=round(answering, 3),
     )
 
 
