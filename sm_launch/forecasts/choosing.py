@@ -14,7 +14,7 @@ from sm_launch.checks.hardware import gpus, storage
 from sm_launch.checks.review import offline_findings
 from sm_launch.console import Console
 from sm_launch.entry_points.shared.instances import INSTANCES
-from sm_launch.errors import Finding, JobError, refusal
+from sm_launch.errors import Finding, JobError, refusal, suggestion
 from sm_launch.forecasts.forecaster import Forecaster, place_of
 from sm_launch.plan import Plan
 from sm_launch.planning import builtin_trainer
@@ -48,13 +48,18 @@ class Option(NamedTuple):
 def options_for(spec: JobSpec, console: Console, online: bool, downloads: bool = True) -> list[Option]:
     """The cheapest first. Raises ``JobError`` if the job has a mistake, fits nowhere, or gives nothing to go on."""
     named = [instance_named(name).name for name in (spec.instance or AUTO).split(",")]
+    if unknown := set(named) - {*INSTANCES, f"ml.{AUTO}"}:
+        fix = suggestion(min(unknown), INSTANCES, "Leave it out.")
+        raise refusal(f"{min(unknown)} is not a known instance type{spec._where('instance')}.", fix)
     # One region's list ranks them all, since the table has few prices of any other.
     anywhere = {"instance": _ANY_TYPE, "backend": SUBMITTED_TO, "budget": None, "training_plan": None}
     spec = builtin_trainer.settle(spec.model_copy(update=anywhere))
     job = _read(spec, console, online, downloads)
     surveyed, forecaster, size = survey(spec), Forecaster(job), storage.local_bytes(job.plan)
     if not (first := forecaster.forecast(job.plan)).seconds:
-        raise refusal(f"there is nothing to go on: {first.basis}.", "Or name an instance type with --instance.")
+        raise refusal(
+            f"there is nothing to go on: {first.basis}.", "A job that names its type starts without a forecast."
+        )
     least_memory = 0
     if earlier := forecaster.earlier_run(job.plan, place_of(job.plan, as_rehearsed=False)):
         # All that is known of a script's memory is where it has fitted.
@@ -87,7 +92,7 @@ def options_for(spec: JobSpec, console: Console, online: bool, downloads: bool =
             found.append(option)
             listed[kind] = quickest = option.likely_seconds
     if not found:
-        fix = "Mend what stands in the way on the largest, or name a type with --instance."
+        fix = "Mend what stands in the way on the largest:"
         raise JobError(Finding("error", "no instance type can hold this job.", fix), *obstacles)
     return sorted(found, key=lambda option: math.prod(option.usd))
 

@@ -95,12 +95,12 @@ class Forecaster:
         if not self.shape:
             return Forecast(basis="the model's size is not known. Fetch it with: hf download MODEL config.json")
         if "train" not in plan.tokens:
-            return Forecast(basis="the data was not read. Give a local copy, or add --online for data in S3")
+            return Forecast(basis="the data was not read. What is in S3 is read by --online, and on submission")
         model = trainer_time.modelled(plan, self.shape, place.device, place.world, place.is_billed)
         runs = self._nearest(model, place)
         if not (runs or place.is_known):
-            fix = "Finish a short run there, such as one with --hp max_steps=20"
-            return Forecast(basis=f"the speed of {place.kind} is not known. {fix}", modelled=model)
+            fix = "A short one is enough, such as with --hp max_steps=30"
+            return Forecast(basis=f"no run has been timed there. {fix}", modelled=model)
         slowness = median(_slowness(*each) for each in runs) if runs else 1.0
         around = [ratio for each in runs if (ratio := _slowness_around(*each))]
         working = (slowness * (model.training + model.evaluating) + model.answering) * _repeats(plan)

@@ -152,6 +152,11 @@ def test_auto_refuses_with_the_cause(job, keys, said):
         planned(job(instance="auto") | keys)
 
 
+def test_compare_names_a_misspelt_type(job):
+    with pytest.raises(JobError, match=r"Did you mean ml\.g5\.xlarge"):
+        compared(job(instance="g5.xlrge"))
+
+
 def test_a_script_is_forecast_from_its_earlier_run(tmp_path):
     keys = {"script": str(write(tmp_path / "code" / "train.py", SCRIPT)), "hyperparameters": {"epochs": 1}}
     assert "nothing to go on" in planned(keys).describe()

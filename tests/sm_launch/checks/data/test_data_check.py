@@ -93,6 +93,7 @@ def test_of_large_data_the_beginning_is_checked(aws, monkeypatch):
     assert check(in_s3(README_md="About this", b_parquet="x" * 200)).data["train"].examples is None
     plan = check(in_s3(a_csv=ROWS))
     assert plan.data["train"].examples == 6
+    assert plan.tokens["train"].examples > 2 * 6  # The forecast is of the whole, by its bytes.
     assert "in 1 of 2 files, were checked" in plan.data["train"].notes[-1]
     assert [line for line in plan.requirements if line.startswith("pyarrow")]
     # Cut inside a quoted field, a sound file looks broken.
