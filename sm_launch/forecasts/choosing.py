@@ -61,7 +61,7 @@ def options_for(spec: JobSpec, console: Console, online: bool, downloads: bool =
             f"there is nothing to go on: {first.basis}.", "A job that names its type starts without a forecast."
         )
     least_memory = 0
-    if earlier := forecaster.earlier_run(job.plan, place_of(job.plan, as_rehearsed=False)):
+    if spec.script and (earlier := forecaster.earlier_run(job.plan, place_of(job.plan, as_rehearsed=False))):
         # All that is known of a script's memory is where it has fitted.
         hardware = None if earlier.plan.rehearsal else earlier.ran_as.hardware
         least_memory = hardware.gpu_memory_gb if hardware else 0

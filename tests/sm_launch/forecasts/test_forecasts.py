@@ -95,6 +95,7 @@ def test_a_run_corrects_the_forecasts_for_its_gpu_alone(job):
     write(run_folder("damaged") / "run.json", "{")
     assert (likely(on_a10g), likely(on_l4)) == pytest.approx((2 * before[0], before[1]), rel=0.01)
     assert "your 1 run on the A10G" in planned(on_a10g).describe()
+    assert "g4dn" in {each.plan.hardware.family for each in compared(job(nodes=1))}
 
 
 @pytest.mark.parametrize(
