@@ -34,7 +34,7 @@ td:first-child, td:last-child, td.number, td.status { white-space: nowrap; max-w
 ul { color: #57606a; font-size: 14px; padding-left: 1.2em }
 .figures { display: flex; flex-wrap: wrap; gap: 1em }
 svg { width: min(100%, 34em); height: auto }
-.legend { list-style: none; padding: 0; columns: 2 24em; max-width: 74em }
+.legend { list-style: none; padding: 0; display: flex; flex-wrap: wrap; gap: 0 2em }
 summary { cursor: pointer; padding: .6em .5em; color: #0969da }
 .scores table { width: min(100%, 50em) }
 .scores .number { width: 5em }
@@ -140,7 +140,7 @@ def _element(tag: str, text: str, kind: str | None = None, heading: str | None =
     text = html.escape(printable(text))
     # Unbroken, the names of settings and classes would push the results out of sight.
     if heading:
-        text = re.sub(r"_|[./](?=[a-z])", r"\g<0><wbr>", text)
+        text = re.sub(r"_|[./](?=[a-z]{2})", r"\g<0><wbr>", text)
     given = {"class": kind, "data-heading": heading}
     attributes = "".join(f' {name}="{html.escape(printable(value))}"' for name, value in given.items() if value)
     return f"<{tag}{attributes}>{text}</{tag}>"

@@ -58,7 +58,9 @@ def score_against(rows: list[Row], metric: Metric, cost: bool) -> str | None:
             y = row.measures.scores[metric]
             axes.plot([x], [y], **_style(at), markersize=8, ls="", fillstyle=fill)
             if row.marks:
-                axes.annotate(", ".join(row.marks), (x, y), (0, 8), textcoords="offset points", ha="center")
+                # The best and the cheapest are often neighbours.
+                offset = 0, (8 if row.marks == ["best"] else -16)
+                axes.annotate(", ".join(row.marks), (x, y), offset, textcoords="offset points", ha="center")
         axes.set(xlabel="Cost (USD)" if cost else "Time (s)", ylabel=NAMES[metric].capitalize())
         axes.set_xlim(0, 1.1 * max(x or 0 for _, _, x in points) or 1)
         axes.margins(y=0.15)

@@ -31,7 +31,8 @@ from sm_launch.entry_points.hf.preparation import checksums
 from sm_launch.entry_points.shared.tasks import TASKS
 
 _SECONDS = 15.0
-_WORST, _CANDIDATES, _ANSWERS, _MOST_NEW_TOKENS, _MOST_CHARACTERS = 10, 200, 3, 128, 600
+_WORST, _CANDIDATES, _MOST_CHARACTERS = 10, 200, 600
+_ANSWERS, _MOST_NEW_TOKENS, _MOST_REPEATS = 3, 128, 6
 # The share of the training's expected time that the answers may take, once before it and once after.
 _ANSWERS_SHARE = 0.025
 # The class at each place of an example: the words of an entity, or else a number that tells its labels apart.
@@ -155,10 +156,12 @@ class Details:
             with self._attempt():
                 _, tokens = trainer.predict_batch(batches[Share(range(len(prompts)))])
                 for at in asked:
+                    so_far = growing.rows[at]
+                    is_stuck = so_far[-_MOST_REPEATS:] == [tokens[at]] * _MOST_REPEATS
                     if tokens[at] in ends:
                         ended.add(at)
-                    elif len(growing.rows[at]) < min(len(prompts[at]) + most, longest):
-                        growing.rows[at].append(int(tokens[at]))
+                    elif len(so_far) < min(len(prompts[at]) + most, longest) and not is_stuck:
+                        so_far.append(int(tokens[at]))
                         going.add(at)
 
         def text(ids: Iterable[int]) -> str:
@@ -168,9 +171,9 @@ class Details:
             {
                 "prompt": _short(text(prompt)),
                 "expected": _short(text(expected[prompt])),
-                when: _short(text(row[len(prompt) :])) + ("" if at in ended else " ..."),
+                when: _short(text(whole[len(prompt) :])) + ("" if at in ended else " ..."),
             }
-            for at, (prompt, row) in enumerate(zip(prompts, growing.rows))
+            for at, (prompt, whole) in enumerate(zip(prompts, growing.rows))
         ]
 
     def _own_share(self) -> object:

@@ -94,3 +94,11 @@ def test_a_fault_in_the_details_does_not_fail_the_job(train, monkeypatch):
     run = train(task="classification", max_steps=1)
     assert "warning: the report will lack" in run.outputs[0]
     assert json.loads((run.model_dir / "config.json").read_text())
+
+
+@pytest.mark.parametrize("task", ["classification", "sft"])
+def test_a_signal_after_the_last_step_leaves_the_time_to_the_model(train, monkeypatch, task):
+    monkeypatch.setattr(details.TrainerCheckpoints, "is_signalled", True)
+    run = train(task=task, max_steps=1)
+    assert run.weights
+    assert not (run.folder / "host-0" / "output" / "details.json").exists()
