@@ -124,7 +124,8 @@ class Reader:
             cause = "Add the data."
             if dropped:
                 cause = f"Each of its {dropped:,} rows has {' or '.join(lacks)}. Check the columns."
-            raise DataError(f"{self.path} holds no text for the {self.channel} channel, so no examples. {cause}")
+            use = "to score" if self.channel == "test" else f"for the {self.channel} channel"
+            raise DataError(f"{self.path} holds no text {use}, so no examples. {cause}")
         if self.task.reads == TAGGED_WORDS and sum(labels.values()) == count > 1:
             notes.say("Each example is a single word. If a row is a word and not a sentence, save the data as CoNLL.")
         if self.task.reads == LABELLED_TEXTS and not (self.columns.label_separator or rows.shape.several):

@@ -174,7 +174,7 @@ def train(argv: Sequence[str], scratch: Path) -> None:
         metrics.update(timer.metrics(trainer.state, before, after))
         report.say(*timer.verdict(metrics))
         if exam and not failure:
-            metrics.update(testing.test_metrics(exam, trainer, checkpoints))
+            metrics.update(testing.final_metrics(exam, trainer, checkpoints))
     results.write(trainer, metrics, job.output_dir)
     if math.isfinite(metrics.get("eval_loss", 0)):
         whole = trainer.whole_model(reload)

@@ -64,9 +64,11 @@ def reading(plan: Plan, saved: Unpacked, given: Sequence[str]) -> tuple[Task, Co
 
 class Asker:
     def __init__(self, model: Model, saved: Unpacked, plan: Plan, task: Task, with_chances: bool = False) -> None:
-        self._model, self._task, self._takes_lists = model, task, True
+        self._model, self._task = model, task
         self._has_several = saved.config.get("problem_type") == "multi_label_classification"
         self._is_ours, self._is_old = saved.contents.loading != "unknown", saved.contents.loading == "float32"
+        # Other handlers might misread a list, so they get one only if they refuse a single text.
+        self._takes_lists = self._is_ours
         self._wants_chats = any(channel.has_chats for channel in plan.data.values())
         # How many examples are best given at a time.
         self.size = 16 if task.generates else 256
@@ -86,25 +88,20 @@ class Asker:
         return [self._read(answers[at]) for at in range(len(examples))]
 
     def _answers(self, examples: list[Example]) -> Iterator[object]:
-        if len(examples) > 1 and self._takes_lists:
-            requests = [self._request(example) for example in examples]
-            if all(parameters == requests[0][1] for _, parameters in requests):
-                answers, _ = self._ask([inputs for inputs, _ in requests], requests[0][1])
-                if isinstance(answers, list) and len(answers) == len(examples):
-                    yield from answers
-                    return
-                self._takes_lists = self._is_ours
+        requests = [self._request(example) for example in examples]
+        if self._takes_lists and len(requests) > 1 and all(each[1] == requests[0][1] for each in requests):
+            answers, _ = self._ask([inputs for inputs, _ in requests], requests[0][1])
+            if isinstance(answers, list) and len(answers) == len(requests):
+                yield from answers
+                return
         # One by one, which also finds the row that is at fault.
-        for example in examples:
-            inputs, parameters = self._request(example)
-            answer, cause = self._ask(inputs, parameters)
-            if cause and not self._is_ours and not (as_list := self._ask([inputs], parameters))[1]:
-                answer, cause = as_list
+        for example, (inputs, parameters) in zip(examples, requests, strict=True):
+            answer, cause = self._ask([inputs] if self._takes_lists and not self._is_ours else inputs, parameters)
+            if cause and not self._takes_lists and not (in_list := self._ask([inputs], parameters))[1]:
+                (answer, cause), self._takes_lists = in_list, True
             if cause:
-                fix = 'Correct the row, or see that the handlers take {"inputs": "some text"}.'
-                raise refusal(
-                    f"the model does not answer {example.where}: {cause}.", "Correct the row." if self._is_ours else fix
-                )
+                ours, theirs = "Correct the row.", 'Correct the row, or have the handlers take {"inputs": "text"}.'
+                raise refusal(f"the model does not answer {example.where}: {cause}.", ours if self._is_ours else theirs)
             yield answer
 
     def _request(self, example: Example) -> tuple[object, dict[str, object]]:

@@ -154,8 +154,8 @@ def _by_answers(plan: Plan, saved: Unpacked, reader: Reader, console: Console, i
     if reader.task.regresses:
         return value_metrics(np.array(predicted)[:, 0], np.array(wanted)[:, 0])
     answered = {name for each in predicted for name in each}
-    if not names and answered.isdisjoint(reader.labels):
-        console.say(f"warning: the model's answers, such as {listed(answered, 3)}, are no labels of the file.")
+    if not names and (never := [label for label in reader.labels if label not in answered]):
+        console.say(f"warning: the model never answered {listed(never, 5)}, only {listed(answered, 5)}.")
     numbers = {name: number for number, name in enumerate({*answered, *reader.labels})}
     marks = np.zeros((2, len(wanted), len(numbers)), bool)
     for row, pair in enumerate(zip(predicted, wanted, strict=True)):

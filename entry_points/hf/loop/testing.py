@@ -82,7 +82,7 @@ class _Signalled(Exception):
     pass
 
 
-def test_metrics(exam: Exam, trainer: BuiltinTrainer, checkpoints: TrainerCheckpoints) -> Metrics:
+def final_metrics(exam: Exam, trainer: BuiltinTrainer, checkpoints: TrainerCheckpoints) -> Metrics:
     """Every worker calls this. The model is not saved yet, so the test gives way to a stop or to the deadline."""
     args, batches = trainer.args, trainer.batches(exam.examples, trainer.args.per_device_eval_batch_size)
 
