@@ -83,7 +83,7 @@ def _why_it_starts_again(plan: Plan, program: Program, names: set[str], everythi
         return ""
     if not (_SYNCED.search(everything) or "SM_LAUNCH_CHECKPOINT_DIR" in plan.environment):
         if _has_trainer(program, names) and not _can_resume(plan):
-            return f"gets no checkpoints with Transformers {plan.transformers} on this image's torch"
+            return f"gets no checkpoints with Transformers {plan.transformers} in this job"
         return "saves nothing in the checkpoint folder"
     return "" if _READS.search("\n".join([*names, *plan.options])) else "never loads a checkpoint"
 
@@ -101,6 +101,8 @@ def _can_resume(plan: Plan) -> bool:
     """As far as the job's releases are known. From 4.52 on, the Trainer loads no optimizer on a torch before 2.6."""
     if not (plan.transformers and plan.image):
         return True
+    if plan.options.get("fsdp") and release(plan.transformers) < (4, 30):
+        return False
     has_own_torch = plan.sagemaker.image_uri or any(re.match(r"torch[=~<]", line) for line in plan.pinned)
     has_old_torch = release(plan.image.torch) < (2, 6) and not has_own_torch
     return release(plan.transformers) >= (4, 21) and not (has_old_torch and release(plan.transformers) >= (4, 52))

@@ -158,3 +158,11 @@ def test_a_slurm_job_gets_the_same_warnings_in_its_own_words(check):
 def test_the_example_is_clean():
     job = draft(make_spec({"script": EXAMPLE / "train.py", "instance": "ml.g5.12xlarge", "nodes": 2, "spot": True}))
     assert not list(training_practice.findings(job))
+
+
+@pytest.mark.parametrize(("image", "resumes"), [("4.28", False), ("4.36", True)])
+def test_no_resuming_is_promised_where_the_trainer_builds_fsdp_itself(tmp_path, image, resumes):
+    script = write(tmp_path / "train.py", "from transformers import Trainer\nTrainer().train()\n")
+    keys = {"instance": "ml.g4dn.xlarge", "spot": True, "hyperparameters": {"fsdp": "full_shard"}}
+    job = draft(make_spec({"script": script, "transformers_version": image, **keys}))
+    assert bool(training_practice.notes(job)) == resumes
