@@ -9,11 +9,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from sm_launch import names
 from sm_launch.backends import Unreachable, backend_of
 from sm_launch.console import Console
 from sm_launch.entry_points.shared import model_files, unpacking
 from sm_launch.errors import JobError, refusal
-from sm_launch.runs import bills, data_changes, metrics, records
+from sm_launch.runs import bills, data_changes, locks, metrics, records
 from sm_launch.runs.records import Record
 from sm_launch.runs.status import Run
 
@@ -22,10 +23,24 @@ STOP_SECONDS = 300.0
 _UNASKED = "As last recorded: its backend could not be asked"
 
 
+def recorded(name: str) -> Record:
+    """The run's record. For a name that this machine does not know, SageMaker is asked."""
+    if names.is_job_name(name) and name not in records.all_names() and not locks.is_held(records.run_folder(name)):
+        # boto3 is slow to import.
+        from sm_launch.backends.sagemaker import account_runs
+
+        account_runs.adopt(name)
+    return records.load(name)
+
+
 def current(name: str) -> Record:
     """The run's record, brought up to date from its backend."""
-    record = records.load(name)
-    backend_of(record.plan).refresh(record)
+    record = recorded(name)
+    try:
+        backend_of(record.plan).refresh(record)
+    except Unreachable:
+        if not record.has_ended:
+            raise
     return record
 
 
@@ -68,12 +83,14 @@ def restart(
     secrets: dict[str, str] | None = None,
     allow_changed_data: bool = False,
 ) -> Record:
-    record = records.load(name)
+    record = recorded(name)
     record.refuse_if_completed()
     try:
         # The hosts of a rehearsal whose sm-launch was killed take a few seconds to save and end.
         record.hold(patience=12)
         record.refuse_if_completed()
+        if record.jobs.is_cleaned:
+            raise record.cleaned()
         record.restore_secrets(secrets)
         data_changes.allow(record, allow_changed_data)
         backend_of(record.plan).restart(record, console, budget)

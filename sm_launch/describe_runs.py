@@ -11,8 +11,10 @@ from sm_launch.costs import dollars
 from sm_launch.describe_plans import MOST_SHOWN, table
 from sm_launch.entry_points.shared import model_files
 from sm_launch.entry_points.shared.wording import duration as duration
+from sm_launch.entry_points.shared.wording import plural
 from sm_launch.redaction import scrub
 from sm_launch.runs.finished_trials import Score, Trial, in_folders
+from sm_launch.runs.holdings import Holding
 from sm_launch.runs.records import Record
 from sm_launch.runs.status import Run, has_remedy, left_a_model
 
@@ -75,6 +77,16 @@ def describe_all(records: list[Record]) -> str:
         rows.append((run.name, run.status, run.backend, instances, _created(run), billed, cost))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def describe_holdings(holdings: list[Holding], fate: str) -> str:
+    """``fate`` is said of those that have no reason to stay."""
+    rows = []
+    for each in sorted(holdings, key=lambda each: bool(each.kept)):
+        size = f"{sum(each.files.values()) / 1e6:,.1f} MB in {plural(len(each.files), 'file')}"
+        why = f" ({each.kept})" if each.kept else ""
+        rows.append(("kept" if each.kept else fate, f"{each.kind}, {size}: {each.place}{why}"))
+    return table(rows) if rows else "The run keeps nothing but its record."
 
 
 def _metrics(metrics: dict[str, object]) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""What needs the user's consent: spending money without a budget, and sending a token again."""
+"""What needs the user's consent: spending money without a budget, sending a token again, and removing files."""
 
 import contextlib
 import os
@@ -8,9 +8,11 @@ from collections.abc import Iterable
 from sm_launch import control, costs
 from sm_launch.console import Console
 from sm_launch.describe_plans import describe_cost
+from sm_launch.describe_runs import describe_holdings
 from sm_launch.errors import refusal
 from sm_launch.plan import Plan
 from sm_launch.redaction import HIDDEN, secrets_in
+from sm_launch.runs.holdings import Holding
 from sm_launch.runs.records import Record
 from sm_launch.sweeps import sweep_record
 
@@ -25,15 +27,24 @@ def ask(plans: Iterable[Plan]) -> None:
     unbounded = [plan for plan in plans if _is_needed(plan)]
     if not unbounded:
         return
-    question = f"{_stakes(unbounded)}\nSubmit? [y/N]"
+    if not _is_yes(f"{_stakes(unbounded)}\nSubmit? [y/N]"):
+        fix = "Set a ceiling with --budget USD, or skip the question with --yes (make: BUDGET=... or YES=1)."
+        raise refusal("the answer was not yes, so nothing was uploaded or submitted.", fix)
+
+
+def ask_to_clean(holdings: list[Holding], console: Console) -> None:
+    console.say(describe_holdings(holdings, "to remove"))
+    if not (sys.stdin and sys.stdin.isatty() and _is_yes("The run cannot be resumed afterwards. Remove? [y/N]")):
+        raise refusal("nothing was removed, since nobody said yes.", "To remove it unasked, add --yes.")
+
+
+def _is_yes(question: str) -> bool:
     Console().say(question)
     if not sys.stderr.isatty():
         # Otherwise the command would seem to hang, with its question in a file.
         with contextlib.suppress(OSError), open(os.ttyname(sys.stdin.fileno()), "w") as terminal:
             Console(terminal).say(question)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        fix = "Set a ceiling with --budget USD, or skip the question with --yes (make: BUDGET=... or YES=1)."
-        raise refusal("the answer was not yes, so nothing was uploaded or submitted.", fix)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def refuse_to_send_tokens(record: Record) -> None:

@@ -1,7 +1,8 @@
-"""The commands for a run that has been started: runs, status, logs, stop, resume and fetch."""
+"""The commands for a run that has been started: runs, status, logs, stop, resume, fetch and clean."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -12,7 +13,7 @@ import typer
 
 from sm_launch.cli.flags import AsJson, NoWait, RunName, Yes, app, flag, switch
 from sm_launch.cli.job_commands import start_and_follow
-from sm_launch.cli.output import print_result, print_utf8, until_pipe_closes
+from sm_launch.cli.output import output, print_result, print_utf8, until_pipe_closes
 
 if TYPE_CHECKING:
     from sm_launch.runs.records import Record
@@ -20,7 +21,10 @@ if TYPE_CHECKING:
 
 
 @app.command()
-def runs(as_json: AsJson = False) -> None:
+def runs(
+    remote: Annotated[bool, switch("List the account's runs on SageMaker, from every machine.", "--remote")] = False,
+    as_json: AsJson = False,
+) -> None:
     """List the runs, newest first, and the endpoints that are billed."""
     from sm_launch import control
     from sm_launch.console import Console
@@ -28,7 +32,9 @@ def runs(as_json: AsJson = False) -> None:
     from sm_launch.describe_runs import describe_all
     from sm_launch.serving import endpoints
 
-    records, live = control.everything(Console()), endpoints.live(Console())
+    if remote:
+        from sm_launch.backends.sagemaker import account_runs
+    records, live = (account_runs if remote else control).everything(Console()), endpoints.live(Console())
     data, text = {"runs": [_as_json(record, live) for record in records]}, describe_all(records)
     if live:
         data["endpoints"] = [dataclasses.asdict(each) for each in live]
@@ -112,14 +118,15 @@ def resume(
     """Continue a killed, stopped or failed run from its checkpoints."""
     if budget is not None and not 0 < budget <= 1e9:
         raise typer.BadParameter("it must be above 0 and at most 1,000,000,000", param_hint="--budget")
+    from sm_launch import control
     from sm_launch.cli import consent
-    from sm_launch.runs import records
     from sm_launch.sweeps.resuming import restart
 
+    record = control.recorded(run)
     if "secrets" not in (skip_check or ()):
-        consent.refuse_to_send_tokens(records.load(run))
+        consent.refuse_to_send_tokens(record)
     if not (yes or budget):
-        consent.ask_to_resume(records.load(run))
+        consent.ask_to_resume(record)
     return start_and_follow(lambda console: restart(run, console, budget, allow_changed_data), not no_wait, as_json)
 
 
@@ -135,12 +142,39 @@ def fetch(
     from sm_launch.console import Console
 
     console = Console()
-    record = model_argument.run_named(run, console)
-    target = Path(os.path.abspath(os.path.expanduser(folder) if folder else run))
-    control.fetch(record, target, console)
+    with contextlib.ExitStack() as stack:
+        # A folder with the run's name is where the model goes, and not where it comes from.
+        if run.startswith("s3://"):
+            record = stack.enter_context(model_argument.opened(run, console))
+        else:
+            record = model_argument.run_named(run, console)
+        usual = record.run.name if record.scratch else run
+        target = Path(os.path.abspath(os.path.expanduser(folder) if folder else usual))
+        control.fetch(record, target, console)
     if record.run.status != "Completed":
         console.say(f"warning: the run ended as {record.run.status}, so this is the model as far as it had come.")
     print_result(as_json, {**dataclasses.asdict(record.run), "folder": str(target)}, f"The model is in {target}")
+
+
+@app.command()
+def clean(
+    run: RunName,
+    model: Annotated[bool, switch("Remove its model, output and log too.", "--model")] = False,
+    yes: Annotated[bool, switch("Do not ask.", "--yes", "-y")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a run keeps in S3 and on disk, and remove it. Its model stays, and whatever is in use."""
+    from sm_launch import cleaning
+    from sm_launch.cli import consent
+    from sm_launch.describe_runs import describe_holdings
+
+    with output(as_json) as console:
+        found = cleaning.clean(run, model, None if yes else lambda shown: consent.ask_to_clean(shown, console), console)
+    rows = [
+        {"kind": h.kind, "place": h.place, "files": len(h.files), "bytes": sum(h.files.values()), "kept": h.kept}
+        for h in found
+    ]
+    print_result(as_json, {"name": run, "holdings": rows}, describe_holdings(found, "removed"))
 
 
 def _print_run(record: Record, as_json: bool) -> None:

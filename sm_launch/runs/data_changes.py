@@ -48,7 +48,7 @@ def for_next_job(record: Record) -> Channels:
 
 
 def remember(record: Record) -> None:
-    _store(record, take(record.plan))
+    store(record, take(record.plan))
 
 
 def remembered(record: Record) -> Channels | None:
@@ -129,7 +129,7 @@ def check_resume(record: Record, console: Console) -> None:
         raise refusal(message, f"{again} {case}: {record.command('resume')} --allow-changed-data")
     # The built-in trainer may yet refuse its checkpoint, and the old data has to pass again then.
     if not (has_checkpoints and plan.task):
-        _store(record, {**before, **now})
+        store(record, {**before, **now})
 
 
 def refuse_others_checkpoints(record: Record) -> None:
@@ -157,7 +157,7 @@ def refuse_others_checkpoints(record: Record) -> None:
         raise refusal(message, f"{fix} {case}, add --env {provenance.ALLOW_VARIABLE}=1.")
 
 
-def _store(record: Record, channels: Channels) -> None:
+def store(record: Record, channels: Channels) -> None:
     write_atomically(record.folder / _STORED, json.dumps(channels))
 
 

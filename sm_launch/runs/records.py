@@ -71,6 +71,11 @@ class Record:
         return {**given, **from_shell(self.plan.secrets)}
 
     @property
+    def has_ended(self) -> bool:
+        """Whether SageMaker has been seen to end the latest job. Another machine may have resumed the run since."""
+        return self.jobs.confirmed and self.run.status != "InProgress"
+
+    @property
     def diverged(self) -> bool:
         """Whether the built-in trainer's loss left the finite numbers. Such a run has failed, and has a model."""
         return bool(self.plan.task) and self.run.status == "Failed" and self.run.metrics.get("diverged") is not None
@@ -81,7 +86,7 @@ class Record:
         return self.plan.on(self.jobs.instance)
 
     def command(self, verb: str) -> str:
-        return f"sm-launch {verb} {shlex.quote(self.run.name)}"
+        return f"sm-launch {verb} {shlex.quote(self.run.model_dir if self.scratch else self.run.name)}"
 
     def update(self, **changes: Any) -> None:
         """Change the run and store the record. The caller holds the lock."""
@@ -145,6 +150,10 @@ class Record:
     def refuse_if_completed(self) -> None:
         if self.run.status == "Completed":
             raise refusal(f"the run {self.run.name} has completed.", f"Its model is at {self.run.model_dir}.")
+
+    def cleaned(self) -> JobError:
+        message = f"the run {self.run.name} has been cleaned, and its code and checkpoints are not kept any more."
+        return refusal(message, "Start a new run with `sm-launch train`.")
 
     def restore_secrets(self, given: dict[str, str] | None = None) -> None:
         """Take the values that the record does not hold from those given, or else this process's environment."""
@@ -239,7 +248,7 @@ def load(name: str) -> Record:
     if not (names.is_run_name(name) and path.is_file()):
         if names.is_run_name(name) and path.parent.is_dir() and locks.is_held(path.parent):
             raise refusal(f"the run {name} is still being packed or uploaded.", "Try again once it has started.")
-        fix = suggestion(name, all_names(), "`sm-launch runs` lists them.")
+        fix = suggestion(name, all_names(), "`sm-launch runs` lists them, and with --remote the account's.")
         raise refusal(f"there is no run named {name} in {home()}.", fix)
     try:
         return _parse(path)

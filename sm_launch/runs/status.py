@@ -90,6 +90,15 @@ class Jobs(BaseModel):
     # When SageMaker began to bill the latest job, and the type that it chose if the job named several.
     billed_since: float | None = None
     instance: str | None = None
+    # Whether what other machines need to know of the run was put in S3.
+    is_shared: bool = False
+    # Whether `clean` has removed any of the run's files.
+    is_cleaned: bool = False
+
+    def next(self, latest: str, budget: float | None) -> "Jobs":
+        """What is known when a job follows the one named ``latest``."""
+        earlier = [*self.earlier, latest] if self.confirmed else self.earlier
+        return Jobs(earlier=earlier, bills=self.bills, budget=budget or self.budget, is_shared=self.is_shared)
 
     @property
     def is_still_warm(self) -> bool:

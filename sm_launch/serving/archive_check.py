@@ -109,7 +109,7 @@ def presume(record: Record, start: bytes = b"", size: int = 0) -> Contents:
         # The script may have saved handlers of its own, which take other requests.
         model = model._replace(takes=None)
     # The launcher copies the handlers from the job's bundle.
-    loading: Loading = "float32"
+    loading: Loading = "as told" if record.jobs.is_shared else "float32"
     with contextlib.suppress(OSError, tarfile.TarError), unpacking.opened(record.bundle) as tar:
         if any(name.endswith(_PLACEMENT) for name in tar.getnames()):
             loading = "as told"

@@ -11,7 +11,16 @@ from sm_launch.costs import dollars
 from sm_launch.errors import refusal
 from sm_launch.runs import records
 from sm_launch.runs.records import Record
-from sm_launch.serving import archive_check, endpoint_record, endpoints, first_request, hosting, rollout, saved_model
+from sm_launch.serving import (
+    account_endpoints,
+    archive_check,
+    endpoint_record,
+    endpoints,
+    first_request,
+    hosting,
+    rollout,
+    saved_model,
+)
 from sm_launch.serving.endpoint_record import Deployment
 from sm_launch.serving.endpoint_requests import Proposal, Wishes, hosting_type, propose
 from sm_launch.serving.hosting import Hosting
@@ -46,6 +55,8 @@ def deploy(record: Record, wishes: Wishes, wait: bool, console: Console) -> dict
     name = record.run.name
     if record.run.status == "InProgress":
         control.archive(record, console)  # It refuses, and says how to wait.
+    if record.request:
+        account_endpoints.adopt({name, wishes.name or name}, record.plan.region, console)
     with contextlib.ExitStack() as locks:
         locks.enter_context(endpoint_record.locked(name))
         others = _holders(record, wishes)
@@ -71,6 +82,7 @@ def deploy(record: Record, wishes: Wishes, wait: bool, console: Console) -> dict
 
 def undeploy(name: str, console: Console) -> dict[str, object]:
     """``name`` is an endpoint's or a run's."""
+    account_endpoints.look_for(name, console)
     with contextlib.ExitStack() as locks:
         for run in {each.run for each in endpoints.named(name, "undeploy")} or {name}:
             locks.enter_context(endpoint_record.locked(run))
@@ -91,6 +103,7 @@ def undeploy(name: str, console: Console) -> dict[str, object]:
 
 
 def invoke(name: str, body: bytes, headers: dict[str, str]) -> Answer:
+    account_endpoints.look_for(name, Console())
     meant = endpoints.named(name, "predict")
     found = next((each for each in meant if "endpoint" in each.parts), None)
     if not found:

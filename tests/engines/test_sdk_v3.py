@@ -240,7 +240,8 @@ def test_a_job_is_shown_submitted_and_resumed(v3, aws, tmp_path):
     assert client.describe_training_job(TrainingJobName="job")["HyperParameters"] == request["HyperParameters"]
     stored = boto3.client("s3").list_objects_v2(Bucket="sagemaker-us-east-1-123456789012")["Contents"]
     keys = without_upload_id([row["Key"] for row in stored])
-    assert keys == ["job/upload-ID/input/train/rows.txt", "job/upload-ID/source/sourcedir.tar.gz"]
+    bundle = "job/upload-ID/source/sourcedir.tar.gz"
+    assert keys == ["job/upload-ID/input/train/rows.txt", bundle, f"{bundle}.run.json"]
 
     sagemaker_backends["123456789012"]["us-east-1"].training_jobs["job"].training_job_status = "Stopped"
     records.load("job").update(status="Stopped")

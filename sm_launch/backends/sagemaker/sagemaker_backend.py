@@ -65,15 +65,11 @@ def log_end(record: Record) -> str:
 
 
 def refresh(record: Record) -> None:
-    ended = record.jobs.confirmed and record.run.status != "InProgress"
-    if ended and not record.jobs.is_still_warm:
-        return
-    try:
-        with clients.refusing(f"the status of {record.run.name} is not known", Unreachable):
+    with clients.refusing(f"the status of {record.run.name} is not known", Unreachable):
+        if not record.has_ended or record.jobs.is_still_warm:
             CloudJobs(record.plan.region).refresh(record)
-    except Unreachable:
-        if not ended:
-            raise
+        elif record.run.status != "Completed":
+            CloudJobs(record.plan.region).follow_resumes(record)
 
 
 def logs(record: Record, write: Callable[[bytes], None], console: Console, following: bool) -> None:

@@ -13,10 +13,11 @@ from typing import Any
 from botocore import exceptions
 from botocore.exceptions import BotoCoreError, ClientError
 
-from sm_launch import costs, names
+from sm_launch import costs
 from sm_launch.aws import clients, s3
 from sm_launch.backends import Interrupted
-from sm_launch.backends.sagemaker.training_jobs import CloudJobs, is_job_of
+from sm_launch.backends.sagemaker import s3_results, shared_record, training_jobs
+from sm_launch.backends.sagemaker.training_jobs import CloudJobs, is_job_of, new_run
 from sm_launch.bundle import packing
 from sm_launch.bundle.selection import data_files
 from sm_launch.console import Console
@@ -25,7 +26,6 @@ from sm_launch.errors import JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import bills, data_changes, records
 from sm_launch.runs.records import Record
-from sm_launch.runs.status import Jobs, Run
 
 _MOST_ATTEMPTS = 5
 _BEFORE_SENDING = (
@@ -53,7 +53,8 @@ def submit(plan: Plan, contents: packing.Bundle, console: Console) -> Record:
                 with quiet():
                     session = make_session(plan.region)
                     request = render(plan, session, folder)
-                record = Record(_new_run(plan.name, request, records.timestamp()), plan, request, lock=lock)
+                record = Record(new_run(plan.name, request, records.timestamp()), plan, request, lock=lock)
+                record.jobs.is_shared = True
                 packing.pack(contents, record.bundle)
                 cloud = CloudJobs(plan.region, console.say)
                 # A name that is taken is refused now, rather than after a long upload.
@@ -76,17 +77,19 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
     with clients.refusing("the run was not resumed"):
         cloud = CloudJobs(record.plan.region, console.say)
         cloud.refresh(record)
-    if record.run.status == "InProgress":
-        raise record.still_going()
-    record.refuse_if_completed()
+        if record.run.status == "InProgress":
+            raise record.still_going()
+        record.refuse_if_completed()
+        if s3_results.is_gone(record.plan.region, training_jobs.bundle_of(record.request)):
+            raise record.cleaned()
     data_changes.check_resume(record, console)
-    before, name, earlier = dataclasses.replace(record), record.job_name, record.jobs.earlier
+    before = dataclasses.replace(record)
     limits = record.request["StoppingCondition"]
     if total := budget or record.jobs.budget or record.plan.budget:
         limits = {**limits, **_next_limits(record, total)}
         console.say(f"The budget of {costs.dollars(total)} allows this job {limits['MaxRuntimeInSeconds']:,} s.")
-    if before.jobs.confirmed:
-        name, earlier = names.stamped(names.unstamped(record.run.name), names.new_stamp()), [*earlier, name]
+    name = training_jobs.next_job_name(record) if record.jobs.confirmed else record.job_name
+    record.jobs = record.jobs.next(record.job_name, budget)
     record.request = {
         **record.request,
         "TrainingJobName": name,
@@ -94,10 +97,9 @@ def restart(record: Record, console: Console, budget: float | None) -> None:
         "StoppingCondition": limits,
     }
     if total:
-        limit = {LIMIT_VARIABLE: str(limits["MaxRuntimeInSeconds"])}
+        limit = {LIMIT_VARIABLE: str(limits["MaxRuntimeInSeconds"]), training_jobs.BUDGET_VARIABLE: f"{total:f}"}
         record.request["Environment"] = {**record.request.get("Environment", {}), **limit}
-    record.jobs = Jobs(earlier=earlier, bills=record.jobs.bills, budget=budget or record.jobs.budget)
-    fresh = _new_run(record.run.name, record.request, record.run.created)
+    fresh = new_run(record.run.name, record.request, record.run.created)
     record.run = dataclasses.replace(fresh, trials=record.run.trials)
     _create(record, cloud, console, undo=before.update, sent=not before.jobs.confirmed)
     record.release()
@@ -127,18 +129,13 @@ def _next_limits(record: Record, budget: float) -> dict[str, int]:
     return {"MaxRuntimeInSeconds": min(seconds, wait), "MaxWaitTimeInSeconds": wait}
 
 
-def _new_run(name: str, request: dict[str, Any], created: str | None) -> Run:
-    output = s3.job_place(request["OutputDataConfig"]["S3OutputPath"], request["TrainingJobName"], "output")
-    places = f"{output}/model.tar.gz", f"{output}/output.tar.gz", request["CheckpointConfig"]["S3Uri"]
-    return Run(name, "sagemaker", "InProgress", None, *places, created=created, stage="Submitting")
-
-
 def _upload(session: Any, record: Record, folder: str, console: Console) -> None:
     assert record.request
     config, plan = record.request["OutputDataConfig"], record.plan
     root = config["S3OutputPath"]
     prefix, _, file_name = s3.bundle_uri(root, plan.name, folder).rpartition("/")
-    uploads = [("the bundle", f"{prefix}/", {file_name: record.bundle})]
+    own = {file_name: record.bundle, file_name + shared_record.ENDING: shared_record.write(record)}
+    uploads = [("the bundle", f"{prefix}/", own)]
     for name, place in plan.channels.items():
         if not place.startswith("s3://"):
             uploads.append((name, s3.channel_uri(root, plan.name, folder, name), data_files(Path(place))))
@@ -172,6 +169,10 @@ def _ask(record: Record, cloud: CloudJobs, undo: Callable[[], object], sent: boo
         except (BotoCoreError, ClientError, RuntimeError) as error:
             failure = error
         is_taken = clients.code(failure) == "ResourceInUse"
+        if is_taken and not sent and record.jobs.earlier:
+            undo()
+            fix = f"Follow it with `{record.command('logs -f')}`."
+            raise refusal(f"the run {record.run.name} has just been resumed from another machine.", fix)
         sent = sent or _may_have_started(failure)
         again = clients.is_passing(failure) and attempt < _MOST_ATTEMPTS
         if again:

@@ -14,6 +14,7 @@ ACTIONS = {
     "s3:HeadBucket": "s3:ListBucket",
     "s3:ListObjectsV2": "s3:ListBucket",
     "s3:ListBuckets": "s3:ListAllMyBuckets",
+    "s3:DeleteObjects": "s3:DeleteObject",
     "s3:HeadObject": "s3:GetObject",
 }
 NEEDS_NO_GRANT = {"sts:GetCallerIdentity"}
@@ -38,7 +39,8 @@ def test_the_manuals_policy_allows_every_call_of_a_runs_life(aws, tmp_path, caps
     archive = pack(tmp_path / "model.tar.gz", archive_with()).read_bytes()
     bucket, key = uri.removeprefix("s3://").split("/", 1)
     boto3.client("s3").put_object(Bucket=bucket, Key=key, Body=archive)
-    for words in (["status"], ["logs"], ["fetch", tmp_path / "model"], ["deploy"], ["undeploy"]):
+    for words in (["status"], ["logs"], ["fetch", tmp_path / "model"], ["deploy"], ["undeploy"], ["clean", "--yes"]):
+        monkeypatch.setenv("SM_LAUNCH_HOME", str(tmp_path / words[0]))
         status, _, errors = command(capsys, words[0], "job", *words[1:])
         assert status == 0, errors
 

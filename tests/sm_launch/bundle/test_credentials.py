@@ -291,7 +291,8 @@ def test_nothing_that_is_uploaded_holds_credentials(aws, tmp_path, capsys):
     assert "left out of the bundle" in said
     assert "left out of the channel train, to keep credentials here: .env, .git, .ssh/id_rsa, notes.txt" in said
     objects = [each for bucket in boto3.resource("s3").buckets.all() for each in bucket.objects.all()]
-    assert sorted(each.key.rpartition("/")[2] for each in objects) == ["a.csv"] * 3 + ["sourcedir.tar.gz"] * 2
+    names = sorted(each.key.rpartition("/")[2] for each in objects)
+    assert names == ["a.csv"] * 3 + ["sourcedir.tar.gz"] * 2 + ["sourcedir.tar.gz.run.json"]
     for each in objects:
         if each.key.endswith(".gz"):
             with tarfile.open(fileobj=each.get()["Body"], mode="r|gz") as tar:

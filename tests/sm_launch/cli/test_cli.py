@@ -25,7 +25,7 @@ from tests.support import sm_launch, write
         (["train", "train.py", "--python", "nowhere"], "interpreter nowhere"),
         (["train", "-f", "nowhere.yaml"], "cannot be read"),
         (["train", "-f", "job.yaml"], "(job.yaml, line 2)"),
-        (["resume", "nothing"], "no run named nothing"),
+        (["resume", "no_thing"], "no run named no_thing"),
     ],
 )
 def test_a_mistake_gets_one_line_and_status_2(tmp_path, home, words, cause):

@@ -15,8 +15,10 @@ import botocore.session
 import pytest
 from botocore import exceptions
 
+from sm_launch.aws import s3
 from sm_launch.backends.sagemaker import sagemaker_backend as backend
 from sm_launch.backends.sagemaker.cloudwatch import GROUP
+from sm_launch.backends.sagemaker.training_jobs import bundle_of
 from sm_launch.runs import locks, records
 from tests.cloud import OLD, command, count_creations, descriptions, failure, faults, stub, submitted
 from tests.support import COMMAND, write
@@ -72,6 +74,7 @@ def put_model(record, files):
             tar.addfile(member, io.BytesIO(content))
     bucket, key = record.run.model_dir.removeprefix("s3://").split("/", 1)
     boto3.client("s3").create_bucket(Bucket=bucket)
+    boto3.client("s3").put_object(Bucket=bucket, Key=s3.split_uri(bundle_of(record.request))[1], Body=b"code")
     boto3.client("s3").put_object(Bucket=bucket, Key=key, Body=packed.getvalue())
 
 
@@ -206,7 +209,7 @@ def test_a_refused_resume_leaves_the_run_as_it_was(cli, jobs, monkeypatch):
 def test_ctrl_c_or_a_lost_network_during_the_create_call_keeps_the_record(cli, jobs, monkeypatch, error, expected):
     submitted()
     jobs["job"], created = ended("Stopped", 1), count_creations(monkeypatch)
-    left = faults(monkeypatch, "after-call.sagemaker", None, error, LOST, LOST)
+    left = faults(monkeypatch, "after-call.sagemaker", None, None, error, LOST, LOST)
     status, out, errors = cli("resume", "job", "--no-wait")
     assert (status, "may have started" in out + errors, "sm-launch status job" in out + errors) == (
         expected,
@@ -222,7 +225,7 @@ def test_a_watcher_of_the_old_job_does_not_undo_a_resume(cli, jobs):
     jobs["job"] = ended("Stopped", 1)
     as_json(cli, "resume", "job", "--no-wait")
     backend.refresh(watcher)
-    assert (watcher.run.status, records.load("job").run.status) == ("Stopped", "InProgress")
+    assert (watcher.run.status, records.load("job").run.status) == ("Completed", "InProgress")
     assert records.load("job").jobs.earlier == ["job"]
 
 

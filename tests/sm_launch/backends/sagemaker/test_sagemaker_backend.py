@@ -66,7 +66,8 @@ def test_the_dry_run_shows_the_request_that_is_sent(aws, job):
     keys = [
         row["Key"] for row in boto3.client("s3").list_objects_v2(Bucket=run.checkpoint_dir.split("/")[2])["Contents"]
     ]
-    assert without_upload_id(keys) == ["job/upload-ID/input/train/rows.txt", "job/upload-ID/source/sourcedir.tar.gz"]
+    bundle = "job/upload-ID/source/sourcedir.tar.gz"
+    assert without_upload_id(keys) == ["job/upload-ID/input/train/rows.txt", bundle, f"{bundle}.run.json"]
 
 
 def test_a_dry_run_needs_no_credentials_and_no_region(tmp_path, monkeypatch):
@@ -205,7 +206,7 @@ def test_a_name_that_sagemaker_has_is_refused_before_any_upload(job, tmp_path, m
     job["data"]["train"].write_text("other rows")
     with pytest.raises(JobError, match="already has a job named job"):
         train(**job, skip_checks=["name"])
-    assert boto3.client("s3").list_objects_v2(Bucket="sagemaker-us-east-1-123456789012")["KeyCount"] == 2
+    assert boto3.client("s3").list_objects_v2(Bucket="sagemaker-us-east-1-123456789012")["KeyCount"] == 3
 
 
 def test_two_machines_that_race_for_a_name_keep_their_own_files(aws, job, tmp_path, monkeypatch):

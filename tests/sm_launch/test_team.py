@@ -1,0 +1,193 @@
+"""Runs from another machine, and ``clean``."""
+
+import json
+import sys
+from datetime import datetime, timedelta, timezone
+
+import boto3
+import pytest
+
+from sm_launch.backends.sagemaker.training_jobs import BUDGET_VARIABLE, next_job_name
+from sm_launch.cli import consent
+from sm_launch.runs import records
+from tests.cloud import OLD, count_creations, failure, faults, submitted
+from tests.sm_launch.backends.sagemaker.test_control import RUNNING, as_json, ended, put_log, put_model
+from tests.sm_launch.backends.sagemaker.test_control import cli as cli
+from tests.sm_launch.backends.sagemaker.test_control import jobs as jobs
+from tests.sm_launch.serving.conftest import gaps as gaps
+from tests.sm_launch.serving.serving_runs import archive_with, error, finished, in_account
+from tests.support import ROLE, write
+
+BUCKET = "sagemaker-us-east-1-123456789012"
+TOKEN = "hf_" + "aB3x" * 9
+
+
+@pytest.fixture
+def on(monkeypatch, tmp_path):
+    return lambda machine: monkeypatch.setenv("SM_LAUNCH_HOME", str(tmp_path / machine))
+
+
+def put(*keys):
+    s3 = boto3.client("s3")
+    s3.create_bucket(Bucket=BUCKET)
+    for key in keys:
+        s3.put_object(Bucket=BUCKET, Key=key, Body=b"x")
+    return set(keys)
+
+
+def keys():
+    return {each["Key"] for each in boto3.client("s3").list_objects_v2(Bucket=BUCKET).get("Contents", [])}
+
+
+def old_job(name, run=None, checkpoints=None, data=None):
+    """As release 43fb70c submitted it, on a machine that is gone."""
+    request = json.loads(OLD.read_text().replace("/old/", f"/{run or name}/"))["request"]
+    if checkpoints:
+        request["CheckpointConfig"]["S3Uri"] = f"s3://{BUCKET}/{checkpoints}"
+    if data:
+        request["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"] = f"s3://{BUCKET}/{data}"
+    boto3.client("sagemaker").create_training_job(**{**request, "TrainingJobName": name})
+    return put(f"{run or name}/source/sourcedir.tar.gz")
+
+
+def kept(cli, *words):
+    return {each["kind"]: each["kept"] for each in as_json(cli, "clean", *words, "--yes")["holdings"] if each["kept"]}
+
+
+def test_a_second_machine_follows_resumes_fetches_deploys_and_cleans(aws, gaps, cli, jobs, on, tmp_path, monkeypatch):
+    script, rows = write(tmp_path / "src" / "train.py", ""), write(tmp_path / "rows.txt", "a row")
+    put("mine/valid.txt")
+    gaps["ListServiceQuotas"] = gaps["GetServiceQuota"] = error("AccessDeniedException")
+    job = [script, "--instance", "g5.xlarge", "--role", ROLE, "--name", "job", "--budget", 10, "--data", rows]
+    job += ["--data", f"valid=s3://{BUCKET}/mine/", "--env", f"HF_TOKEN={TOKEN}", "--skip-check", "secrets"]
+    on("first")
+    as_json(cli, "train", *job, "--set", "tags={team: a}", "--no-wait")
+    first = aws["CreateTrainingJob"]
+    shared = boto3.resource("s3").Object(BUCKET, next(key for key in keys() if key.endswith(".run.json")))
+    stored = json.load(shared.get()["Body"])
+    assert TOKEN not in str(stored)
+    assert str(tmp_path) not in str(stored)
+    stored["plan"].update(output_dir="/etc", rehearsal={"hosts": 1, "workers": 1, "python": "/bin/false"}, name="..")
+    shared.put(Body=json.dumps(stored))
+
+    on("second")
+    jobs["job"] = RUNNING
+    put_log("job/algo-1-1", (0, "a line"))
+    assert [(run["name"], run["status"]) for run in as_json(cli, "runs", "--remote")["runs"]] == [("job", "InProgress")]
+    assert cli("logs", "job")[1] == "[algo-1] a line\n"
+    plan = records.load("job").plan
+    assert (plan.output_dir, plan.python, plan.name, plan.budget) == (None, None, "job", 10)
+    assert "still going" in cli("clean", "job", "--yes")[2]
+    jobs["job"] = ended("Stopped", 3600)
+    put("job/checkpoints/checkpoint-1/weights", "mine/more.txt")
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    resume = "resume", "job", "--skip-check", "secrets", "--budget", 20, "--no-wait"
+    assert "would put HF_TOKEN" in cli("resume", "job")[2]
+    assert "mine/more.txt" in cli(*resume)[2]
+    boto3.client("s3").delete_object(Bucket=BUCKET, Key="mine/more.txt")
+    as_json(cli, *resume)
+    second = aws["CreateTrainingJob"]
+    assert first["Environment"].keys() <= second["Environment"].keys()
+    for key in first.keys() - {"TrainingJobName", "StoppingCondition", "Environment", "HyperParameters"}:
+        # moto forgets the one and rewrites the other.
+        assert key in ("ProfilerConfig", "AlgorithmSpecification") or (first[key] or None) == second.get(key), key
+
+    on("first")
+    jobs[second["TrainingJobName"]] = {**RUNNING, "Environment": {BUDGET_VARIABLE: "20.000000"}}
+    assert "still going" in cli(*resume)[2]
+    assert (as_json(cli, "status", "job")["status"], records.load("job").jobs.budget) == ("InProgress", 20)
+    jobs[second["TrainingJobName"]] = ended("Completed", 400)
+    assert [(run["name"], run["billed_seconds"]) for run in as_json(cli, "runs", "--remote")["runs"]] == [("job", 4000)]
+
+    on("second")
+    put_model(records.load("job"), {name: text.encode() for name, text in archive_with().items()})
+    as_json(cli, "fetch", "job")
+    assert (tmp_path / "job" / "weights.bin").read_text() == "w"
+    as_json(cli, "deploy", "job", "--name", "live", "--no-wait")
+    on("first")
+    assert "model live-" in kept(cli, "job", "--model")["model"]
+    assert keys() == {"mine/valid.txt", shared.key, f"{second['TrainingJobName']}/output/model.tar.gz"}
+    assert as_json(cli, "undeploy", "job")["endpoint"] == "live"
+    on("third")
+    assert kept(cli, "job", "--model") == {}
+    assert (keys(), in_account()) == ({"mine/valid.txt"}, {"buckets": 1, "objects": 1})
+
+
+def test_a_job_of_the_last_release_is_found_with_its_resumes_and_is_resumed_once(cli, jobs, on, monkeypatch):
+    later = "job-20260101-000000-abcdef"
+    old_job("job"), old_job(later, run="job"), old_job("job-2")
+    jobs.update({"job": ended("Stopped", 1), later: ended("Failed", 2)})
+    assert "one of the jobs of the run job" in cli("status", later)[2]
+    assert as_json(cli, "status", "job")["billed_seconds"] == 3
+    created = count_creations(monkeypatch)
+    faults(monkeypatch, "before-call.sagemaker.CreateTrainingJob", failure("ResourceInUse"))
+    assert "resumed from another machine" in cli("resume", "job")[2]
+    as_json(cli, "resume", "job", "--no-wait")
+    on("second")
+    assert ("has completed" in cli("resume", "job")[2], len(created)) == (True, 1)
+
+
+def test_clean_leaves_namesakes_the_users_files_and_what_other_jobs_use(cli, jobs, on):
+    others = put("job/checkpoints-old/x", "job/input/train/mine", "job/output/notes", "job-2/checkpoints/x")
+    own = old_job("job") | put("job/checkpoints/checkpoint-1/x", "job/output/model.tar.gz")
+    others |= old_job("job-2")
+    old_job("tuned", data="job/output/model.tar.gz"), old_job("onward", checkpoints="job/checkpoints/")
+    jobs["job"] = ended("Stopped", 1)
+    status, out, errors = cli("clean", "job")
+    assert (status, "add --yes" in errors, "to remove" in out, own <= keys()) == (2, True, True, True)
+    assert kept(cli, "job", "--model") == {"checkpoints": "used by the job onward", "model": "used by the job tuned"}
+    assert kept(cli, "tuned") == {}
+    assert kept(cli, "onward") == {}
+    assert keys() <= others | own
+    assert kept(cli, "job") == {"model": "goes only with --model"}
+    assert keys() == others | {"job/output/model.tar.gz"}
+    on("second")
+    assert "has been cleaned" in cli("resume", "job")[2]
+
+
+def test_in_a_named_place_only_the_runs_own_checkpoints_go(cli, jobs, monkeypatch):
+    now, day = datetime.now(timezone.utc), timedelta(days=1)
+    old_job("early", checkpoints="team"), old_job("job", checkpoints="team"), old_job("near", checkpoints="team-2")
+    jobs["early"] = {"CreationTime": now - 2 * day, "TrainingEndTime": now - day}
+    others = put("team/data.csv", "team/checkpoint-notes/x", "team/b/checkpoint-1/x", "team-2/checkpoint-1/x")
+    put("team/checkpoint-2/x")
+    assert kept(cli, "job") == {"checkpoints": "used by the job early"}
+    assert kept(cli, "early") == {}
+    assert "team/checkpoint-2/x" in keys()
+    faults(monkeypatch, "before-call.sagemaker.ListModels", failure("AccessDeniedException"))
+    assert "nothing was removed" in cli("clean", "job", "--yes")[2]
+    assert kept(cli, "job") == {}
+    assert keys() == others | {"near/source/sourcedir.tar.gz"}
+
+
+def test_a_run_that_is_resumed_while_the_question_is_open_is_not_cleaned(cli, jobs, monkeypatch):
+    submitted()
+    own = put("job/source/sourcedir.tar.gz", "job/checkpoints/x")
+    jobs["job"] = ended("Stopped", 1)
+
+    def resume_elsewhere(_):
+        record = records.load("job")
+        name = next_job_name(record)
+        boto3.client("sagemaker").create_training_job(**{**record.request, "TrainingJobName": name})
+        jobs[name] = RUNNING
+        return True
+
+    monkeypatch.setattr(consent, "_is_yes", resume_elsewhere)
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True, raising=False)
+    assert ("still going" in cli("clean", "job")[2], keys()) == (True, own)
+
+
+def test_on_disk_only_the_runs_folder_is_cleaned_and_not_what_another_run_reads(cli, tmp_path):
+    mine = write(tmp_path / "mine" / "weights", "w")
+    record = finished({"weights": "w"}, model_dir=str(mine.parent))
+    record.update(status="Stopped", checkpoint_dir=str(mine.parent))
+    write(record.folder / "model" / "weights", "w"), write(record.bundle, "b")
+    write(record.folder / "checkpoints" / "checkpoint-1" / "x", "x")
+    (record.folder / "checkpoints" / "link").symlink_to(mine.parent)
+    (record.folder / "output").symlink_to(mine.parent)
+    write(finished(None, "tuned", channels={"model": str(record.folder / "model")}).bundle, "b")
+    assert kept(cli, "r", "--model") == {"model": "used by the run tuned"}
+    assert ((record.folder / "checkpoints").exists(), "has been cleaned" in cli("resume", "r")[2]) == (False, True)
+    assert kept(cli, "tuned") == kept(cli, "r", "--model") == {}
+    assert {path.name for path in record.folder.iterdir() if path.is_file()} == {"run.json", "lock"}
+    assert mine.read_text() == "w"
