@@ -4,12 +4,13 @@ import dataclasses
 
 from sm_launch.catalog import prices
 from sm_launch.catalog.images import instance_named
+from sm_launch.entry_points.shared.wording import plural
 from sm_launch.errors import Finding
 from sm_launch.plan import Fallback, Plan
 from sm_launch.planning.resolve import resolve
 from sm_launch.planning.survey import Purpose, Survey, may_ask_aws
 from sm_launch.planning.workload import GivenOptions
-from sm_launch.spec import JobSpec
+from sm_launch.spec import JobSpec, Origin
 
 _FIRST_WITH_BF16 = (8, 0)
 _OFFLOADS = ("none", "optimizer", "all")
@@ -23,22 +24,25 @@ def resolve_all(spec: JobSpec, survey: Survey, purpose: Purpose) -> Plan:
     if findings := _of_list(spec):
         return first.adding(findings=findings)
     jobs, online = [(spec, survey)], may_ask_aws(purpose, first.traits)
+    # Such a process takes every GPU that it sees, whatever the number of workers.
+    takes_all = first.one_process is not None and first.one_process.cause in ("spreads", "spawns", "asked")
     for name in spec.instances[1:]:
         hardware, nodes = instance_named(name), first.nodes
-        if hardware.gpus != first.gpus and not spec.procs:
+        if hardware.gpus != first.gpus and (takes_all or not first.procs):
             nodes, rest = divmod(first.nodes * first.gpus, hardware.gpus)
-            if rest or first.one_process or spec.smtc:
+            if rest or takes_all or spec.smtc:
+                fewer = "" if takes_all else f", or add --procs {min(first.gpus, hardware.gpus)}"
                 return first.with_error(
-                    f"{name} cannot stand in for {first.nodes} x {first.instance}: with {hardware.gpus} GPUs a host "
-                    f"in place of {first.gpus}, the global batch would change.",
-                    f"Name types with the same number of GPUs, or add --procs {min(first.gpus, hardware.gpus)}.",
+                    f"{hardware.name} cannot stand in for {first.nodes} x {first.instance}: with "
+                    f"{plural(hardware.gpus, 'GPU')} a host in place of {first.gpus}, the global batch would change.",
+                    f"Name types with the same number of GPUs{fewer}.",
                 )
         # The whole list stays, since the image has to suit all of it.
-        listed = ",".join(dict.fromkeys([name, *spec.instances]))
+        other = spec.model_copy(update={"instance": ",".join(dict.fromkeys([name, *spec.instances])), "nodes": nodes})
+        # Hosts that a flag asks for would all be rehearsed.
+        other._origins = {**spec._origins, "nodes": Origin("default", f"to stand in for {first.instance}")}
         price = prices.find(hardware.name, first.region, "training", online)
-        jobs.append(
-            (spec.model_copy(update={"instance": listed, "nodes": nodes}), dataclasses.replace(survey, price=price))
-        )
+        jobs.append((other, dataclasses.replace(survey, price=price)))
     alone = [resolve(*job) for job in jobs]
     shared, notes = _shared_keys(alone, spec)
     plans = [resolve(each.model_copy(update=shared), surveyed) for each, surveyed in jobs]

@@ -5,7 +5,7 @@ import pytest
 from botocore.stub import Stubber
 from botocore.validate import validate_parameters
 
-from sm_launch import costs
+from sm_launch import costs, make_estimator
 from sm_launch.aws.configuration import sagemaker_api
 from sm_launch.checks.account import quotas
 from sm_launch.checks.review import offline_findings
@@ -13,6 +13,7 @@ from sm_launch.errors import JobError
 from sm_launch.estimators.request import render
 from sm_launch.planning.draft import draft
 from sm_launch.spec import make_spec
+from tests.support import write
 
 RESERVED = "arn:aws:sagemaker:us-east-1:123456789012:training-plan/spring"
 JOB = {"task": "mlm", "backend": "sagemaker", "role": "arn:aws:iam::123456789012:role/r", "region": "us-east-1"}
@@ -44,6 +45,19 @@ def test_types_that_are_alike_share_a_count_and_keep_their_precision():
     plan = drafted("g5.xlarge, g6.xlarge", nodes=2).plan
     types = [{"InstanceType": "ml.g5.xlarge"}, {"InstanceType": "ml.g6.xlarge"}]
     assert resources(plan) == {"InstancePreferences": types, "InstanceCount": 2} and "fp16" not in plan.options
+
+
+def test_a_rehearsal_is_not_held_to_a_fallbacks_hosts():
+    plan = drafted("p5.48xlarge,g5.xlarge", nodes=16, backend="local").plan.unless_refused()
+    assert (plan.running_size, plan.fallbacks[0].nodes) == ((16, 1), 128)
+
+
+def test_a_single_process_minds_the_number_of_gpus_only_if_it_takes_them_all(tmp_path):
+    def plan(text):
+        return drafted("g5.12xlarge,g5.xlarge", task=None, script=write(tmp_path / "train.py", text)).plan
+
+    assert plan("import torch").unless_refused().fallbacks[0].nodes == 1
+    assert "global batch" in str(plan("import torch\ntorch.nn.DataParallel(torch.nn.Linear(1, 1))").errors)
 
 
 def test_zero_auto_takes_the_stage_that_the_smallest_type_needs():
@@ -95,3 +109,15 @@ def test_a_training_plan_is_sent_and_has_to_hold_the_job():
         assert quotas.of_training_plan(client, plan) == []
         for said in ("has 1 x ml.p5.48xlarge", "is Expired", "there is no"):
             assert said in quotas.of_training_plan(client, plan)[0].message
+
+
+def test_an_estimator_submits_its_list_until_its_instances_are_changed(aws, tmp_path):
+    keys = {"script": write(tmp_path / "src" / "train.py", ""), "role": JOB["role"], "skip_checks": ["quota", "role"]}
+    estimator = make_estimator(instance="g5.xlarge,g6.xlarge", **keys)
+    estimator.fit(wait=False)
+    assert len(aws["CreateTrainingJob"]["ResourceConfig"]["InstancePreferences"]) == 2
+    estimator.instance_type = "ml.g6e.xlarge"
+    estimator.fit(wait=False)
+    assert aws["CreateTrainingJob"]["ResourceConfig"]["InstanceType"] == "ml.g6e.xlarge"
+    with pytest.raises(JobError, match="different numbers of hosts"):
+        make_estimator(instance="g5.12xlarge,g5.xlarge", task="mlm", role=JOB["role"])
