@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -14,11 +14,14 @@ from sm_launch.entry_points.data.labels import Shape
 from sm_launch.entry_points.hf import devices, preparation
 from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batch, Share
 from sm_launch.entry_points.hf.dataset.scores import Scores, TargetScores
-from sm_launch.entry_points.hf.loop.checkpointing import TrainerCheckpoints
-from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer
 from sm_launch.entry_points.hf.model.pretrained import Source
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.trainer_log import Metrics, Report
+
+# An interpreter that serves a model need not be able to import the Trainer.
+if TYPE_CHECKING:
+    from sm_launch.entry_points.hf.loop.checkpointing import TrainerCheckpoints
+    from sm_launch.entry_points.hf.loop.trainer import BuiltinTrainer
 
 _PASSES_BETWEEN_LOOKS = 8
 
