@@ -157,6 +157,10 @@ def archive(record: Record, console: Console) -> Path:
             if run.status != "Completed":
                 _refuse_without_weights(record, _saved_in(path))
         return path
+    if record.scratch:
+        raise refusal(f"there is no archive at {run.model_dir}.", "Correct the address.")
+    if record.jobs.is_cleaned:
+        raise refusal(f"the run {run.name} has been cleaned, and has no model.", "Train again.")
     if run.status == "Completed":
         place = run.model_dir if record.plan.traits.keeps_files_in_s3 else record.archive
         raise refusal(f"the run {run.name} has no model at {place}.", "Check that the script saves to SM_MODEL_DIR.")

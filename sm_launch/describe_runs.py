@@ -61,8 +61,11 @@ def describe_run(record: Record, more: Sequence[tuple[str, str]] = ()) -> str:
     elif not _all_trials_diverged(record):
         if run.status == "Stopped" and _has_model(record):
             rows.append(("model", f"{run.model_dir} (as far as it was trained)"))
-        rows.append(("continue", record.command("resume")))
-    return f"{run.status}: {run.name}\n" + table([*rows, ("output", run.output_dir), *more])
+        rows.append(("continue", "" if record.jobs.is_cleaned else record.command("resume")))
+    rows.append(("output", run.output_dir))
+    if record.jobs.is_cleaned:
+        rows.append(("cleaned", f"`{record.command('clean')}` shows what is left"))
+    return f"{run.status}: {run.name}\n" + table([*rows, *more])
 
 
 def describe_all(records: list[Record]) -> str:

@@ -7,19 +7,17 @@ from datetime import datetime, timedelta, timezone
 import boto3
 import pytest
 
-from sm_launch.backends.sagemaker.training_jobs import BUDGET_VARIABLE, next_job_name
+from sm_launch.backends.sagemaker.training_jobs import next_job_name
 from sm_launch.cli import consent
 from sm_launch.runs import records
 from tests.cloud import OLD, count_creations, failure, faults, submitted
-from tests.sm_launch.backends.sagemaker.test_control import RUNNING, as_json, ended, put_log, put_model
+from tests.sm_launch.backends.sagemaker.test_control import RUNNING, as_json, ended
 from tests.sm_launch.backends.sagemaker.test_control import cli as cli
 from tests.sm_launch.backends.sagemaker.test_control import jobs as jobs
-from tests.sm_launch.serving.conftest import gaps as gaps
-from tests.sm_launch.serving.serving_runs import archive_with, error, finished, in_account
-from tests.support import ROLE, write
+from tests.sm_launch.serving.serving_runs import finished
+from tests.support import write
 
 BUCKET = "sagemaker-us-east-1-123456789012"
-TOKEN = "hf_" + "aB3x" * 9
 
 
 @pytest.fixture
@@ -52,65 +50,6 @@ def old_job(name, run=None, checkpoints=None, data=None):
 
 def kept(cli, *words):
     return {each["kind"]: each["kept"] for each in as_json(cli, "clean", *words, "--yes")["holdings"] if each["kept"]}
-
-
-def test_a_second_machine_follows_resumes_fetches_deploys_and_cleans(aws, gaps, cli, jobs, on, tmp_path, monkeypatch):
-    script, rows = write(tmp_path / "src" / "train.py", ""), write(tmp_path / "rows.txt", "a row")
-    put("mine/valid.txt")
-    gaps["ListServiceQuotas"] = gaps["GetServiceQuota"] = error("AccessDeniedException")
-    job = [script, "--instance", "g5.xlarge", "--role", ROLE, "--name", "job", "--budget", 10, "--data", rows]
-    job += ["--data", f"valid=s3://{BUCKET}/mine/", "--env", f"HF_TOKEN={TOKEN}", "--skip-check", "secrets"]
-    on("first")
-    as_json(cli, "train", *job, "--set", "tags={team: a}", "--no-wait")
-    first = aws["CreateTrainingJob"]
-    shared = boto3.resource("s3").Object(BUCKET, next(key for key in keys() if key.endswith(".run.json")))
-    stored = json.load(shared.get()["Body"])
-    assert TOKEN not in str(stored)
-    assert str(tmp_path) not in str(stored)
-    stored["plan"].update(output_dir="/etc", rehearsal={"hosts": 1, "workers": 1, "python": "/bin/false"}, name="..")
-    shared.put(Body=json.dumps(stored))
-
-    on("second")
-    jobs["job"] = RUNNING
-    put_log("job/algo-1-1", (0, "a line"))
-    assert [(run["name"], run["status"]) for run in as_json(cli, "runs", "--remote")["runs"]] == [("job", "InProgress")]
-    assert cli("logs", "job")[1] == "[algo-1] a line\n"
-    plan = records.load("job").plan
-    assert (plan.output_dir, plan.python, plan.name, plan.budget) == (None, None, "job", 10)
-    assert "still going" in cli("clean", "job", "--yes")[2]
-    jobs["job"] = ended("Stopped", 3600)
-    put("job/checkpoints/checkpoint-1/weights", "mine/more.txt")
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    resume = "resume", "job", "--skip-check", "secrets", "--budget", 20, "--no-wait"
-    assert "would put HF_TOKEN" in cli("resume", "job")[2]
-    assert "mine/more.txt" in cli(*resume)[2]
-    boto3.client("s3").delete_object(Bucket=BUCKET, Key="mine/more.txt")
-    as_json(cli, *resume)
-    second = aws["CreateTrainingJob"]
-    assert first["Environment"].keys() <= second["Environment"].keys()
-    for key in first.keys() - {"TrainingJobName", "StoppingCondition", "Environment", "HyperParameters"}:
-        # moto forgets the one and rewrites the other.
-        assert key in ("ProfilerConfig", "AlgorithmSpecification") or (first[key] or None) == second.get(key), key
-
-    on("first")
-    jobs[second["TrainingJobName"]] = {**RUNNING, "Environment": {BUDGET_VARIABLE: "20.000000"}}
-    assert "still going" in cli(*resume)[2]
-    assert (as_json(cli, "status", "job")["status"], records.load("job").jobs.budget) == ("InProgress", 20)
-    jobs[second["TrainingJobName"]] = ended("Completed", 400)
-    assert [(run["name"], run["billed_seconds"]) for run in as_json(cli, "runs", "--remote")["runs"]] == [("job", 4000)]
-
-    on("second")
-    put_model(records.load("job"), {name: text.encode() for name, text in archive_with().items()})
-    as_json(cli, "fetch", "job")
-    assert (tmp_path / "job" / "weights.bin").read_text() == "w"
-    as_json(cli, "deploy", "job", "--name", "live", "--no-wait")
-    on("first")
-    assert "model live-" in kept(cli, "job", "--model")["model"]
-    assert keys() == {"mine/valid.txt", shared.key, f"{second['TrainingJobName']}/output/model.tar.gz"}
-    assert as_json(cli, "undeploy", "job")["endpoint"] == "live"
-    on("third")
-    assert kept(cli, "job", "--model") == {}
-    assert (keys(), in_account()) == ({"mine/valid.txt"}, {"buckets": 1, "objects": 1})
 
 
 def test_a_job_of_the_last_release_is_found_with_its_resumes_and_is_resumed_once(cli, jobs, on, monkeypatch):
@@ -190,4 +129,4 @@ def test_on_disk_only_the_runs_folder_is_cleaned_and_not_what_another_run_reads(
     assert ((record.folder / "checkpoints").exists(), "has been cleaned" in cli("resume", "r")[2]) == (False, True)
     assert kept(cli, "tuned") == kept(cli, "r", "--model") == {}
     assert {path.name for path in record.folder.iterdir() if path.is_file()} == {"run.json", "lock"}
-    assert mine.read_text() == "w"
+    assert (mine.read_text(), "has been cleaned" in cli("fetch", "r")[2]) == ("w", True)

@@ -148,6 +148,7 @@ def _presumed_plan(job: Job, region: str) -> Plan:
         launcher="smtc" if _launcher(job) == "smtc" else "ddp",
         task=task if script == TRAINER and task in TASKS else None,
         script=script,
+        taken_names=tuple(LAUNCHERS.values()) if _setting(job, "sagemaker_program").startswith("sm_launch_") else (),
         options={key: _setting(job, key) for key in options},
         instance=instance,
         nodes=resources.get("SelectedInstanceCount") or resources.get("InstanceCount", 1),

@@ -13,7 +13,7 @@ from botocore.exceptions import ClientError
 
 from sm_launch.aws import clients, s3
 from sm_launch.backends.sagemaker import s3_results, shared_record
-from sm_launch.backends.sagemaker.training_jobs import CloudJobs, Job, bundle_of, channels_of, is_job_of, uploaded_for
+from sm_launch.backends.sagemaker.training_jobs import CloudJobs, Job, bundle_of, channels_of, uploaded_for
 from sm_launch.entry_points.shared.folders import JOB_NOTES
 from sm_launch.errors import refusal
 from sm_launch.runs.holdings import Holding, Use
@@ -28,7 +28,7 @@ def survey(record: Record) -> tuple[list[Holding], list[Use]]:
     with clients.refusing(f"nothing was removed, since it is not known what {record.run.name} keeps and who uses it"):
         cloud = CloudJobs(record.plan.region)
         described = (cloud.describe(name) for name in (*record.jobs.earlier, record.job_name))
-        jobs = [job for job in described if job and is_job_of(record, job)]
+        jobs = [job for job in described if job and bundle_of(job) == bundle_of(record.request or {})]
         if record.jobs.confirmed and not jobs:
             message = f"SageMaker has no job {record.job_name} in {record.plan.region} for these credentials."
             raise refusal(message, "Use the AWS profile that submitted it.")

@@ -18,7 +18,7 @@ _MOST_BYTES = 64 << 20
 # written nor read, since whoever may write to the bucket can change the file.
 _PRIVATE = (
     *("source_dir", "dependencies", "output_dir", "channels", "rehearsal", "allocation", "skip_checks"),
-    *("as_typed", "generated", "notes", "findings", "data"),
+    *("as_typed", "generated", "notes", "findings"),
 )
 
 
@@ -57,4 +57,5 @@ def read(bundle: str, region: str) -> SharedRecord | None:
 
 
 def _public(plan: Plan) -> Plan:
-    return plan.model_copy(update={name: Plan.model_fields[name].default for name in _PRIVATE})
+    data = {name: found.model_copy(update={"notes": ()}) for name, found in plan.data.items()}
+    return plan.model_copy(update={name: Plan.model_fields[name].default for name in _PRIVATE} | {"data": data})
