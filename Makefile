@@ -34,7 +34,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	status=0; for name in launcher rehearsals training preparation saving quality; do \
+	status=0; for name in launcher rehearsals training preparation saving quality forecasts; do \
 		$(BIN)/python -m benchmarks.$$name || status=1; \
 	done; exit $$status
 
