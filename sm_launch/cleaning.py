@@ -55,6 +55,9 @@ def _survey(record: Record, with_model: bool, console: Console) -> list[Holding]
         in_s3, in_account = s3_holdings.survey(record)
         holdings, uses = [*in_s3, *holdings], [*uses, *in_account]
     holdings = [replace(each, kept=_user_of(each, uses)) for each in holdings if each.files]
+    if record.run.lacks_model:
+        # The script saved nothing else, so what it has trained is only there.
+        holdings = [replace(each, is_result=each.is_result or each.kind == "checkpoints") for each in holdings]
     # A model that stays is of little use without its settings and its scores.
     reason = next((each.kept for each in holdings if each.is_result and each.kept), None)
     if deployed := endpoint_record.of_run(record.run.name):

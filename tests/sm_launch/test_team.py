@@ -130,3 +130,11 @@ def test_on_disk_only_the_runs_folder_is_cleaned_and_not_what_another_run_reads(
     assert kept(cli, "tuned") == kept(cli, "r", "--model") == {}
     assert {path.name for path in record.folder.iterdir() if path.is_file()} == {"run.json", "lock"}
     assert (mine.read_text(), "has been cleaned" in cli("fetch", "r")[2]) == ("w", True)
+
+
+def test_the_checkpoints_of_a_run_that_saved_no_model_are_its_model(cli):
+    record = finished(None)
+    record.update(lacks_model=True)
+    weights = write(record.folder / "checkpoints" / "checkpoint-1" / "weights", "w")
+    assert (kept(cli, "r"), weights.exists()) == ({"checkpoints": "goes only with --model"}, True)
+    assert (kept(cli, "r", "--model"), weights.exists()) == ({}, False)
