@@ -26,6 +26,8 @@ class Training(NamedTuple):
     # Whether the model was trained on pairs of texts, and was told which of the two each token belongs to.
     pairs: bool = False
     token_types: bool = False
+    # Whether its examples went through the chat template.
+    chats: bool = False
 
     @property
     def continues_prose(self) -> bool:

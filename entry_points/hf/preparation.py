@@ -169,7 +169,8 @@ def prepare(
     scored = examples_of(validation, task, source, options, eval_seed, classes, objective)
     training, pieced = Training(task.name, length, pairs=shape.pairs, token_types=_has_token_types(train, source)), []
     if task.reads_chats:
-        training = training._replace(longest_answer=int(max(train.counts.max(), validation.counts.max())))
+        longest = int(max(train.counts.max(), validation.counts.max()))
+        training = training._replace(longest_answer=longest, chats=of_train.has_chats)
     if task.head == "token":
         splitter = words.splitter(of_train.telling_words, of_validation.telling_words)
         training = training._replace(stride=0 if first_split else training.stride, splitter=splitter._asdict())

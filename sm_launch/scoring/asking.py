@@ -11,6 +11,7 @@ from sm_launch.entry_points.data import DataError
 from sm_launch.entry_points.data.charsets import check_name
 from sm_launch.entry_points.data.columns import Columns
 from sm_launch.entry_points.data.examples import Example
+from sm_launch.entry_points.data.labels import Shape
 from sm_launch.entry_points.shared.tasks import TASKS, Task
 from sm_launch.errors import JobError, refusal, suggestion
 from sm_launch.plan import Plan
@@ -53,13 +54,19 @@ def reading(plan: Plan, saved: Unpacked, given: Sequence[str]) -> tuple[Task, Co
         )
     other = "regression" if saved.config.get("problem_type") == "regression" else "classification"
     kind = str(saved.config.get("architectures"))
-    known = plan.task or saved.task
+    known = plan.task or saved.trained.task
     name = chosen.pop("task", known or next((task for ending, task in _TASKS.items() if ending in kind), other))
     if name not in (tasks := [known] if known else TASKS):
         raise refusal(f"the model's task cannot be {name}.", f"Give --hp task one of: {', '.join(tasks)}.")
     columns = dataclasses.replace(columns_of(plan) if plan.task else Columns(), **chosen)
     check_name(columns.encoding or "utf-8")
     return TASKS[name], columns
+
+
+def trained_shape(plan: Plan, saved: Unpacked) -> Shape | None:
+    """None for a script's model, of which it is not known."""
+    has_several = saved.config.get("problem_type") == "multi_label_classification"
+    return Shape(saved.trained.pairs, has_several) if plan.task or saved.trained.task else None
 
 
 class Asker:
@@ -69,7 +76,7 @@ class Asker:
         self._is_ours, self._is_old = saved.contents.loading != "unknown", saved.contents.loading == "float32"
         # Other handlers might misread a list, so they get one only if they refuse a single text.
         self._takes_lists = self._is_ours
-        self._wants_chats = any(channel.has_chats for channel in plan.data.values())
+        self._wants_chats = saved.trained.chats or any(channel.has_chats for channel in plan.data.values())
         # How many examples are best given at a time.
         self.size = 16 if task.generates else 256
         self._parameters: dict[str, object] = {"return_full_text": False} if task.generates else {}

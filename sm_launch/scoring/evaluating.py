@@ -25,6 +25,7 @@ from sm_launch.console import Console
 from sm_launch.entry_points.data import DataError, listed, shown
 from sm_launch.entry_points.data.cells import as_label, as_text
 from sm_launch.entry_points.data.examples import Reader
+from sm_launch.entry_points.data.labels import refuse_other_shape
 from sm_launch.entry_points.hf.dataset.scores import set_metrics, value_metrics
 from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.errors import JobError, refusal
@@ -72,7 +73,8 @@ def evaluate(record: Record, data: Path, given: Sequence[str], console: Console)
     with model_process.unpacked(record, console) as saved:
         task, columns = asking.reading(plan, saved, given)
         reader = Reader(data, task.name, columns, "test")
-        if task.reads_chats and not (plan.task or saved.task) and not any(each.startswith("task=") for each in given):
+        shape = asking.trained_shape(plan, saved)
+        if task.reads_chats and not shape and not any(each.startswith("task=") for each in given):
             # A script's language model may have learnt answers or prose, and the file says which is wanted.
             try:
                 next(iter(reader))
@@ -86,6 +88,8 @@ def evaluate(record: Record, data: Path, given: Sequence[str], console: Console)
         collections.deque(console.counting(reader, f"Reading {data}", "examples"), maxlen=0)
         for note in reader.notes:
             console.say(f"warning: {note}" if note in reader.warnings else note)
+        if shape:
+            refuse_other_shape(shape, reader.shape, "evaluation")
         metrics, starting = _by_answers(plan, saved, reader, console), None
         if classifier := start and _starting_classifier(start, saved):
             with contextlib.suppress(JobError):

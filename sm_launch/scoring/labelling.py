@@ -30,7 +30,7 @@ def label(record: Record, source: Path, target: Path, given: Sequence[str], cons
     data_files(source, "test")  # It refuses a file that is missing, or of a form that is not read.
     with model_process.unpacked(record, console) as saved:
         task, columns = asking.reading(record.plan, saved, given)
-        table = Table(DataFile(source, columns.encoding), task, columns)
+        table = Table(DataFile(source, columns.encoding), task, columns, asking.trained_shape(record.plan, saved))
         count, empty, width = _survey(table, console)
         if target.suffix.lower() == ".xlsx" and count >= table_writing.EXCEL_ROWS:
             raise refusal(f"{count:,} rows are more than Excel holds.", "Write CSV, JSON Lines or Parquet.")

@@ -9,6 +9,7 @@ from sm_launch.entry_points.data.columns import Columns, Picker, Rows, plain, us
 from sm_launch.entry_points.data.decoding import DataFile, head, lines
 from sm_launch.entry_points.data.discovery import form_of
 from sm_launch.entry_points.data.examples import Example
+from sm_launch.entry_points.data.labels import Shape
 from sm_launch.entry_points.shared.tasks import Task
 
 
@@ -17,9 +18,11 @@ class Table(Picker):
 
     keeps_rows = True
 
-    def __init__(self, file: DataFile, task: Task, columns: Columns) -> None:
+    def __init__(self, file: DataFile, task: Task, columns: Columns, trained: Shape | None) -> None:
         super().__init__(task, columns, Notes(), "test")
         self.file = file
+        # A model of single texts gets one, though another column may look like its second half.
+        self._may_pair = task.head == "example" and (not trained or trained.pairs)
         self._known.update(("text", "prompt"))
         # A file without a header has its columns by its form.
         self.names = ["tokens", "tags"] if task.head == "token" else ["text"]
@@ -31,7 +34,7 @@ class Table(Picker):
         return list(range(len(names)))
 
     def _asked(self, where: str, names: Sequence[str]) -> dict[str, int]:
-        if self.task.head == "example":
+        if self._may_pair:
             return self.text_columns(where, names)
         role = "tokens" if self.task.head == "token" else "text"
         if self.task.generates and (self.columns.prompt_column or not self.columns.text_column):
@@ -44,10 +47,13 @@ class Table(Picker):
     def rows(self) -> Rows:
         if form_of(self.file.name) == "text":
             start = "".join(head(self.file, 1))
-            if not (start.lstrip().startswith(("{", "[{")) or any(map(self.knows, re.split('[,;\t|"]', start)))):
+            cells, is_json = re.split('[,;\t|"]', start), start.lstrip().startswith(("{", "[{"))
+            # A sentence may have a column's usual name before a comma, and would then be lost as a header.
+            is_header = any(map(self.knows, cells)) and ("\t" in start or all(len(c.split()) <= 3 for c in cells))
+            if not (is_json or is_header):
                 self.names, self._places = ["text"], {"text": 0}
                 return self._lines()
-            if not start.lstrip().startswith(("{", "[{")):
+            if not is_json:
                 return delimited.rows(self.file, self)
         return examples.reader_for(self.file, self)(self.file, self)
 

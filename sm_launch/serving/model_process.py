@@ -183,9 +183,9 @@ class Unpacked(NamedTuple):
         return read_config(self.folder / "config.json") or read_config(self.folder / ADAPTER_BASE)
 
     @property
-    def task(self) -> str:
-        """Empty unless the built-in trainer has noted it."""
-        return Training.load(str(self.folder)).task
+    def trained(self) -> Training:
+        """Its task is empty unless the built-in trainer has noted it."""
+        return Training.load(str(self.folder))
 
     def model(self) -> Model:
         found = self.contents

@@ -98,6 +98,32 @@ def test_a_refusal_leaves_nothing_behind(run, tmp_path, text, words, message):
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"in.csv": text}
 
 
+@pytest.mark.parametrize(
+    ("trained", "name", "text", "asked"),
+    [
+        ({"task": "classification"}, "in.csv", "text,response\ncat,dog\n", "cat"),
+        ({"task": "classification"}, "in.csv", "question,passage\ncat,dog\n", "cat"),
+        ({"task": "classification"}, "in.txt", "Review, for the cat sat down\n", "Review, for the cat sat down"),
+        ({"task": "sft", "chats": True}, "in.csv", "prompt\ncat\n", [{"role": "user", "content": "cat"}]),
+    ],
+    ids=range(4),
+)
+def test_a_model_is_asked_as_it_was_trained(run, tmp_path, trained, name, text, asked):
+    echo = HANDLERS.replace('{"label": text.split()[0], "score": 0.5}', '{"label": text}')
+    finished(archive_with(echo, **{"sm_launch.json": json.dumps(trained)}))
+    (tmp_path / name).write_text(text)
+    result = run("predict", "--file", name, "--output", "out.jsonl")
+    assert result.status == 0, result.text
+    assert json.loads((tmp_path / "out.jsonl").read_text())["prediction"] == asked
+
+
+def test_a_model_of_single_texts_is_not_scored_on_pairs(run, tmp_path):
+    finished(archive_with(HANDLERS, **{"sm_launch.json": '{"task": "classification"}'}))
+    (tmp_path / "in.csv").write_text("question,passage,label\ncat,dog,cat\n")
+    result = run("evaluate", "--data", "in.csv")
+    assert (result.status, "the training data single texts" in result.text) == (2, True), result.text
+
+
 def test_evaluate_scores_the_handlers_answers(run, tmp_path):
     (tmp_path / "in.csv").write_text("text,label\ncat a,cat\ncat b,dog\ndog c,dog\nbird d,dog\n")
     found = run("evaluate", "--data", "in.csv", "--json").json
