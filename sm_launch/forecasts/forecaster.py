@@ -130,9 +130,10 @@ class Forecaster:
     def earlier_run(self, plan: Plan, place: Place) -> Record | None:
         """Of a user's script. One with the same options is preferred, then one in such a place, then one on a GPU."""
 
-        def likeness(record: Record) -> tuple[bool, bool, bool]:
-            there = _place_of_run(record)
-            return _settings(record.plan) == _settings(plan), there.kind == place.kind, not there.device.is_cpu
+        def likeness(record: Record) -> tuple[bool, ...]:
+            there, is_same = _place_of_run(record), _settings(record.plan) == _settings(plan)
+            scales = _counts_steps(record.plan) == _counts_steps(plan)
+            return scales, is_same, there.kind == place.kind, not there.device.is_cpu
 
         code = plan.source_dir, plan.script
         runs = (each for each in self._runs if (each.plan.source_dir, each.plan.script) == code and _is_whole(each))
@@ -140,10 +141,13 @@ class Forecaster:
 
     def _of_script(self, plan: Plan, place: Place) -> Forecast:
         if not (record := self.earlier_run(plan, place)):
-            return Forecast(basis=f"no run of {plan.script} has completed here. A short one is enough")
+            return Forecast(basis=f"no run of {plan.script} has completed here. One epoch is enough")
         there, earlier, seconds = _place_of_run(record), record.ran_as, record.run.seconds or 0
         if there.kind != place.kind and not (there.is_known and place.is_known):
             return Forecast(basis=f"{plan.script} has run only on {there.kind}, which says nothing of {place.kind}")
+        if _counts_steps(earlier) != _counts_steps(plan):
+            unknown = f"only one of this job and the run {record.run.name} has max_steps, so their lengths differ"
+            return Forecast(basis=f"{unknown}. Give both max_steps, or both epochs")
         start = trainer_time.start_and_end(0, there.is_billed)
         start = min(start, seconds / 2)
         length = _lengthening(earlier, plan)
@@ -237,6 +241,10 @@ def _settings(plan: Plan) -> tuple[object, ...]:
     return {key: key in _LENGTH_OPTIONS or value for key, value in options.items()}, plan.channels
 
 
+def _counts_steps(plan: Plan) -> bool:
+    return bool(GivenOptions(plan.options).number("max_steps"))
+
+
 def _lengthening(earlier: Plan, plan: Plan) -> float:
     before, now = GivenOptions(earlier.options).amount, GivenOptions(plan.options).amount
     return next((now(key) / before(key) for key in _LENGTH_OPTIONS if before(key) and now(key)), 1.0)
@@ -244,5 +252,5 @@ def _lengthening(earlier: Plan, plan: Plan) -> float:
 
 def _power(place: Place, plan: Plan) -> float:
     """A script's time goes to products and to memory in unknown parts. More workers share epochs, but not steps."""
-    shares = not (plan.is_ungrouped or GivenOptions(plan.options).number("max_steps"))
+    shares = not (plan.is_ungrouped or _counts_steps(plan))
     return math.sqrt(place.device.half_flops * place.device.memory_bytes) * (place.world if shares else 1)

@@ -158,6 +158,14 @@ def test_compare_names_a_misspelt_type(job):
         compared(job(instance="g5.xlrge"))
 
 
+def test_a_few_steps_of_a_script_say_nothing_of_its_epochs(tmp_path):
+    script = write(tmp_path / "code" / "train.py", SCRIPT.replace("p.parse", "p.add_argument('--max_steps')\np.parse"))
+    keys = {"script": str(script), "hyperparameters": {"epochs": 3}, "instance": "g5.xlarge", "role": ROLE}
+    finish(planned(keys | {"name": "short", "hyperparameters": {"epochs": 3, "max_steps": 30}}).plan, 320)
+    with pytest.raises(JobError, match="the run short has max_steps"):
+        compared(keys)
+
+
 def test_a_script_is_forecast_from_its_earlier_run(tmp_path):
     keys = {"script": str(write(tmp_path / "code" / "train.py", SCRIPT)), "hyperparameters": {"epochs": 1}}
     assert "nothing to go on" in planned(keys).describe()
