@@ -84,6 +84,9 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framew
     chosen = spec.model_fields_set if spec else ()
     implied = {key: value for key, value in sdk_call.implied_keys(keywords).items() if key not in chosen}
     spec = builtin_trainer.settle(combine(spec, {**implied, **job, "backend": SUBMITTED_TO}))
+    if (spec.instance or "").lower() == "auto":
+        message = "an estimator cannot choose its instance, since its data comes with fit."
+        raise refusal(message, "Name the type that `sm-launch compare` lists first, or use sm_launch.train.")
     if not spec.script:
         # Data usually comes only with fit, and must not get the default job's few steps.
         spec = combine(spec, {"task": spec.task or builtin_trainer.DEFAULT_TASK})
