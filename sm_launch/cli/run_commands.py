@@ -44,7 +44,7 @@ def runs(
 
 @app.command()
 def status(run: RunName, as_json: AsJson = False) -> None:
-    """Show how a run stands, and what a finished one cost."""
+    """Show how a run stands, with its time left and its cost so far."""
     from sm_launch import control
     from sm_launch.runs import records
     from sm_launch.serving import endpoint_record
