@@ -25,6 +25,9 @@ from .collectives import Ranks
 _AGREE_SECONDS = 1.0
 _MOST_STEPS_APART = 50
 
+# The longest that a trainer goes without a checkpoint by default, on spot and otherwise.
+SPOT_SECONDS, OTHER_SECONDS = 300, 1800
+
 
 class Checkpoints:
     """Saves and finds ``checkpoint-<step>`` folders. Every rank makes one, and makes the same calls on it.

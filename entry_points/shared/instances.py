@@ -8,6 +8,9 @@ from __future__ import annotations
 import itertools
 from typing import Iterator, NamedTuple
 
+# The compute capability of Ampere.
+FIRST_WITH_BF16 = (8, 0)
+
 
 class Gpu(NamedTuple):
     name: str

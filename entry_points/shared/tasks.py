@@ -61,6 +61,11 @@ class Task:
         return self.head != "vocabulary"
 
     @property
+    def usual_length(self) -> int:
+        """The tokens that an example may have, unless the job or its model says otherwise."""
+        return 1024 if self.generates else 512
+
+    @property
     def regresses(self) -> bool:
         return self.reads == SCORED_TEXTS
 

@@ -15,15 +15,15 @@ from typing import Any, Callable, NamedTuple
 from ..checkpoints import seals
 from ..checkpoints.collectives import Ranks
 from ..checkpoints.provenance import ALLOW_VARIABLE
-from ..checkpoints.saving import Checkpoints
+from ..checkpoints.saving import OTHER_SECONDS, SPOT_SECONDS, Checkpoints
 from ..shared.failure_reasons import shorten
 from ..shared.socket_messages import BYTES_A_SECOND
 from ..shared.write_errors import MAKE_ROOM
 from .trainer_identity import lone_host, name_of
 
 NOTE = "sm-launch-trainer.json"
-# The timer gives saving and uploading a fiftieth of the time, within these bounds.
-_SHARE, _LEAST_SECONDS, _SPOT_SECONDS, _OTHER_SECONDS = 50, 5, 300, 1800
+# The timer gives saving and uploading a fiftieth of the time, and never runs for less than this.
+_SHARE, _LEAST_SECONDS = 50, 5
 # This process's earlier trainers.
 _earlier: list[TrainerCheckpoints] = []
 
@@ -84,7 +84,7 @@ class TrainerCheckpoints(Checkpoints):
 
     def start_timer(self) -> float:
         seconds, size = self._measured or self._estimate()
-        most = _SPOT_SECONDS if os.environ.get("SM_LAUNCH_SPOT") == "1" else _OTHER_SECONDS
+        most = SPOT_SECONDS if os.environ.get("SM_LAUNCH_SPOT") == "1" else OTHER_SECONDS
         self._every = self._fixed_seconds or min(most, max(_LEAST_SECONDS, _SHARE * (seconds + size / BYTES_A_SECOND)))
         self._saved = time.monotonic()
         return self._every

@@ -4,6 +4,7 @@ import dataclasses
 
 from sm_launch.catalog import prices
 from sm_launch.catalog.images import instance_named
+from sm_launch.entry_points.shared.instances import FIRST_WITH_BF16
 from sm_launch.entry_points.shared.wording import plural
 from sm_launch.errors import Finding
 from sm_launch.plan import Fallback, Plan
@@ -12,7 +13,6 @@ from sm_launch.planning.survey import Purpose, Survey, may_ask_aws
 from sm_launch.planning.workload import GivenOptions
 from sm_launch.spec import JobSpec, Origin
 
-_FIRST_WITH_BF16 = (8, 0)
 _OFFLOADS = ("none", "optimizer", "all")
 
 
@@ -78,7 +78,7 @@ def _shared_keys(plans: list[Plan], spec: JobSpec) -> tuple[dict[str, object], l
         keys.update(zero=str(stage), offload=offload)
         notes.append(f"Every instance type gets ZeRO stage {stage}, which the smallest needs.")
     gpus = [plan.hardware.gpu for plan in plans if plan.hardware and plan.hardware.gpu]
-    older, options = [gpu.name for gpu in gpus if gpu.capability < _FIRST_WITH_BF16], GivenOptions(plans[0].options)
+    older, options = [gpu.name for gpu in gpus if gpu.capability < FIRST_WITH_BF16], GivenOptions(plans[0].options)
     if 0 < len(older) < len(gpus) and not (options.text("fp16") or options.text("bf16")):
         if plans[0].task:
             keys["hyperparameters"] = {**spec.hyperparameters, "fp16": "true"}

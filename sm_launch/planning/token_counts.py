@@ -42,7 +42,7 @@ def count(plan: Plan, sample: TextSample, examples: float) -> Tokens:
     options, task, folder = GivenOptions(plan.options), TASKS[plan.task or ""], plan.channels.get(MODEL_CHANNEL)
     tokenizer = _tokenizer(Path(folder or cached_folder(options.text("model")), "tokenizer.json"))
     tokens_in = tokenizer or (lambda text: len(_PIECE.findall(text)))
-    limit = 1024 if task.generates else 512
+    limit = task.usual_length
     positions = size_of(config_of(options.text("model"), folder), "max_position_embeddings", "n_positions")
     limit = options.number("max_seq_length") or min(limit, positions or limit)
 

@@ -179,7 +179,7 @@ def workload_of(plan: Plan, shape: ModelShape | None) -> Workload | None:
     if not (shape and plan.task and plan.hardware and uses_gpus(plan)):
         return None
     options, step = GivenOptions(plan.options), step_of(plan, shape)
-    length = options.number("max_seq_length") or (1024 if TASKS[plan.task].generates else 512)
+    length = options.number("max_seq_length") or TASKS[plan.task].usual_length
     is_new = options.is_on("from_scratch")
     return Workload(shape, step, options.batch, length, plan.hardware, plan.nodes, plan.workers, is_new)
 

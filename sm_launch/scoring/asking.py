@@ -12,6 +12,7 @@ from sm_launch.entry_points.data.charsets import check_name
 from sm_launch.entry_points.data.columns import Columns
 from sm_launch.entry_points.data.examples import Example
 from sm_launch.entry_points.data.labels import Shape
+from sm_launch.entry_points.hf.dataset.objective import SEVERAL_LABELS
 from sm_launch.entry_points.shared.tasks import TASKS, Task
 from sm_launch.errors import JobError, refusal, suggestion
 from sm_launch.plan import Plan
@@ -65,14 +66,17 @@ def reading(plan: Plan, saved: Unpacked, given: Sequence[str]) -> tuple[Task, Co
 
 def trained_shape(plan: Plan, saved: Unpacked) -> Shape | None:
     """None for a script's model, of which it is not known."""
-    has_several = saved.config.get("problem_type") == "multi_label_classification"
-    return Shape(saved.trained.pairs, has_several) if plan.task or saved.trained.task else None
+    return Shape(saved.trained.pairs, _has_several_labels(saved)) if plan.task or saved.trained.task else None
+
+
+def _has_several_labels(saved: Unpacked) -> bool:
+    return saved.config.get("problem_type") == SEVERAL_LABELS
 
 
 class Asker:
     def __init__(self, model: Model, saved: Unpacked, plan: Plan, task: Task, with_chances: bool = False) -> None:
         self._model, self._task = model, task
-        self._has_several = saved.config.get("problem_type") == "multi_label_classification"
+        self._has_several = _has_several_labels(saved)
         self._is_ours, self._is_old = saved.contents.loading != "unknown", saved.contents.loading == "float32"
         # Other handlers might misread a list, so they get one only if they refuse a single text.
         self._takes_lists = self._is_ours

@@ -17,13 +17,13 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from sm_launch.entry_points.checkpoints import seals
 from sm_launch.entry_points.checkpoints.background import BackgroundCheckpoints
+from sm_launch.entry_points.checkpoints.saving import OTHER_SECONDS, SPOT_SECONDS
 from sm_launch.entry_points.hf.loop import snapshots, trained_on
 from sm_launch.entry_points.hf.options.renames import eval_strategy
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.shared import write_errors
 from sm_launch.entry_points.shared.socket_messages import BYTES_A_SECOND
 
-_SPOT_SECONDS, _OTHER_SECONDS = 300, 1800
 _KEPT = 3
 # A model that is cut short is evaluated only if that is this quick, since a stop leaves two minutes for everything.
 _QUICK_EVALUATION_SECONDS = 20.0
@@ -70,7 +70,7 @@ class TrainerCheckpoints(BackgroundCheckpoints, TrainerCallback):
 
     def __init__(self, args: TrainingArguments, seconds: float | None, spot: bool, saves: bool) -> None:
         if not seconds and (spot or saves):
-            seconds = _SPOT_SECONDS if spot else _OTHER_SECONDS
+            seconds = SPOT_SECONDS if spot else OTHER_SECONDS
         super().__init__(args.output_dir, every_seconds=seconds, keep=args.save_total_limit or _KEPT)
         # The Trainer's own pruning would count a half-written checkpoint as one to keep.
         args.save_total_limit = None

@@ -202,7 +202,7 @@ def sequence_length(wanted: int | None, source: Source, task: Task) -> int:
     least = max(tokenizer.num_special_tokens_to_add() + 1, 2)
     if wanted is not None and not least <= wanted <= limit:
         raise UsageError(f"--max_seq_length {wanted} does not fit this model. Choose from {least} to {limit}.")
-    return wanted or min(limit, 1024 if task.generates else 512)
+    return wanted or min(limit, task.usual_length)
 
 
 def load(

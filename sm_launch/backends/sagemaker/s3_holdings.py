@@ -13,7 +13,7 @@ from botocore.exceptions import ClientError
 
 from sm_launch.aws import clients, s3
 from sm_launch.backends.sagemaker import s3_results, shared_record
-from sm_launch.backends.sagemaker.training_jobs import CloudJobs, Job, bundle_of, channels_of, uploaded_for
+from sm_launch.backends.sagemaker.training_jobs import ENDED, CloudJobs, Job, bundle_of, channels_of, uploaded_for
 from sm_launch.entry_points.shared.folders import JOB_NOTES
 from sm_launch.errors import refusal
 from sm_launch.runs.holdings import Holding, Use
@@ -126,7 +126,7 @@ def _uses_by_models(cloud: CloudJobs) -> Iterator[Use]:
 
 def _is_cleaned(record: Record, job: Job) -> bool:
     """Without its bundle, a job that has ended can never be resumed."""
-    has_ended = job["TrainingJobStatus"] in ("Completed", "Failed", "Stopped")
+    has_ended = job["TrainingJobStatus"] in ENDED
     return has_ended and bool(uploaded_for(job)) and s3_results.is_gone(record.plan.region, bundle_of(job))
 
 

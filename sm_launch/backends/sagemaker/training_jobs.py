@@ -28,7 +28,7 @@ BUDGET_VARIABLE = "SM_LAUNCH_BUDGET"
 NEVER_STARTED = "The job never started: its submission was cut short, and this AWS account does not have it."
 # A trial reports these only if they happen, so they may be left over from an earlier trial.
 _OF_ONE_TRIAL = ("diverged", "stopped_early", "time_to_target", "samples_to_target")
-_ENDED = ("Completed", "Failed", "Stopped")
+ENDED = ("Completed", "Failed", "Stopped")
 _NO_CAPACITY = re.compile(r"CapacityError|Insufficient ?(Instance)?capacity|waiting for capacity", re.IGNORECASE)
 
 
@@ -102,7 +102,7 @@ class CloudJobs:
         listed = paginator.paginate(**filters, PaginationConfig={"PageSize": 100}).search("TrainingJobSummaries")
         for each in sorted(listed, key=lambda each: each["CreationTime"]):
             end = each.get("TrainingEndTime") or each.get("LastModifiedTime")
-            is_over = since and end and end < since and each["TrainingJobStatus"] in _ENDED
+            is_over = since and end and end < since and each["TrainingJobStatus"] in ENDED
             if not is_over and (job := self.describe(each["TrainingJobName"])):
                 yield job
 
@@ -162,8 +162,8 @@ class CloudJobs:
 def _status(job: Job) -> str:
     status = job["TrainingJobStatus"]
     if status == "Deleting":
-        return job["SecondaryStatus"] if job.get("SecondaryStatus") in _ENDED else "Stopped"
-    return status if status in _ENDED else "InProgress"
+        return job["SecondaryStatus"] if job.get("SecondaryStatus") in ENDED else "Stopped"
+    return status if status in ENDED else "InProgress"
 
 
 def _secondary_status(job: Job) -> str:

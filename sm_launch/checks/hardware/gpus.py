@@ -13,12 +13,12 @@ from sm_launch.analysis.control_flow import perhaps_run, surely_run
 from sm_launch.analysis.program import Program, last_name
 from sm_launch.analysis.training_arguments import CLASS_NAME
 from sm_launch.entry_points.shared.arguments import TRUE_WORDS
+from sm_launch.entry_points.shared.instances import FIRST_WITH_BF16
 from sm_launch.errors import Finding, JobError
 from sm_launch.plan import MODEL_CHANNEL, Plan
 from sm_launch.planning.draft import Draft
 from sm_launch.planning.workload import GIB, GivenOptions, Sharding, Workload, model_shape, workload_of
 
-_FIRST_WITH_BF16 = (8, 0)
 _SWITCH = re.compile(r"(\w+\.)*((use|enable|amp)_)?(bf16|bfloat16)(_full_eval|_mixed)?(\.enabled)?")
 _PRECISION = re.compile(
     r"(\w+\.)*(amp|(mixed_|amp_|train_)?precision|((torch|amp|autocast|model|param|(\w+_)?compute)_)?dtype)"
@@ -41,7 +41,7 @@ def findings(job: Draft) -> Iterator[Finding]:
     hardware = job.plan.hardware
     if not (hardware and hardware.gpu):
         return
-    if hardware.gpu.capability < _FIRST_WITH_BF16:
+    if hardware.gpu.capability < FIRST_WITH_BF16:
         for severity, asker, kind in [*_asked_by_job(job), *(_asked_by_script(job.program) if job.program else ())]:
             message = f"{asker} asks for {kind}, which the {hardware.gpu.name} of {hardware.name} does not have."
             fix = f"{'Use fp16' if kind == 'bf16' else 'Drop it'}, or choose a newer GPU such as ml.g5.xlarge."
