@@ -101,13 +101,14 @@ def _fault(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: 
         return kernel(query, key, value, starts, max(_LENGTHS), settings)
 
     for causal in (True, False):
-        # The cap is low enough to bite. Dropout is so rare that it runs the kernel made for it, and drops nothing.
+        # The cap is low enough to bite. A build without dropout refuses any rate, and this one leaves 1 whole in fp32.
+        # The kernels would round a larger one up to 1 in 256, which fails the comparison.
         settings = Settings(
             causal,
             scale=0.7 * head_size**-0.5,
             window=3 if needs.window else None,
             cap=1.0 if needs.cap else None,
-            dropout=1e-7 if needs.dropout else 0.0,
+            dropout=1e-9 if needs.dropout else 0.0,
         )
         ours, stock = functools.partial(attend, settings), functools.partial(_written_out, settings)
         if fault := agreement.fault(ours, stock, inputs):

@@ -69,8 +69,10 @@ def install(model: PreTrainedModel, device: torch.device, dtype: torch.dtype, wa
         if not fault:
             cross_entropy.in_use.add(device.type)
         installed.record("Liger's cross-entropy", fault)
-    if wanted.layers and no_triton:
-        installed.record("Liger's layers", no_triton)
+    # A model that is not packed keeps those, and they would undo ours at each change between training and evaluation.
+    hubs = "Transformers runs the hub's kernels there" if getattr(model, "use_kernels", False) else None
+    if wanted.layers and (no_triton or hubs):
+        installed.record("Liger's layers", no_triton or hubs)
     elif wanted.layers:
         _swap_modules(installed, "Liger's RMSNorm", modules.norm_forms, model, device, dtype)
         _swap_modules(installed, "Liger's gated activation", modules.mlp_forms, model, device, dtype)

@@ -103,12 +103,15 @@ def flash_attn_varlen_func(
     lengths, contexts = cu_seqlens_q.diff().tolist(), []
     assert max_seqlen_q == max_seqlen_k == max(lengths)
     left, right = (max_seqlen_k if reach < 0 else reach for reach in window_size)
+    # The kernel holds the share that it keeps in fp32, and compares a random byte with it.
+    kept = (1 - torch.tensor(dropout_p, dtype=torch.float32)).item()
     for query, key, value in zip(*(each.float().transpose(0, 1).split(lengths, 1) for each in (q, k, v)), strict=True):
         key, value = (each.repeat_interleave(len(query) // len(each), 0) for each in (key, value))
         scores = query @ key.mT * (softmax_scale or q.shape[-1] ** -0.5)
         scores = (scores / softcap).tanh() * softcap if softcap else scores
         seen = torch.ones(scores.shape[1:], dtype=torch.bool).tril(0 if causal else right).triu(-left)
-        contexts.append(F.dropout(scores.masked_fill(~seen, -torch.inf).softmax(-1), dropout_p) @ value)
+        weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+        contexts.append((weights * (torch.randint(256, weights.shape) <= int(kept * 255)) / kept) @ value)
     return torch.cat(contexts, 1).transpose(0, 1).to(q.dtype)
 
 

@@ -175,6 +175,14 @@ def test_without_liger_one_line_says_so(install, monkeypatch):
     assert not cross_entropy.in_use
 
 
+def test_layers_that_the_hubs_kernels_would_take_back_are_not_said_to_be_ligers(install):
+    model = make_model("llama")
+    model._use_kernels = True
+    said = install(model)
+    assert "Kernels left out: Liger's layers, since Transformers runs the hub's kernels there." in said
+    assert "RMSNorm" not in said
+
+
 def test_a_kernel_with_a_wrong_gradient_is_left_out(install, monkeypatch):
     monkeypatch.setattr(stand_ins.LigerStridedRopeFunction, "backward", lambda _, *slopes: (*slopes, *[None] * 4))
     model = make_model("llama")
@@ -212,10 +220,16 @@ def test_the_loss_in_chunks(monkeypatch, smoothing, cap, rows, chunks):
         assert_near(found, expected, 0.02)
 
 
-@pytest.mark.parametrize("needs", [flash.Needs(), flash.Needs(window=True, cap=True), flash.Needs(dropout=True)])
+@pytest.mark.parametrize("needs", [flash.Needs(), flash.Needs(window=True, cap=True)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_flash_attn_is_the_first_choice(needs, dtype):
     assert flash.choose(CPU, dtype, 64, needs).remark == "flash-attn"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_model_with_dropout_gets_flash_attention_whatever_the_seed(seed):
+    torch.manual_seed(seed)
+    assert flash.choose(CPU, torch.bfloat16, 64, flash.Needs(dropout=True)).remark == "flash-attn"
 
 
 @pytest.mark.parametrize(("ignored", "needs"), [("window_size", "window"), ("softcap", "cap"), ("causal", "dropout")])
