@@ -12,6 +12,7 @@ import transformers
 from transformers.trainer_callback import CallbackHandler
 
 from benchmarks import gpu_jobs
+from sm_launch.entry_points.hf.kernels import flash
 
 ON_GPU = torch.cuda.is_available()
 needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="there is no GPU")
@@ -115,3 +116,12 @@ def test_every_kernel_is_in_use_and_a_step_never_waits_for_the_gpu(name, capsys)
     log = capsys.readouterr().out
     assert "Kernels checked" in log
     assert "Kernels left out" not in log
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_model_with_dropout_gets_flash_attention(dtype):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("flash attention needs a later GPU")
+    kernel, remark = flash.choose(torch.device("cuda"), dtype, 64, flash.Needs(dropout=True))
+    assert kernel, remark
