@@ -21,7 +21,7 @@ from sm_launch.entry_points.default_handlers.loading import model_fn
 from sm_launch.entry_points.hf import preparation
 from sm_launch.entry_points.hf.dataset.batches import Batch, Batches, Schedule, Share
 from sm_launch.entry_points.hf.loop.forward import ForwardPass
-from sm_launch.entry_points.hf.loop.testing import Exam
+from sm_launch.entry_points.hf.loop.testing import Exam, read_exam
 from sm_launch.entry_points.hf.model import pretrained
 from sm_launch.entry_points.hf.options import parsing
 from sm_launch.entry_points.hf.trainer_log import Metrics, Report, silence_libraries
@@ -47,7 +47,7 @@ def evaluate(folder: str, data: Path, argv: Sequence[str], scratch: Path) -> dic
     length = pipeline.trained.max_length or pretrained.sequence_length(options.max_seq_length, source, task)
     names = _labels(model) if task.has_labels else []
     reader, seed = preparation.reader_of(data, task, options, "test"), given.get("data_seed", given.get("seed", 42))
-    exam = Exam(reader, source, options, length, names, seed, scratch, Report(speaks=True))
+    exam, _ = read_exam(reader, source, options, length, names, seed, scratch, Report(speaks=True))
     if exam.unknown and len(exam.unknown) == len(reader.labels):
         raise UsageError(f"{data} has none of the model's labels, {listed(names, 5)}. Spell them as the model does.")
     found: dict[str, object] = {

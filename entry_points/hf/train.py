@@ -97,8 +97,8 @@ def train(argv: Sequence[str], scratch: Path) -> None:
     exam = None
     if job.test and not options.throughput_run:  # It is read now, so that a bad file costs no training.
         reader = reader_of(job.test, task, options, "test")
-        exam = testing.Exam(reader, source, options, length, data.label_names, seed, job.cache_dir, report)
-        refuse_other_shape(Shape(data.training.pairs, data.objective.has_targets), exam.shape, "test")
+        exam, shape = testing.read_exam(reader, source, options, length, data.label_names, seed, job.cache_dir, report)
+        refuse_other_shape(Shape(data.training.pairs, data.objective.has_targets), shape, "test")
     facts = {"prepare_runtime": time.monotonic() - started, "train_examples": len(data.train.lengths)}
     report.say(pieces.first_example(data.train, task, source.tokenizer, data.label_names))
 
@@ -174,7 +174,7 @@ def train(argv: Sequence[str], scratch: Path) -> None:
         metrics.update(timer.metrics(trainer.state, before, after))
         report.say(*timer.verdict(metrics))
         if exam and not failure:
-            metrics.update(testing.final_metrics(exam, trainer, checkpoints))
+            metrics.update(trainer.test(exam, lambda: checkpoints.is_signalled))
     results.write(trainer, metrics, job.output_dir)
     if math.isfinite(metrics.get("eval_loss", 0)):
         whole = trainer.whole_model(reload)

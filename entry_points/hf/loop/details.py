@@ -180,7 +180,7 @@ class Details:
         """A long sentence's windows may have gone to different workers, so their tags are passed on as they are."""
         pieced = {row for sentence in self._data.pieced for row in sentence.rows}
         windows, examples = {}, self._data.validation
-        for rows, predictions in self._trainer.predicted:
+        for rows, predictions in self._trainer.validation.predicted:
             if self._is_late:
                 return None
             counts = examples.corpus.counts[list(rows)]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from pathlib import Path
-from typing import Callable, ContextManager, Sequence
+from typing import Callable, ContextManager, Iterator
 
 import numpy as np
 import torch
@@ -15,11 +16,11 @@ from transformers import PreTrainedModel, TrainerControl, TrainerState, Training
 
 from sm_launch.entry_points.hf import devices
 from sm_launch.entry_points.hf.callbacks.non_finite import DivergenceGuard, SkippedSteps
-from sm_launch.entry_points.hf.dataset.batches import IGNORED, Batch, Batches, Examples, Schedule, train_loader
-from sm_launch.entry_points.hf.dataset.scores import Scores, TargetScores
+from sm_launch.entry_points.hf.dataset.batches import Batch, Batches, Examples, Schedule, Share, train_loader
 from sm_launch.entry_points.hf.loop.forward import ForwardPass
 from sm_launch.entry_points.hf.loop.optimization import clip_in_step, tokens_to_steps
 from sm_launch.entry_points.hf.loop.saved_state import SavingTrainer
+from sm_launch.entry_points.hf.loop.testing import Exam
 from sm_launch.entry_points.hf.options.parsing import Options
 from sm_launch.entry_points.hf.preparation import Prepared
 from sm_launch.entry_points.hf.releases import FAST_PATH_SINCE, release
@@ -27,13 +28,17 @@ from sm_launch.entry_points.hf.trainer_log import Metrics, Report
 from sm_launch.entry_points.hf.usage_error import UsageError
 from sm_launch.entry_points.shared.tasks import TASKS
 
+_PASSES_BETWEEN_LOOKS = 8
+
+
+class _Signalled(Exception):
+    pass
+
 
 class BuiltinTrainer(SavingTrainer):
     # Whoever runs the trainer sets these. A throughput run neither evaluates nor saves, and sets only the guard.
     guard: DivergenceGuard
     before_evaluation: Callable[[TrainerState], None]
-    # The rows and the predicted tags or the logits of this worker's batches in the last validation.
-    predicted: list[tuple[Sequence[int], np.ndarray]]
 
     def __init__(
         self,
@@ -59,12 +64,12 @@ class BuiltinTrainer(SavingTrainer):
             train_dataset=batches(train, args.per_device_train_batch_size),
             eval_dataset=batches(validation, args.per_device_eval_batch_size),
         )
-        self.options, self.data, self.report, self.batches = options, data, report, batches
+        self.options, self.data, self.report, self._batches = options, data, report, batches
         self.remove_callback(transformers.PrinterCallback)
         self.remove_callback(transformers.ProgressCallback)
         # With this, every release divides the loss by the accumulation steps and by nothing else.
         self.model_accepts_loss_kwargs = False
-        self._forward, self._scores = forward, functools.partial(Scores, head, data.label_names, data.pieced)
+        self._forward, self.validation = forward, Exam(validation, head, data.objective, data.label_names, data.pieced)
         self._has_stepped = False
         self._evaluated: tuple[int, Metrics] = (-1, {})
         group = {"workers": args.world_size, "rank": args.process_index, "padded": not forward.packs}
@@ -197,18 +202,29 @@ class BuiltinTrainer(SavingTrainer):
 
     def validate(self) -> Metrics:
         """The task's metrics on the validation examples, whose labels are the same at every call."""
+        return self._scores(self.validation)
+
+    def test(self, exam: Exam, is_signalled: Callable[[], bool]) -> Metrics:
+        """Every worker calls this. The model is not saved yet, so the test gives way to a stop or to the deadline."""
+        try:
+            metrics = self._scores(exam, is_signalled)
+        except _Signalled:
+            self.report.say("warning: no time was left for the test channel. Score it with `sm-launch evaluate`.")
+            return {}
+        return {name.replace("eval_", "test_", 1): value for name, value in metrics.items()}
+
+    def _scores(self, exam: Exam, is_signalled: Callable[[], bool] | None = None) -> Metrics:
+        batches = self._batches(exam.examples, self.args.per_device_eval_batch_size)
+        add_up = functools.partial(devices.sum_over_workers, args=self.args)
+
+        def passes() -> Iterator[tuple[Share, Batch]]:
+            for number, share in enumerate(dataclasses.replace(self.eval_schedule, examples=exam.examples).shares(0)):
+                if is_signalled and number % _PASSES_BETWEEN_LOOKS == 0 and add_up([is_signalled()])[0]:
+                    raise _Signalled
+                yield share, batches[share]
+
         self.model.eval()
-        objective, self.predicted = self.data.objective, []
-        scores = TargetScores(objective, len(self.eval_dataset)) if objective.has_targets else self._scores()
-        for share in self.eval_schedule.shares(epoch=0):
-            batch = self.eval_dataset[share]
-            loss, predictions = self.predict_batch(batch)
-            wanted = batch["labels"] != IGNORED
-            labels = batch["targets"][: len(predictions)] if objective.has_targets else batch["labels"][wanted]
-            scores.add(loss, predictions, labels.numpy(), wanted.sum(1).numpy(), share.indices)
-            if self.data.label_names:
-                self.predicted.append((share.indices, predictions))
-        return scores.metrics(devices.sum_over_workers(scores.counts(), self.args))
+        return exam.scores(passes(), self.predict_batch, add_up)
 
     def predict_batch(self, batch: Batch) -> tuple[float, np.ndarray]:
         """The summed loss, and a prediction for each label."""
