@@ -9,8 +9,6 @@ from pathlib import Path
 
 from sm_launch import control
 from sm_launch.backends import backend_of
-from sm_launch.console import Console
-from sm_launch.errors import JobError
 from sm_launch.runs import records
 from sm_launch.runs.holdings import Holding, Use
 from sm_launch.runs.records import Record
@@ -21,21 +19,21 @@ _WORKING_FILES = {
     "code": ("bundle.tar.gz", "code", "environment"),
     "checkpoints": ("checkpoints", "hosts/*/checkpoints", "output/checkpoints"),
 }
-_RESULTS = {"model": ("model", "model*.tar.gz", "hosts"), "output": ("output", records.LOG)}
+_RESULTS = {"model": ("model", "model*.tar.gz", "hosts"), "output": ("output", records.LOG, "code")}
 
 
-def clean(name: str, with_model: bool, ask: Callable[[list[Holding]], None] | None, console: Console) -> list[Holding]:
+def clean(name: str, with_model: bool, ask: Callable[[list[Holding]], None] | None) -> list[Holding]:
     """What the run kept, of which all is removed that has no reason to stay. ``ask`` is shown it, and may refuse."""
     record = control.current(name)
     with contextlib.ExitStack() as locks:
         locks.enter_context(endpoint_record.locked(name))
         record.hold(patience=0.2)
         locks.callback(record.release)
-        shown = _survey(record, with_model, console)
+        shown = _survey(record, with_model)
         if ask and not all(each.kept for each in shown):
             ask(shown)
             # While the question was open, another machine may have resumed the run, or begun to use its files.
-            free = {file for each in _survey(record, with_model, console) if not each.kept for file in each.files}
+            free = {file for each in _survey(record, with_model) if not each.kept for file in each.files}
             shown = [h if h.kept or free >= h.files.keys() else replace(h, kept="in use since") for h in shown]
         for holding in (each for each in shown if not each.kept):
             record.jobs.is_cleaned = True
@@ -44,22 +42,24 @@ def clean(name: str, with_model: bool, ask: Callable[[list[Holding]], None] | No
         return shown
 
 
-def _survey(record: Record, with_model: bool, console: Console) -> list[Holding]:
+def _survey(record: Record, with_model: bool) -> list[Holding]:
     backend_of(record.plan).refresh(record)
     if record.run.status == "InProgress":
         raise record.still_going()
-    holdings, uses = list(_on_disk(record)), list(_uses_here(record, console))
+    holdings, uses = list(_on_disk(record)), list[Use]()
     if record.plan.traits.keeps_files_in_s3:
         from sm_launch.backends.sagemaker import s3_holdings
 
-        in_s3, in_account = s3_holdings.survey(record)
-        holdings, uses = [*in_s3, *holdings], [*uses, *in_account]
+        in_s3, uses = s3_holdings.survey(record)
+        holdings = [*in_s3, *holdings]
+    uses = [*_uses_here(record, holdings), *uses]
     holdings = [replace(each, kept=_user_of(each, uses)) for each in holdings if each.files]
-    if record.run.lacks_model:
-        # The script saved nothing else, so what it has trained is only there.
-        holdings = [replace(each, is_result=each.is_result or each.kind == "checkpoints") for each in holdings]
     # A model that stays is of little use without its settings and its scores.
     reason = next((each.kept for each in holdings if each.is_result and each.kept), None)
+    has_model = not record.run.lacks_model and any(each.kind == "model" for each in holdings)
+    if record.run.status == "Completed" and not has_model:
+        # What the run has trained is then only there.
+        holdings = [replace(each, is_result=each.is_result or each.kind == "checkpoints") for each in holdings]
     if deployed := endpoint_record.of_run(record.run.name):
         reason = f"deployed, until `{deployed[0].undeploy}`"
     if not with_model:
@@ -80,29 +80,43 @@ def _on_disk(record: Record) -> Iterator[Holding]:
             if path.resolve() == path:
                 within = [Path(folder, name) for folder, _, names in os.walk(path) for name in names]
                 files = [path] if path.is_file() else within
+                if kind == "code" and path.name == "code":
+                    files = _as_unpacked(files, top / "batch.sh")
                 sizes = {str(file): file.lstat().st_size for file in files if str(file) not in counted}
                 counted.update(sizes)
                 yield Holding(kind, str(path), sizes, kind in _RESULTS)
 
 
-def _uses_here(record: Record, console: Console) -> Iterator[Use]:
+def _as_unpacked(files: list[Path], batch_script: Path) -> list[Path]:
+    """A Slurm job works in its code's folder, so what has been written there since its batch script is its output."""
+    submitted = batch_script.stat().st_mtime_ns if batch_script.exists() else 0
+    return [file for file in files if file.suffix == ".pyc" or file.lstat().st_ctime_ns <= submitted]
+
+
+def _uses_here(record: Record, holdings: list[Holding]) -> Iterator[Use]:
     """This machine's other runs name their inputs in their plans, and a model may be a link to a checkpoint."""
     top = record.folder.resolve()
     for link in top.glob("model/**/*"):
         if link.is_symlink() and not link.resolve().is_relative_to(top / "model"):
             yield Use("the model, through a link", f"{link.resolve()}/")
     for name in records.all_names():
-        try:
-            other = records.load(name)
-        except JobError as error:
-            console.warn(error)
-            continue
+        other = records.load(name)
         if name == record.run.name or (other.jobs.is_cleaned and other.run.status != "InProgress"):
             continue
         plan = other.plan
         yield from (Use(f"the run {name}", place) for place in plan.channels.values() if place.startswith("s3://"))
-        named = [*plan.channels.values(), *plan.dependencies, *plan.arguments, *plan.environment.values()]
-        for text in (*named, plan.source_dir or "", other.run.model_dir):
+        # A setting may have a place anywhere in it, as in Hydra's overrides, a list or JSON.
+        settings = [*plan.arguments, *plan.environment.values()]
+        for place in (each.place for each in holdings):
+            if any(place.rstrip("/") in text for text in settings):
+                yield Use(f"the run {name}", place)
+        for text in (
+            *plan.channels.values(),
+            *plan.dependencies,
+            *settings,
+            plan.source_dir or "",
+            other.run.model_dir,
+        ):
             path = Path(os.path.realpath(text.rpartition("=")[2] if text.startswith("-") else text))
             if path.is_relative_to(top):
                 yield Use(f"the run {name}", f"{path}/")

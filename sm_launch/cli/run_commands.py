@@ -169,7 +169,7 @@ def clean(
     from sm_launch.describe_runs import describe_holdings
 
     with output(as_json) as console:
-        found = cleaning.clean(run, model, None if yes else lambda shown: consent.ask_to_clean(shown, console), console)
+        found = cleaning.clean(run, model, None if yes else lambda shown: consent.ask_to_clean(shown, console))
     rows = [
         {"kind": h.kind, "place": h.place, "files": len(h.files), "bytes": sum(h.files.values()), "kept": h.kept}
         for h in found

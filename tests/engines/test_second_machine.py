@@ -11,7 +11,7 @@ from tests.sm_launch.backends.sagemaker.test_control import cli as cli
 from tests.sm_launch.backends.sagemaker.test_control import jobs as jobs
 from tests.sm_launch.serving.conftest import gaps as gaps
 from tests.sm_launch.serving.serving_runs import archive_with, error, in_account
-from tests.sm_launch.test_team import BUCKET, kept, keys, put
+from tests.sm_launch.test_team import BUCKET, kept, keys, old_job, put
 from tests.sm_launch.test_team import on as on
 from tests.support import ROLE, write
 
@@ -75,3 +75,13 @@ def test_a_second_machine_follows_resumes_fetches_deploys_and_cleans(aws, gaps, 
     on("third")
     assert kept(cli, "job", "--model") == {}
     assert (keys(), in_account()) == ({"mine/valid.txt"}, {"buckets": 1, "objects": 1})
+
+
+def test_checkpoints_that_are_another_runs_only_model_outlive_the_run_whose_place_they_share(cli, jobs):
+    old_job("job"), old_job("onward", checkpoints="job/checkpoints/")
+    jobs["job"] = ended("Stopped", 1)
+    jobs["onward"] = {"FinalMetricDataList": [{"MetricName": "saved_models", "Value": 0}]}
+    theirs = put("job/checkpoints/checkpoint-2/weights", "onward/output/model.tar.gz")
+    kept(cli, "onward")
+    assert (kept(cli, "job", "--model"), keys()) == ({"checkpoints": "used by the job onward"}, theirs)
+    assert (kept(cli, "onward", "--model"), keys()) == ({}, set())

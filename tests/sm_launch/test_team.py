@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from datetime import datetime, timedelta, timezone
 
 import boto3
@@ -88,6 +89,7 @@ def test_in_a_named_place_only_the_runs_own_checkpoints_go(cli, jobs, monkeypatc
     now, day = datetime.now(timezone.utc), timedelta(days=1)
     old_job("early", checkpoints="team"), old_job("job", checkpoints="team"), old_job("near", checkpoints="team-2")
     jobs["early"] = {"CreationTime": now - 2 * day, "TrainingEndTime": now - day}
+    jobs["job"] = ended("Stopped", 1)
     others = put("team/data.csv", "team/checkpoint-notes/x", "team/b/checkpoint-1/x", "team-2/checkpoint-1/x")
     put("team/checkpoint-2/x")
     assert kept(cli, "job") == {"checkpoints": "used by the job early"}
@@ -138,3 +140,32 @@ def test_the_checkpoints_of_a_run_that_saved_no_model_are_its_model(cli):
     weights = write(record.folder / "checkpoints" / "checkpoint-1" / "weights", "w")
     assert (kept(cli, "r"), weights.exists()) == ({"checkpoints": "goes only with --model"}, True)
     assert (kept(cli, "r", "--model"), weights.exists()) == ({}, False)
+
+
+def test_a_completed_job_without_an_archive_keeps_its_checkpoints(cli):
+    old_job("job")
+    weights = put("job/checkpoints/checkpoint-2/weights")
+    assert (kept(cli, "job"), keys()) == ({"checkpoints": "goes only with --model"}, weights)
+
+
+def test_what_a_slurm_job_wrote_in_its_working_folder_is_its_output(cli):
+    record = finished({"weights": "w"})
+    code = record.folder / "code"
+    write(code / "train.py", ""), write(code / "best.pt", "shipped"), write(record.folder / "batch.sh", "")
+    time.sleep(0.02)
+    write(code / "best.pt", "trained"), write(code / "results" / "scores.csv", ""), write(code / "train.pyc", "")
+    assert kept(cli, "r").keys() == {"model", "output"}
+    assert {path.name for path in code.rglob("*.*")} == {"best.pt", "scores.csv"}
+    assert (kept(cli, "r", "--model"), code.exists()) == ({}, False)
+
+
+def test_a_place_is_in_use_wherever_a_setting_has_it_or_if_a_record_cannot_be_read(cli, jobs):
+    record = submitted()
+    jobs["job"] = ended("Stopped", 1)
+    write(record.archive, "m")
+    weights = put("job/checkpoints/checkpoint-2/weights")
+    teachers = f"teachers=[{record.archive},s3://{BUCKET}/job/checkpoints/checkpoint-2]"
+    other = finished(None, "student", environment={"OVERRIDES": teachers})
+    assert kept(cli, "job", "--model") == dict.fromkeys(("checkpoints", "model"), "used by the run student")
+    write(other.folder / "run.json", '{"version": 99}')
+    assert ("from a newer sm-launch" in cli("clean", "job", "--yes")[2], keys()) == (True, weights)

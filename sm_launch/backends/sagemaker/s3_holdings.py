@@ -12,7 +12,7 @@ from datetime import datetime, timedelta
 from botocore.exceptions import ClientError
 
 from sm_launch.aws import clients, s3
-from sm_launch.backends.sagemaker import s3_results, shared_record
+from sm_launch.backends.sagemaker import s3_results, shared_record, training_jobs
 from sm_launch.backends.sagemaker.training_jobs import ENDED, CloudJobs, Job, bundle_of, channels_of, uploaded_for
 from sm_launch.entry_points.shared.folders import JOB_NOTES
 from sm_launch.errors import refusal
@@ -97,7 +97,8 @@ def _uses_by_jobs(record: Record, own: list[Job], holdings: list[Holding], cloud
     """A job that ended before this run began cannot have started from its files, but may share its checkpoints."""
     since = own[0]["CreationTime"] if own else datetime.fromisoformat(record.run.created or "")
     names = {job["TrainingJobName"] for job in own}
-    ours = (record.run.checkpoint_dir.rstrip("/"), *(_output_of(job).removesuffix("/output/") for job in own))
+    folders = (_output_of(job).removesuffix("/output/") for job in own)
+    ours = (*folders, *(each.place.rstrip("/") for each in holdings))
     for job in cloud.jobs(None if _has_named_checkpoints(record) else since):
         if job["TrainingJobName"] in names:
             continue
@@ -111,7 +112,7 @@ def _uses_by_jobs(record: Record, own: list[Job], holdings: list[Holding], cloud
 
 
 def _uses_by_models(cloud: CloudJobs) -> Iterator[Use]:
-    """Every kind of endpoint gets its weights through a model, and reads them again whenever an instance starts."""
+    """An endpoint reads its model's weights again whenever an instance starts."""
     for page in cloud.client.get_paginator("list_models").paginate():
         for name in (each["ModelName"] for each in page["Models"]):
             try:
@@ -125,9 +126,12 @@ def _uses_by_models(cloud: CloudJobs) -> Iterator[Use]:
 
 
 def _is_cleaned(record: Record, job: Job) -> bool:
-    """Without its bundle, a job that has ended can never be resumed."""
+    """Without its bundle, a job that has ended can never be resumed. Its checkpoints may still be its only model."""
+    marks = [bundle_of(job)]
+    if training_jobs.lacks_model(job):
+        marks += [bundle_of(job) + shared_record.ENDING, f"{_output_of(job)}model.tar.gz"]
     has_ended = job["TrainingJobStatus"] in ENDED
-    return has_ended and bool(uploaded_for(job)) and s3_results.is_gone(record.plan.region, bundle_of(job))
+    return has_ended and bool(uploaded_for(job)) and all(s3_results.is_gone(record.plan.region, uri) for uri in marks)
 
 
 def _has_named_checkpoints(record: Record) -> bool:

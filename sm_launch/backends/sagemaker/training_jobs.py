@@ -50,6 +50,10 @@ def uploaded_for(job: Job) -> str:
     return match[1] if match and names.is_job_name(match[1]) else ""
 
 
+def lacks_model(job: Job) -> bool:
+    return any(row["MetricName"] == "saved_models" and not row["Value"] for row in job.get("FinalMetricDataList", []))
+
+
 def next_job_name(record: Record) -> str:
     """It is the same on every machine, so each finds the others' resumes, and of two at once only one starts."""
     assert record.request
@@ -154,6 +158,7 @@ class CloudJobs:
             stage=None,
             failure_reason=stop_reason or _reason(job, record),
             model_dir=job.get("ModelArtifacts", {}).get("S3ModelArtifacts") or record.run.model_dir,
+            lacks_model=lacks_model(job),
             **_results(job, record),
             **bills.totals(record),
         )
@@ -220,9 +225,9 @@ def _results(job: Job, record: Record) -> dict[str, object]:
     values = {row["MetricName"]: float(row["Value"]) for row in job.get("FinalMetricDataList", [])}
     found = {name: value if math.isfinite(value) else None for name, value in values.items()}
     found = metrics.typed(found, job.get("FailureReason") if record.plan.task else None)
-    lacks_model = found.pop("saved_models", None) == 0
+    found.pop("saved_models", None)
     if not planned:
-        return {"metrics": found, "lacks_model": lacks_model}
+        return {"metrics": found}
     # The job's end is worth recording without them, and the report asks again.
     with contextlib.suppress(Unreachable):
         finished = max(s3_results.finished_trials(record, has_ended=True), finished, key=len)
