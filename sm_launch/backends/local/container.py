@@ -26,7 +26,8 @@ _OF_THIS_MACHINE = re.compile(
     | PYTHON(HOME|USERBASE|NOUSERSITE|UNBUFFERED|DONTWRITEBYTECODE|PYCACHEPREFIX|UTF8|IOENCODING)
     | (?i:(http|https|all|no)_proxy) | SSL_CERT_(FILE|DIR) | (REQUESTS|CURL|AWS)_CA_BUNDLE | GIT_SSL_CAINFO
     | PIP_[A-Z_]+ | TORCH_(HOME|EXTENSIONS_DIR) | (TORCHINDUCTOR|TRITON)_CACHE_DIR
-    | HF_(HOME|ENDPOINT|HUB_[A-Z_]+|XET_[A-Z_]+) | HUGGINGFACE_HUB_CACHE | (HF_DATASETS|TRANSFORMERS)_(CACHE|OFFLINE)
+    | HF_(HOME|ENDPOINT|HUB_[A-Z_]+|XET_[A-Z_]+) | HUGGINGFACE_HUB_CACHE
+    | (HF_DATASETS|HF_EVALUATE|TRANSFORMERS)_(CACHE|OFFLINE)
     # A profile stands in for the job's role.
     | AWS_(PROFILE|(DEFAULT_)?REGION|(CONFIG|SHARED_CREDENTIALS)_FILE|EC2_METADATA_DISABLED|ENDPOINT_URL[A-Z0-9_]*)
     | SM_LAUNCH_(HOME|CACHE_DIR|TEST_\w+|MARK_\w+)
@@ -86,6 +87,8 @@ class Container:
         environment = self._toolkit.environment(chosen, rehearsal.hosts * rehearsal.workers, _of_this_machine())
         # The token that `hf auth login` has left in the home folder is not on SageMaker either.
         environment.setdefault("HF_TOKEN_PATH", str(self.root / "hub-token"))
+        # Scripts that push to the hub run `git config --global`, which would replace the user's own name.
+        environment.setdefault("GIT_CONFIG_GLOBAL", str(self.root / "gitconfig"))
         if (Path(python).parent.parent / "pyvenv.cfg").exists():
             # A script that starts `python` gets the job's.
             environment["PATH"] = os.pathsep.join([os.path.dirname(python), environment.get("PATH", os.defpath)])

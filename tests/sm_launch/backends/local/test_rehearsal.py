@@ -71,7 +71,8 @@ with open(os.environ["SM_CHANNEL_TRAIN"] + "/rows.txt", "r+") as rows:
     assert of_the_machine.items() <= env.items()
     assert not env.keys() & {*of_the_shell, "AWS_SECRET_ACCESS_KEY"}
     assert "only-here" not in env["PYTHONPATH"]
-    assert Path(env["HF_TOKEN_PATH"]).parent == Path(env["SAGEMAKER_BASE_DIR"])
+    for name in ("HF_TOKEN_PATH", "GIT_CONFIG_GLOBAL"):
+        assert Path(env[name]).parent == Path(env["SAGEMAKER_BASE_DIR"])
     assert sm_launch("train", "-f", job, "--name", "my run").returncode == 2
 
 
