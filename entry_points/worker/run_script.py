@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import functools
 import os
+import re
 import sys
 import time
 import traceback
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 
 from ..shared.arguments import RANK_FLAGS
+from ..shared.secret_values import SECRETS_VARIABLE
 from ..shared.wording import printable
 from . import cpu_hooks, deepspeed_hooks, saved_models, trackers, trainer_hooks, transformers_hooks
 
@@ -51,7 +53,7 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
     # The working folder stays importable, so that a nested script finds the packages at the source folder's root.
     others = [entry for entry in sys.path if entry != str(code)]
     sys.path[:] = [*dict.fromkeys([os.path.dirname(path), os.getcwd()]), *others]
-    sys.argv = [script, *arguments]
+    sys.argv = [script, *map(_with_secret, arguments)]
     atexit.register(_let_collectives_finish)
     changes = list(deepspeed_hooks.changes().items())
     is_users = Path(path).parent != Path(__file__).parents[1] / "hf"
@@ -86,6 +88,14 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
         exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
         if by_function:
             module._mp_fn(local_rank)
+
+
+def _with_secret(word: str) -> str:
+    """A value of $KEY stands for the job's secret. It is filled in only here, where no list of processes shows it."""
+    named = re.fullmatch(r"([^=]+=)?\$\{?(\w+)\}?", word)
+    if named and named[2] in os.environ.get(SECRETS_VARIABLE, "").split():
+        return (named[1] or "") + os.environ[named[2]]
+    return word
 
 
 def explain(error: Exception) -> Raised:

@@ -40,11 +40,14 @@ def of_settings(
         secret = next(secrets_in(key, value), None)
         if secret and key not in deferred:
             name = _variable(key, secret)
+            use = f"Read it from the variable {name} instead."
+            if secret == value and not plan.script.endswith(".sh"):
+                use = f"Give {key} the value '${name}', which reaches the script as the secret itself."
             yield Finding(
                 "error",
                 f"the hyperparameter {key} holds a token, key or password{where(f'hyperparameters.{key}')}, "
                 f"which {plan.traits.arguments_shown_in} and the logs would show.",
-                f"Read it from the variable {name} instead. {_how_to_give(name, plan)}",
+                f"{use} {_how_to_give(name, plan)}",
                 "secrets",
             )
     for tag in plan.sagemaker.tags:
@@ -82,8 +85,8 @@ def _how_to_give(name: str, plan: Plan) -> str:
     if not plan.instance:
         return f"Export that, and give --secret {name}={secret_id}."
     return (
-        f"Store it once, with `{storing_command(name, secret_id, plan.region)}`, and give --secret {name}={secret_id} "
-        "in its place (the key secrets in a job file or in Python)."
+        f"Store it once, with `{storing_command(name, secret_id, plan.region)}`, and give --secret {name}={secret_id}, "
+        f"or in Python secrets={{'{name}': '{secret_id}'}}."
     )
 
 

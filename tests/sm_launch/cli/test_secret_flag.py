@@ -153,6 +153,20 @@ def test_a_rehearsal_takes_the_secret_from_the_shell_each_time(script, home, mon
         restart("job", Console())
 
 
+def test_an_option_gets_its_secret_once_the_refusals_advice_is_followed(script, home, monkeypatch):
+    write(script, "import sys\nprint(sys.argv[1:], [word[::-1] for word in sys.argv[1:]])")
+    (refused,) = findings(script, hyperparameters={"hub_token": TOKEN}, **CLOUD)
+    assert "Give hub_token the value '$HF_TOKEN'" in refused.fix
+    assert "secrets={'HF_TOKEN': 'sm-launch/HF_TOKEN'}" in refused.fix
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    job = {"hyperparameters": {"hub_token": "$HF_TOKEN"}, "arguments": ["--again=${HF_TOKEN}", "--plain", "$HOME"]}
+    train(script=script, name="job", **job, secrets={"HF_TOKEN": "sm-launch/HF_TOKEN"})
+    log = records.load("job").log.read_text()
+    assert "['--again=<hidden>', '--plain', '$HOME', '--hub_token', '<hidden>']" in log
+    assert log.count(TOKEN[::-1]) == 2
+    assert TOKEN not in stored(home)
+
+
 def test_a_sweep_starts_nothing_without_its_secret(script, capsys):
     status, _, said = command(capsys, "sweep", script, "--secret", f"{NAME}=a", "--grid", "environment.X=1,2")
     assert (status, records.all_names()) == (2, [])
