@@ -15,8 +15,9 @@ from sm_launch.errors import Finding, refusal, suggestion
 from sm_launch.estimators import sdk_call
 from sm_launch.estimators.fit_checks import EstimatorCheck
 from sm_launch.estimators.sdk import SMDDP, image_uri, require_v2, versions
+from sm_launch.forecasts.choosing import AUTO, with_instance
 from sm_launch.plan import Plan
-from sm_launch.planning import builtin_trainer
+from sm_launch.planning import builtin_trainer, repositories
 from sm_launch.planning.draft import draft
 from sm_launch.spec import JobSpec
 from sm_launch.traits import SUBMITTED_TO
@@ -84,9 +85,17 @@ def make_estimator(spec: JobSpec | None = None, /, **keywords: object) -> Framew
     chosen = spec.model_fields_set if spec else ()
     implied = {key: value for key, value in sdk_call.implied_keys(keywords).items() if key not in chosen}
     spec = builtin_trainer.settle(combine(spec, {**implied, **job, "backend": SUBMITTED_TO}))
-    if (spec.instance or "").lower() == "auto":
-        message = "an estimator cannot choose its instance, since its data comes with fit."
-        raise refusal(message, "Name the type that `sm-launch compare` lists first, or use sm_launch.train.")
+    if "source_dir" in passed:
+        raise refusal("source_dir cannot be a pipeline's parameter, since our launcher is added to it.", "Name it.")
+    if session is not None and spec.source_dir and spec.source_dir.startswith("s3://"):
+        # The session may have other credentials than the shell.
+        spec = combine(spec, {"source_dir": repositories.download(spec.source_dir, session.s3_client)})
+    if (spec.instance or "").lower() == AUTO:
+        if passed.keys() & {"instance_type", "instance_count"} or not (spec.script or any(spec.data.values())):
+            message = "auto chooses the instance now, for the job's data and with no pipeline's parameter for its size."
+            raise refusal(message, "Give make_estimator data={'train': ...} and plain values, or name a type.")
+        # The choice would ask AWS with the shell's credentials, which a session of the user's replaces.
+        spec = with_instance(spec, Console(), "start" if session is None else "dry-run")
     if not spec.script:
         # Data usually comes only with fit, and must not get the default job's few steps.
         spec = combine(spec, {"task": spec.task or builtin_trainer.DEFAULT_TASK})

@@ -1,14 +1,21 @@
-"""The files of a job's ``git_config``, fetched once for each commit."""
+"""The files of a job's ``git_config`` or of its archive in S3, fetched once for each version."""
 
 import hashlib
 import os
 import re
 import shutil
 import subprocess
+import tarfile
+import tempfile
 from pathlib import Path
 from urllib.parse import unquote
 
+from botocore.client import BaseClient
+
+from sm_launch.aws import clients
+from sm_launch.aws.s3 import split_uri
 from sm_launch.entry_points.shared.secret_values import shaped_secrets
+from sm_launch.entry_points.shared.unpacking import unpack
 from sm_launch.errors import refusal
 from sm_launch.home import home
 from sm_launch.runs import locks
@@ -22,7 +29,7 @@ _WHOLE_HISTORY = ("--depth=2147483647", "--tags", "--force", "origin", "refs/hea
 def check_out(config: GitConfig) -> Path:
     """A folder that is named for the commit, and has its files."""
     repo = str(local_path(config.repo)) if os.path.exists(local_path(config.repo)) else config.repo
-    store = home() / "repositories" / hashlib.sha256(without_login(repo).encode()).hexdigest()[:12]
+    store = home() / "repositories" / _digest(without_login(repo))
     user, secret = config.username, config.token or config.password
     password = secret.get_secret_value() if secret else None
     login = re.match(r"https?://([^/\s:]*)(?::([^/\s]+))?@", repo)
@@ -68,3 +75,29 @@ def check_out(config: GitConfig) -> Path:
             git("worktree", "add", "--force", "--force", "--detach", str(store / "partial"), folder.name)
             (store / "partial").rename(folder)
     return folder
+
+
+def download(uri: str, s3: BaseClient) -> Path:
+    """A folder with the files of the archive that is at ``uri`` now."""
+    bucket, key = split_uri(uri)
+    if not key or key.endswith("/"):
+        raise refusal(f"the source_dir {uri} is a prefix.", "Name the archive, as in s3://bucket/sourcedir.tar.gz.")
+    store = home() / "repositories" / _digest(uri)
+    store.mkdir(parents=True, exist_ok=True)
+    lock = locks.take(store, patience=float("inf"))
+    assert lock
+    with lock, clients.refusing(f"the source_dir {uri} cannot be read"):
+        folder = store / _digest(s3.head_object(Bucket=bucket, Key=key)["ETag"])
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=store) as scratch:
+                s3.download_file(bucket, key, f"{scratch}/archive")
+                try:
+                    unpack(Path(scratch, "archive"), Path(scratch, "files"))
+                except tarfile.TarError as error:
+                    raise refusal(f"the source_dir {uri} cannot be unpacked: {error}.", "Pack it anew.") from None
+                Path(scratch, "files").rename(folder)
+    return folder
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -13,7 +13,7 @@ from sm_launch import names
 from sm_launch.analysis.process_model import Processes, read_processes
 from sm_launch.analysis.program import Program, located, read_bytes, read_program
 from sm_launch.analysis.script_facts import ScriptFacts, has_handlers, read_script
-from sm_launch.aws import configuration
+from sm_launch.aws import clients, configuration
 from sm_launch.aws.s3 import split_uri
 from sm_launch.bundle import downloads
 from sm_launch.bundle.packing import is_users
@@ -106,6 +106,10 @@ def survey(spec: JobSpec, purpose: Purpose = "dry-run") -> Survey:
             checkout = repositories.check_out(spec.git_config)
             repository = f"{without_login(spec.git_config.repo)} at {checkout.name[:12]}"
             spec = _within(checkout, spec, repository)
+        elif spec.source_dir and spec.source_dir.startswith("s3://"):
+            repository = spec.source_dir
+            folder = repositories.download(repository, clients.client("s3", spec.region))
+            spec = spec.model_copy(update={"source_dir": str(folder)})
         dependencies = _find_dependencies(spec)
         if spec.script:
             root, script = _find_script(spec)

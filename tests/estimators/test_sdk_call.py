@@ -9,8 +9,11 @@ from sagemaker.inputs import FileSystemInput, TrainingInput
 from sagemaker.pytorch import PyTorch
 
 from sm_launch import JobError, make_estimator
+from sm_launch.console import Console
+from sm_launch.forecasts.choosing import options_for
 from sm_launch.rehearsing import life
 from sm_launch.rehearsing.stages import Outcome
+from sm_launch.spec import make_spec
 from tests.estimators.test_factories import decoded, uploaded_bundle
 from tests.support import ROLE, write
 
@@ -113,3 +116,15 @@ def test_a_real_rehearsal_raises_for_a_failed_stage_and_submits_nothing(aws, cal
     with pytest.raises(JobError, match=r"(?s)would fail at the stage train.*ValueError: a bad row"):
         estimator.fit(write(tmp_path / "a.txt", "a bad row"), rehearse=True)
     assert "CreateTrainingJob" not in aws
+
+
+def test_auto_is_the_instance_that_compare_lists_first(aws, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    job = {"task": "causal-lm", "model": "qwen2.5-1.5b", "role": ROLE, "nodes": 1}
+    with pytest.raises(JobError, match="Give make_estimator data="):
+        make_estimator(**job, instance="auto")
+    job["data"] = {"train": write(tmp_path / "text.txt", "".join(f"line {n} {'word ' * 96}\n" for n in range(200)))}
+    cheapest = options_for(make_spec(job), Console(), online=False)[0].plan
+    make_estimator(**job, instance_type="auto").fit(wait=False)
+    assert aws["CreateTrainingJob"]["ResourceConfig"]["InstanceType"] == cheapest.instance
+    assert cheapest.hardware.gpu_memory_gb >= 40

@@ -121,5 +121,3 @@ def test_an_estimator_submits_its_list_until_its_instances_are_changed(aws, tmp_
     assert aws["CreateTrainingJob"]["ResourceConfig"]["InstanceType"] == "ml.g6e.xlarge"
     with pytest.raises(JobError, match="different numbers of hosts"):
         make_estimator(instance="g5.12xlarge,g5.xlarge", task="mlm", role=JOB["role"])
-    with pytest.raises(JobError, match="cannot choose its instance"):
-        make_estimator(instance="auto", **keys)

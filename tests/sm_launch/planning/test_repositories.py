@@ -1,21 +1,28 @@
 import base64
 import http.server
+import io
 import json
 import os
 import subprocess
+import tarfile
 import threading
 
+import boto3
 import pytest
+from sagemaker.workflow.parameters import ParameterString
 
 from sm_launch import JobError, make_estimator
 from sm_launch.config.layers import combine
 from sm_launch.config.origins import describe_origins
+from sm_launch.estimators.session import make_session
 from sm_launch.home import home
 from sm_launch.prepare import prepare
 from sm_launch.spec import make_spec
+from tests.estimators.test_factories import uploaded_bundle
 from tests.support import ROLE, write
 
 TOKEN = "q7Lm2xW9pR4t"
+ARCHIVE = "s3://code/v1/sourcedir.tar.gz"
 
 
 def git(folder, *words):
@@ -133,3 +140,46 @@ def test_a_token_of_the_wrong_type_is_not_shown():
     with pytest.raises(JobError) as refused:
         make_spec({"git_config": {"repo": "r", "token": ["plain-words"]}})
     assert "git_config.token" in str(refused.value) and "plain-words" not in str(refused.value)
+
+
+def put_archive(files):
+    packed, s3 = io.BytesIO(), boto3.client("s3")
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    s3.create_bucket(Bucket="code")
+    s3.put_object(Bucket="code", Key="v1/sourcedir.tar.gz", Body=packed.getvalue())
+
+
+def test_the_archive_that_is_in_s3_now_is_shipped(aws, tmp_path):
+    job = write(tmp_path / "job.yaml", f"source_dir: {ARCHIVE}\nscript: train.py")
+    for text in (b"first = 1", b"second = 2"):
+        put_archive({"./train.py": text})
+        prepared = prepare(combine(job, {}))
+        assert prepared.contents["train.py"].read_bytes() == text
+        assert ARCHIVE in prepared.describe()
+
+
+def test_an_estimator_reads_the_archive_with_its_own_session(aws, monkeypatch):
+    files = {"jobs/train.py": b"import tools", "tools.py": b"size = 1", "requirements.txt": b"tqdm"}
+    put_archive(files)
+    call = {"entry_point": "jobs/train.py", "instance_type": "ml.g5.xlarge", "role": ROLE}
+    session = make_session("us-east-1")
+    with monkeypatch.context() as patch:
+        patch.delattr("sm_launch.aws.clients.client")
+        estimator = make_estimator(**call, source_dir=ARCHIVE, sagemaker_session=session)
+    estimator.fit(wait=False)
+    assert files.items() <= uploaded_bundle(aws["CreateTrainingJob"]).items()
+    with pytest.raises(JobError, match="source_dir cannot be a pipeline's parameter"):
+        make_estimator(**call, source_dir=ParameterString("code", ARCHIVE))
+
+
+def test_an_archive_that_cannot_be_used_is_refused(aws):
+    put_archive({"../train.py": b""})
+    causes = {ARCHIVE: "points outside", "s3://code/v1/": "is a prefix", "s3://code/v2.tar.gz": "cannot be read"}
+    for uri, cause in causes.items():
+        with pytest.raises(JobError, match=cause):
+            prepare(make_spec({"script": "train.py", "source_dir": uri}))
+    assert not list(home().rglob("train.py"))
