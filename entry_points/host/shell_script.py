@@ -1,4 +1,4 @@
-"""A shell script as the entry point. Each Python script of the job that it starts is run as a worker runs one."""
+"""A shell script as the entry point. Each Python script or module that it starts is run as a worker runs one."""
 
 from __future__ import annotations
 
@@ -20,16 +20,37 @@ from ..worker.run_script import RaisedElsewhere, explain, own_local_rank, run_sc
 from ..worker.supervised_worker import refuse_real_opt_ml
 from . import process_tree
 
+# These only start the processes that train, or install packages.
+_LAUNCHERS = r"-packages/(torch\w*|accelerate|deepspeed|pip)/"
 # Every Python imports this as it starts, whether the shell, torchrun or Accelerate starts it.
 _SITECUSTOMIZE = """
 import os, sys
-script = os.path.realpath(getattr(sys, "argv", [""])[0])
-is_of_job = script.startswith({code!r} + os.sep) and script.endswith(".py") and "site-packages" not in script
-if is_of_job and sys.version_info >= (3, 8) and os.path.isfile(script):
-    import subprocess
-    flags = subprocess._args_from_interpreter_flags()
-    ours = ["-m", "sm_launch.entry_points.host.shell_script", {code!r}, {address!r}]
-    os.execv(sys.executable, [sys.executable] + flags + ours + sys.argv)
+
+def take_over(path, script, module=""):
+    import re, subprocess
+    path = os.path.realpath(path)
+    is_of_job = path.startswith({code!r} + os.sep) and "site-packages" not in path
+    # What a script starts from a library is a helper of its own, such as a pool's worker.
+    may_train = "SM_LAUNCH_IN_SCRIPT" not in os.environ and not re.search({launchers!r}, path)
+    if (is_of_job or may_train) and os.path.exists(path):
+        flags = subprocess._args_from_interpreter_flags()
+        ours = ["-m", "sm_launch.entry_points.host.shell_script", {code!r}, {address!r}, module, script]
+        os.execv(sys.executable, [sys.executable] + flags + ours + sys.argv[1:])
+
+def run_module(name, *rest):
+    package = name.partition(".")[0]
+    spec = importlib.util.find_spec(package) if package != "sm_launch" else None
+    if spec:
+        take_over(spec.origin or list(spec.submodule_search_locations)[0], "-m", name)
+    return run_as_main(name, *rest)
+
+script = sys.argv[0] if sys.version_info >= (3, 8) else ""
+if script == "-m":
+    # Before 3.10, Python tells the module's name to this function alone.
+    import importlib.util, runpy
+    run_as_main, runpy._run_module_as_main = runpy._run_module_as_main, run_module
+elif script.endswith(".py"):
+    take_over(script, script)
 # The interpreter's own module of this name is next.
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 del sys.modules["sitecustomize"]
@@ -45,7 +66,7 @@ def run_shell_script(code: Path, script: str, arguments: Sequence[str], local_ra
         reports.bind(address := os.path.join(folder, "reports"))
         variables = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])}
         if (code / OURS).is_dir():
-            text = _SITECUSTOMIZE.format(code=str(code.resolve()), address=address)
+            text = _SITECUSTOMIZE.format(code=str(code.resolve()), address=address, launchers=_LAUNCHERS)
             Path(folder, "sitecustomize.py").write_text(text, encoding="utf-8")
             variables["PYTHONPATH"] = os.pathsep.join([folder, os.environ["PYTHONPATH"]])
         shell = subprocess.Popen(["/bin/sh", "-c", '"$0" "$@"', os.path.abspath(script), *arguments], env=variables)
@@ -102,11 +123,12 @@ def _send(pids: set[int], number: int) -> None:
         process_tree.send(pid, number)
 
 
-def _run_python_script(code: str, address: str, script: str, *arguments: str) -> None:
+def _run_python_script(code: str, address: str, module: str, script: str, *arguments: str) -> None:
     def tell(kind: str, **fields: object) -> None:
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
             line.sendto(encode(kind, **fields), address)
 
+    os.environ["SM_LAUNCH_IN_SCRIPT"] = "1"
     if "SM_LAUNCH_WITHOUT_GPUS" in os.environ:
         # A rehearsal tells only the shell of a GPU that is not there.
         os.environ["SM_NUM_GPUS"] = "0"
@@ -115,7 +137,7 @@ def _run_python_script(code: str, address: str, script: str, *arguments: str) ->
     tell("hello", pid=os.getpid())
     listen_to_script(lambda report: tell("step", **report))
     try:
-        run_script(Path(code), script, arguments, own_local_rank(None), xla=False)
+        run_script(Path(code), script, arguments, own_local_rank(None), xla=False, module=module)
     except Exception as error:
         tell("raised", raised=explain(error))
         sys.exit(1)

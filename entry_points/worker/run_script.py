@@ -9,13 +9,14 @@ import contextlib
 import functools
 import os
 import re
+import runpy
 import sys
 import time
 import traceback
 import types
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from typing import Any, Callable, ContextManager, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 from ..shared.arguments import RANK_FLAGS
 from ..shared.secret_values import SECRETS_VARIABLE
@@ -47,9 +48,9 @@ def own_local_rank(index: int | None) -> int:
     return int(os.environ.get("LOCAL_RANK") or os.environ.get("XRT_SHARD_LOCAL_ORDINAL") or 0)
 
 
-def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: int, xla: bool) -> None:
+def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: int, xla: bool, module: str = "") -> None:
+    """Given a ``module``, run that as ``python -m`` would. The script is then "-m", as it is in Python's own argv."""
     path = os.path.abspath(script)
-    tree = ast.parse(Path(path).read_bytes(), path)
     # The working folder stays importable, so that a nested script finds the packages at the source folder's root.
     others = [entry for entry in sys.path if entry != str(code)]
     sys.path[:] = [*dict.fromkeys([os.path.dirname(path), os.getcwd()]), *others]
@@ -61,7 +62,8 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
     if changes or is_users:
         changes = [*cpu_hooks.changes().items(), *transformers_hooks.changes().items(), *changes]
     if is_users:
-        changes += [*trainer_hooks.changes().items(), *saved_models.changes()]
+        # In this order, `saved_models` sees which checkpoint a trainer is resumed from.
+        changes += [*saved_models.changes(), *trainer_hooks.changes().items()]
     changes += trackers.changes().items()
     # A process without a rank is in no group, and a script takes any value of --local_rank to say that it is.
     if xla or "LOCAL_RANK" in os.environ:
@@ -69,25 +71,26 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
         offer = functools.partial(_offer_to_click, local_rank)
         changes += [("click.core", offer), ("typer._click.core", offer)]
     sys.meta_path.insert(0, _ImportHooks(changes))
-    watching: ContextManager[None] = contextlib.nullcontext()
+    sys.modules["_sm_launch_main"] = sys.modules["__main__"]
+    probe = None
     if order := os.environ.pop(PROBE_VARIABLE, None):
         from .probe import Probe
 
         probe = Probe(order, local_rank, is_users)
         changes += probe.changes()
-        tree, watching = probe.rewrite(tree, path), probe.watching()
-
-    # XLA's spawners import a script and call _mp_fn. Its main block may well spawn workers itself.
-    by_function = xla and has_mp_fn(tree)
-    name = Path(script).stem if by_function else "__main__"
-    module = types.ModuleType(name)
-    module.__file__ = path
-    sys.modules["_sm_launch_main"] = sys.modules["__main__"]
-    sys.modules[name] = module
-    with watching:
-        exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
+    with probe.watching() if probe else contextlib.nullcontext():
+        if module:
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+            return
+        tree = ast.parse(Path(path).read_bytes(), path)
+        # XLA's spawners import a script and call _mp_fn. Its main block may well spawn workers itself.
+        by_function = xla and has_mp_fn(tree)
+        name = Path(script).stem if by_function else "__main__"
+        main = sys.modules[name] = types.ModuleType(name)
+        main.__file__ = path
+        exec(compile(probe.rewrite(tree, path) if probe else tree, path, "exec", dont_inherit=True), vars(main))
         if by_function:
-            module._mp_fn(local_rank)
+            main._mp_fn(local_rank)
 
 
 def _with_secret(word: str) -> str:

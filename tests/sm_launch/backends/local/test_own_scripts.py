@@ -47,12 +47,14 @@ set -e
 words=("$@")
 python ddp_launcher.py "${words[@]}" "$SM_NUM_GPUS" "${RANK-none}" > "$SM_OUTPUT_DATA_DIR/seen"
 trap 'ls "$SM_OUTPUT_DATA_DIR" > "$SM_OUTPUT_DATA_DIR/trapped"' EXIT
-(python wait.py || true; touch "$SM_OUTPUT_DATA_DIR/published") || true
+(python -m steps.wait || true; touch "$SM_OUTPUT_DATA_DIR/published") || true
 touch "$SM_OUTPUT_DATA_DIR/published"
 """
 WAITS = """
 import os, signal, sys, time
 import ddp_launcher
+
+assert (__package__, sys.argv) == ("steps", [__file__])
 
 def save(*_):
     time.sleep(0.3)
@@ -68,7 +70,7 @@ time.sleep(100)
 
 def test_a_shell_script_runs_the_users_own_launcher_and_a_stop_reaches_its_python(tmp_path):
     write(tmp_path / "src" / "ddp_launcher.py", "import sys\nSTATUS = 7\nprint(sys.argv[1:])")
-    write(tmp_path / "src" / "wait.py", WAITS)
+    write(tmp_path / "src" / "steps" / "wait.py", WAITS)
     script, log = write(tmp_path / "src" / "run.sh", SHELL), tmp_path / "log"
     with start("train", script, "--name", "shell", "--hp", "text=a 'b' $c", log=log) as process:
         wait_until(lambda: "waiting" in log.read_text() or process.poll() is not None)
