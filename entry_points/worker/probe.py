@@ -166,12 +166,14 @@ class Probe:
     def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or not isinstance(arguments[0], (str, os.PathLike)):
             return
-        path, writes = os.path.realpath(str(arguments[0])), arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if writes and path.startswith(self._model) and self._stage != "checkpoint":
-            self._enter("save")
-        if writes or self._steps or not (self._order.resumes and path.startswith(self._checkpoints)):
-            return
-        if folders.JOB_NOTES in path:
+        if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            if self._stage != "checkpoint" and os.path.realpath(str(arguments[0])).startswith(self._model):
+                self._enter("save")
+        elif self._working_stage == "resume":
+            self._on_read(os.path.realpath(str(arguments[0])))
+
+    def _on_read(self, path: str) -> None:
+        if not path.startswith(self._checkpoints) or folders.JOB_NOTES in path:
             return
         if path.endswith(NOTE):
             self._tell("sought")
