@@ -80,8 +80,9 @@ def gather_model(job: ScriptCall, saved: Saved) -> Saved:
         notes.unlink()
     is_on_another_host = saved == Saved.MODEL > what_is_saved()
     for place in reversed([] if is_on_another_host or any(map(model_files.is_weights, _final_names())) else places):
-        # The folder may be a shared one, with what earlier jobs have left.
-        files = [path for path in _model_in(place) if path.stat().st_mtime >= _STARTED or path.is_dir()]
+        # The folder may be a shared one, with what earlier jobs have left. The Trainer's checkpoint may well be older.
+        since = 0 if re.fullmatch(_CHECKPOINT, os.path.basename(place)) else _STARTED
+        files = [path for path in _model_in(place) if path.stat().st_mtime >= since or path.is_dir()]
         if any(model_files.is_weights(path.name) for path in files):
             say(f"the model folder has no model, so it gets the last one that the script saved, from {place}")
             _copy(files, model)

@@ -59,15 +59,17 @@ def _save_model(save: Any, trainer: Any, output_dir: str | None = None, *args: o
     return result
 
 
-def _train(train: Any, trainer: Any, *args: object, **keywords: object) -> object:
+def _train(
+    train: Any, trainer: Any, resume_from_checkpoint: object = None, *args: object, **keywords: object
+) -> object:
     if not _implied:
         # What was saved before the first training is a starting point, and must not pass for the result.
         _saved.clear()
     _note(_implied, folder := trainer.args.output_dir)
-    result = train(trainer, *args, **keywords)
-    # The checkpoints of our timer are not in output_dir.
+    result = train(trainer, resume_from_checkpoint, *args, **keywords)
+    # The checkpoints of our timer are not in output_dir, and a trainer that had finished before a restart saves none.
     last = f"checkpoint-{trainer.state.global_step}"
-    last = next((each for each in reversed(_saved) if each.endswith(last)), os.path.join(folder, last))
+    last = next((each for each in (*reversed(_saved), str(resume_from_checkpoint)) if each.endswith(last)), folder)
     _note(_implied, (trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint) or last, folder)
     return result
 

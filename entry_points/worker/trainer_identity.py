@@ -22,8 +22,8 @@ from ..shared import folders
 
 # Training arguments that may change when a job is resumed, or that differ between its workers.
 _INCIDENTAL = re.compile(
-    r"^_|^do_|max.steps|epochs|accumulation|batch|local.rank|eval|log(ging|_|-)|save|loader|tqdm|hub|ddp|resume|overwrite"
-    r"|f(p)?16|tf32|cpu|cuda|checkpointing|output.dir|run.name|report.to|token$|deepspeed"
+    r"^_|^do_|(?<![a-z])(max.steps|epochs|accumulation|batch|local.rank|eval|log(ging|_|-)|save|(data)?loader|tqdm|hub"
+    r"|ddp|resume|overwrite|bf16|fp16|tf32|cpu|cuda|checkpointing|output.dir|run.name|report.to|token$|deepspeed)"
 )
 _CODE = (os.getcwd() + os.sep, os.path.dirname(os.path.abspath(sys.argv[0])) + os.sep)
 _SETTINGS = (".yaml", ".yml", ".json", ".jinja")
@@ -32,10 +32,11 @@ _SAMPLES, _DEPTH = 16, 5
 
 def name_of(trainer: Any, sizes: object) -> str:
     """Its class, digests of its settings and its data, and its turn among those that are alike. Call it once a run."""
-    arguments = sorted(vars(trainer.args).items())
-    numbers = [(key, each) for key, each in arguments if isinstance(each, (int, float)) and not _INCIDENTAL.search(key)]
+    adapters = getattr(trainer.model, "peft_config", None)
+    configs = [trainer.args, getattr(trainer.model, "config", None)]
+    configs += adapters.values() if isinstance(adapters, dict) else []
     model = os.path.basename(str(getattr(trainer.model, "name_or_path", "")))
-    settings = [_script(), numbers, model, sizes, lone_host(trainer.args)]
+    settings = [_script(), [_choices(each) for each in configs], model, sizes, lone_host(trainer.args)]
     data, output = None, folders.output() or Path()
     with contextlib.suppress(Exception):  # A data set may be of any class.
         data = _glimpse(trainer.train_dataset, _DEPTH)
@@ -52,6 +53,18 @@ def name_of(trainer: Any, sizes: object) -> str:
 def lone_host(args: Any) -> str | None:
     """This host's name, if it trains alone and yet shares the synced folder with others."""
     return os.environ.get("SM_CURRENT_HOST") if args.world_size == 1 and "," in os.environ.get("SM_HOSTS", "") else None
+
+
+def _choices(config: object) -> dict[str, list[object]]:
+    """Its numbers and words, such as "cosine". Other texts are paths and names, which may hold the start's time."""
+    found = {}
+    for key, value in sorted(getattr(config, "__dict__", {}).items()):
+        # A list may have been made from a set, whose order is another in each process.
+        values = value if isinstance(value, list) else [value]
+        words = [each for each in values if isinstance(each, str) and re.fullmatch("[a-z_]+", each)]
+        if not _INCIDENTAL.search(key):
+            found[key] = [*(each for each in values if isinstance(each, (int, float))), *sorted(words)]
+    return found
 
 
 def _digest(facts: object) -> str:

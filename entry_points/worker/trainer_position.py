@@ -33,6 +33,9 @@ class Position(Callback):
         skip = getattr(self._module, "skip_first_batches", None)
 
         def loader() -> object:
+            if not trainer.args.auto_find_batch_size:
+                # Older releases go back to the checkpoint's batch size, and pair it with this job's accumulation.
+                trainer._train_batch_size = trainer.args.train_batch_size
             made = make_loader()
             if self._is_over:
                 # The Trainer would take one step more.
@@ -51,6 +54,9 @@ class Position(Callback):
             rest.iteration = self.epoch
             return rest
 
+        if self._checkpoint and getattr(trainer, "precompute_ref_log_probs", False):
+            # TRL scores its reference as it makes the first loader, by when the model would have the trained weights.
+            make_loader()
         if self._note or self._is_over:
             patches.enter_context(mock.patch.object(trainer, "get_train_dataloader", loader))
             patches.enter_context(self._short_epoch)

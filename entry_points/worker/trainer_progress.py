@@ -9,10 +9,10 @@ import time
 from typing import Any, Callable
 
 from ..shared import folders
+from ..shared.saved_releases import read_config
 from ..shared.wording import ProgressLines, metric_line, printable
 
 _LOG_SECONDS, _QUIET_SECONDS = 1.0, 15.0
-_metrics: dict[str, float] = {}
 
 
 class Callback:
@@ -51,16 +51,19 @@ class Progress(Callback):
 
 def say_metrics(state: Any, metrics: dict[str, Any]) -> None:
     """Print them, and keep the newest of each in metrics.json, unless the script has written its own."""
-    output, before = folders.output_data(), json.dumps(_metrics)
+    found = {}
     for name, value in metrics.items():
         if isinstance(value, numbers.Real) and name != "epoch":
-            _metrics[name] = value if isinstance(value, int) else float(value)
-            say(state, metric_line(name, _metrics[name]))
-    if output and state.is_world_process_zero:
+            found[name] = value if isinstance(value, int) else float(value)
+            say(state, metric_line(name, found[name]))
+    output, data = folders.output(), folders.output_data()
+    if output and data and state.is_world_process_zero:
+        # A shell script may start one process after another, so a copy tells whether the file is ours.
+        file, copy = data / "metrics.json", output / ".sm-launch-metrics"
         with contextlib.suppress(OSError, ValueError):
-            file = output / "metrics.json"
-            if not file.exists() or file.read_text() == before:
-                file.write_text(json.dumps(_metrics))
+            if not file.exists() or file.read_text() == copy.read_text():
+                file.write_text(json.dumps({**read_config(file), **found}))
+                copy.write_text(file.read_text())
 
 
 def say(state: Any, line: str) -> None:

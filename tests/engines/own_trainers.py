@@ -82,14 +82,14 @@ def custom(folder):
     return transformers.Trainer(Wrapper(), arguments(folder, eval_strategy="epoch"), **data)
 
 
-def dpo(folder):
+def dpo(folder, **options):
     import datasets
     import peft
     import trl
 
     pairs = [{"prompt": text, "chosen": " cat", "rejected": " dog sat"} for text in TEXTS[:12]]
-    args = arguments(folder, trl.DPOConfig, num_train_epochs=2, gradient_checkpointing=False)
-    adapters = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
+    args = arguments(folder, trl.DPOConfig, num_train_epochs=2, gradient_checkpointing=False, **options)
+    adapters = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM") if not options else None
     tokenizer = transformers.AutoTokenizer.from_pretrained(DECODER)
     tokenizer.pad_token = tokenizer.eos_token
     data = {"train_dataset": datasets.Dataset.from_list(pairs), "processing_class": tokenizer}
@@ -114,6 +114,8 @@ CASES = {
     "stream's end": (clm, 7),
     "custom": (custom, 4),
     "dpo": (dpo, 5),
+    # Without adapters, the reference is the model as it was before its first step.
+    "precomputed": (lambda name: dpo(name, precompute_ref_log_probs=True), 5),
 }
 
 

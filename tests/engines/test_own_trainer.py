@@ -19,7 +19,7 @@ from tests.tiny_model import make_family_model, make_tiny_model
 # The first step after the restart. The checkpoint of step 9 in `synced` is torn.
 FIRST_STEPS = {
     "mid-epoch": 5, "by-length": 8, "best": 11, "patience": 12, "synced": 9, "experts": 8, "stream's end": 7,
-    "custom": 4, "dpo": 5,
+    "custom": 4, "dpo": 5, "precomputed": 5,
 }  # fmt: skip
 
 
@@ -104,11 +104,62 @@ def test_only_the_same_code_and_options_resume_in_a_folder_and_one_key_turns_it_
     resumed = log("--text", "a", "--logging_steps", "3")
     assert "training starts at step 4" in resumed
     assert re.search("weights .*", untouched)[0] in resumed
-    assert "training starts at step 0" in log("--text", "b")
+    assert "training starts at step 0" in log("--text", "a", "--retrieval", "b")
     assert "training starts at step 0" in log("--text", "a", FOLD="1")
     script.write_text(script.read_text() + "# Mended.\n")
     mended = log("--text", "a")
     assert "training starts at step 0" in mended and "are of other code, options, data or models" in mended
+
+
+STAGES = """
+    import os, sys, transformers
+    from pathlib import Path
+
+    base, done = os.environ["SM_CHANNEL_BASE"], Path(os.environ["SM_LAUNCH_CHECKPOINT_DIR"], "done")
+    is_restart, batches = done.exists(), []
+
+    class Lose(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 2 and args.lr_scheduler_type == "cosine" and not is_restart:
+                sys.exit("The host was lost.")
+
+    def collate(rows):
+        batches.append(len(rows))
+        return transformers.default_data_collator(rows)
+
+    def train(steps=4, size=2, **options):
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+        options.update(per_device_train_batch_size=size, gradient_accumulation_steps=2 // size)
+        args = transformers.TrainingArguments("out", max_steps=steps, save_strategy="no", report_to=[], **options)
+        rows = [{"input_ids": [5 + at], "label": at % 2} for at in range(8)]
+        transformers.Trainer(model, args, collate, rows, callbacks=[Lose]).train()
+
+    if os.environ["STAGE"] == "schedules":
+        if not is_restart:
+            train(lr_scheduler_type="constant")
+            train(steps=3, seed=1)
+            done.touch()
+        train(size=1 if is_restart else 2, lr_scheduler_type="cosine")
+        print("batches of", set(batches))
+    else:
+        train(steps=3, seed=1)
+"""
+
+
+def test_a_shell_scripts_modules_resume_each_trainer_and_keep_the_last_ones_model(tmp_path):
+    write(tmp_path / "source" / "stages" / "__main__.py", STAGES)
+    # An option would make them trainers of different jobs.
+    lines = "set -e\nSTAGE=schedules python -m stages\nSTAGE=finished python -m stages"
+    flags = ["--name", "run", "--python", python_for("transformers-4.56.2"), "--set", "auto_checkpoints=0.001"]
+    base = make_tiny_model(tmp_path / "base")
+    run_json("train", write(tmp_path / "source" / "run.sh", lines), "--data", f"base={base}", *flags, status=1)
+    resumed = run_json("resume", "run")
+    # The trainer that was skipped differs from the first of these in one word.
+    assert re.findall(r"training starts at step (\d)", resumed["log"])[-2:] == ["2", "3"]
+    assert "batches of {1}" in resumed["log"]
+    assert resumed["metrics"]["global_step"] == 3
+    [last] = (each for each in Path(resumed["checkpoint_dir"]).glob("*/checkpoint-3") if max(kept(each.parent)) == 3)
+    assert Path(resumed["model_dir"], "model.safetensors").read_bytes() == (last / "model.safetensors").read_bytes()
 
 
 def kept(folder):
