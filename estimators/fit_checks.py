@@ -13,7 +13,7 @@ from sm_launch.analysis.process_model import read_processes
 from sm_launch.analysis.program import Program, read_program
 from sm_launch.bundle import packing, selection
 from sm_launch.checks import pretrained_model
-from sm_launch.checks.hardware import storage
+from sm_launch.checks.hardware import gpus, storage
 from sm_launch.checks.leaks import exposed_secrets, shipped_credentials
 from sm_launch.checks.review import offline_findings
 from sm_launch.config.layers import combine
@@ -50,7 +50,7 @@ class EstimatorCheck:
         job = dataclasses.replace(job, is_complete=False)
         plan = job.plan.with_findings([*job.plan.findings, *offline_findings(job)]).unless_refused()
         plan = downloaded(plan, job, Console())
-        self._finish(plan, {} if plan.uses_sample else plan.channels, None)
+        self._finish(dataclasses.replace(job, plan=plan), {} if plan.uses_sample else plan.channels, None)
         return storage.with_volume(dataclasses.replace(job, plan=plan), in_s3=0)
 
     def with_processes(self, plan: Plan, deferred: frozenset[str]) -> Plan:
@@ -117,14 +117,15 @@ class EstimatorCheck:
             s3, in_s3 = answers.s3, answers.bytes_in_s3
             self._say(*answers.notes, f"cost: {describe_cost(plan)}")
         plan = plan.model_copy(update={"sagemaker": storage.with_volume(job, in_s3).sagemaker})
-        return self._finish(plan.with_findings(found), places, s3)
+        return self._finish(dataclasses.replace(job, plan=plan.with_findings(found)), places, s3)
 
-    def _finish(self, plan: Plan, places: Mapping[str, object], s3: BaseClient | None) -> Plan:
+    def _finish(self, job: Draft, places: Mapping[str, object], s3: BaseClient | None) -> Plan:
         from sm_launch.checks.data.data_check import DataCheck
 
-        plan.unless_refused()
+        plan = job.plan.unless_refused()
         readable = {name: None if place == _ELSEWHERE else place for name, place in places.items()}
         plan = DataCheck(Console(), self._read_before).run(plan, readable, s3)
+        plan = plan.with_findings([*plan.findings, *gpus.of_memory(dataclasses.replace(job, plan=plan))])
         self._say(describe_data(plan), describe_processes(plan) if plan.gpus > 1 else "", *map(str, plan.findings))
         return plan
 

@@ -27,10 +27,10 @@ OFFLINE_CHECKS = (
     imports,
     tracking,
     pretrained_model,
-    gpus,
-    storage,
     api_limits,
 )
+# These run once for each of a job's instance types.
+_OF_HARDWARE = (gpus, storage)
 
 
 def review(job: Draft, console: Console) -> Draft:
@@ -69,8 +69,10 @@ def review(job: Draft, console: Console) -> Draft:
             found = list(plan.findings)
             # The data decides which packages are installed.
             job = dataclasses.replace(job, contents=job.contents and packing.collect(plan))
+    found += gpus.of_memory(dataclasses.replace(job, plan=plan))
     return dataclasses.replace(job, plan=plan.with_findings(found))
 
 
 def offline_findings(job: Draft) -> list[Finding]:
-    return [finding for each in job.choices for check in OFFLINE_CHECKS for finding in check.findings(each)]
+    found = [finding for check in OFFLINE_CHECKS for finding in check.findings(job)]
+    return found + [finding for each in job.choices for check in _OF_HARDWARE for finding in check.findings(each)]

@@ -21,7 +21,7 @@ from sm_launch.planning import builtin_trainer
 from sm_launch.planning.draft import Draft, downloaded, draft
 from sm_launch.planning.resolve import resolve
 from sm_launch.planning.survey import Purpose, choose_backend, may_ask_aws, survey
-from sm_launch.planning.workload import Sharding, Workload, workload_of
+from sm_launch.planning.workload import Sharding, workload_of
 from sm_launch.spec import JobSpec, Origin
 from sm_launch.traits import SUBMITTED_TO, traits_of
 
@@ -31,7 +31,7 @@ _HOST_COUNTS = (1, 2, 4, 8)
 _WORTH_MORE_HOSTS = 0.9
 # The job is first read as if for this type. What these checks then find may not hold for another.
 _ANY_TYPE = "ml.p4de.24xlarge"
-_OF_HARDWARE = ("instance", "bf16", "kernels", "compiler", "smddp", "gpu-memory", "zero", "volume")
+_OF_HARDWARE = ("instance", "bf16", "kernels", "compiler", "smddp", "zero", "volume")
 
 
 class Option(NamedTuple):
@@ -141,17 +141,8 @@ def _priced(named: list[str]) -> Iterator[tuple[str, prices.Price]]:
 
 def _obstacles(job: Draft, forecaster: Forecaster, data_bytes: int) -> Iterator[Finding]:
     plan = job.plan
-    # The count of tokens tells more of memory than that check's own look at the data.
-    unmeasured = dataclasses.replace(job, plan=plan.adding(skip_checks=["gpu-memory"]))
-    found = [*plan.findings, *gpus.findings(unmeasured), *storage.of_size(job, data_bytes)]
-    yield from plan.with_findings(found).errors
-    if (work := workload_of(plan, forecaster.shape)) and "gpu-memory" not in plan.skip_checks:
-        yield from _of_memory(plan, work)
-
-
-def _of_memory(plan: Plan, work: Workload) -> Iterator[Finding]:
-    tokens, choice = plan.tokens["train"], Sharding(plan.zero, plan.offload)
-    work = dataclasses.replace(work, length=tokens.heaviest if work.step.fast else tokens.longest)
-    if not work.fits(choice):
+    yield from plan.with_findings([*plan.findings, *gpus.findings(job), *storage.of_size(job, data_bytes)]).errors
+    work, choice = workload_of(plan, forecaster.shape), Sharding(plan.zero, plan.offload)
+    if work and "gpu-memory" not in plan.skip_checks and not work.fits(choice):
         message = f"a batch of {work.batch} examples of {work.length} tokens does not fit {work.hardware.name}."
         yield Finding("error", message, work.advice((choice,)), "gpu-memory")

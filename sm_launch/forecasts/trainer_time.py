@@ -8,9 +8,9 @@ from sm_launch.catalog.model_shapes import ModelShape, shape_of
 from sm_launch.entry_points.hf.releases import release
 from sm_launch.entry_points.shared.tasks import TASKS
 from sm_launch.forecasts.step_time import Device, Training
-from sm_launch.plan import MODEL_CHANNEL, Modelled, Plan
+from sm_launch.plan import Modelled, Plan
 from sm_launch.planning.draft import Draft
-from sm_launch.planning.workload import DEFAULT_BATCH, GivenOptions, model_shape, planned_weights, step_of
+from sm_launch.planning.workload import DEFAULT_BATCH, GivenOptions, planned_weights, step_of
 
 # SageMaker bills this much before a script trains: it pulls the image, installs packages and imports them.
 CONTAINER_SECONDS = 290
@@ -22,13 +22,9 @@ _DEFAULT_EPOCHS = 3
 
 
 def shape_for(job: Draft) -> ModelShape | None:
-    shape = model_shape(GivenOptions(job.plan.options), job.plan.channels.get(MODEL_CHANNEL))
-    if shape and shape.layers:
+    shape = job.shape
+    if not shape or shape.layers:
         return shape
-    if on_the_hub := shape_of(job.hub_config):
-        return on_the_hub
-    if not shape:
-        return None
     # The name gives only a size, so the model is taken to have a Llama's proportions.
     layers = max(1, round((shape.body / 12 / 128**2) ** (1 / 3)))
     hidden = round(math.sqrt(shape.body / 12 / layers))

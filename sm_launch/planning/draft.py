@@ -10,17 +10,19 @@ from packaging.version import Version
 from sm_launch.analysis.program import Program
 from sm_launch.bundle import downloads, packing, requirements_file
 from sm_launch.catalog.images import TRAINING_IMAGES
+from sm_launch.catalog.model_shapes import ModelShape, shape_of
 from sm_launch.console import Console
 from sm_launch.errors import collecting
-from sm_launch.plan import Plan
+from sm_launch.plan import MODEL_CHANNEL, Plan
 from sm_launch.planning import builtin_trainer
 from sm_launch.planning.fallbacks import resolve_all
 from sm_launch.planning.named_model import NamedModel, named_model
 from sm_launch.planning.survey import Network, Purpose, survey
+from sm_launch.planning.workload import GivenOptions, model_shape
 from sm_launch.spec import JobSpec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Draft:
     # It may have faults already: with an instance its image can be None, and a channel's path need not exist.
     plan: Plan
@@ -44,6 +46,12 @@ class Draft:
     @functools.cached_property
     def model(self) -> NamedModel | None:
         return named_model(self.plan, self.program)
+
+    @functools.cached_property
+    def shape(self) -> ModelShape | None:
+        """Of the built-in trainer's model. The hub's answer counts for more than a size that the name gives."""
+        here = model_shape(GivenOptions(self.plan.options), self.plan.channels.get(MODEL_CHANNEL))
+        return here if here and here.layers else shape_of(self.hub_config) or here
 
     @property
     def choices(self) -> list["Draft"]:

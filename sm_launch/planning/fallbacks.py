@@ -8,6 +8,7 @@ from sm_launch.entry_points.shared.instances import FIRST_WITH_BF16
 from sm_launch.entry_points.shared.wording import plural
 from sm_launch.errors import Finding
 from sm_launch.plan import Fallback, Plan
+from sm_launch.planning.builtin_trainer import installs_liger
 from sm_launch.planning.resolve import resolve
 from sm_launch.planning.survey import Purpose, Survey, may_ask_aws
 from sm_launch.planning.workload import GivenOptions
@@ -43,9 +44,15 @@ def resolve_all(spec: JobSpec, survey: Survey, purpose: Purpose) -> Plan:
         other._origins = {**spec._origins, "nodes": Origin("default", f"to stand in for {first.instance}")}
         price = prices.find(hardware.name, first.region, "training", online)
         jobs.append((other, dataclasses.replace(survey, price=price)))
-    alone = [resolve(*job) for job in jobs]
-    shared, notes = _shared_keys(alone, spec)
-    plans = [resolve(each.model_copy(update=shared), surveyed) for each, surveyed in jobs]
+    # The precision and the kernels come first, since the stage that a type needs depends on them.
+    options, notes, refused = _shared_options([resolve(*job) for job in jobs])
+    shared: dict[str, object] = {"hyperparameters": {**spec.hyperparameters, **options}}
+    plans = alone = [resolve(each.model_copy(update=shared), surveyed) for each, surveyed in jobs]
+    if len({(plan.zero, plan.offload) for plan in alone}) > 1:
+        stage, offload = max(plan.zero or 0 for plan in alone), max((p.offload for p in alone), key=_OFFLOADS.index)
+        shared.update(zero=str(stage), offload=offload)
+        notes.append(f"Every instance type gets ZeRO stage {stage}, which the smallest needs.")
+        plans = [resolve(each.model_copy(update=shared), surveyed) for each, surveyed in jobs]
     limit = {"max_run": min(plan.sagemaker.max_run for plan in plans)}
     if waits := [plan.sagemaker.max_pending for plan in plans if plan.sagemaker.max_pending]:
         limit["max_pending"] = max(waits)
@@ -53,7 +60,7 @@ def resolve_all(spec: JobSpec, survey: Survey, purpose: Purpose) -> Plan:
     plan = plans[0].model_copy(update={"fallbacks": others, "sagemaker": plans[0].sagemaker.model_copy(update=limit)})
     # That no stage fits a type is an error only while the stage is not named.
     found = [*(error for each in alone for error in each.errors), *(f for each in plans for f in each.findings)]
-    return plan.adding(notes=notes).with_findings(found)
+    return plan.adding(notes=notes).with_findings([*refused, *found])
 
 
 def _of_list(spec: JobSpec) -> list[Finding]:
@@ -69,20 +76,22 @@ def _of_list(spec: JobSpec) -> list[Finding]:
     return [Finding("error", f"{fault}{spec._where('instance')}.", fix) for fault, fix in faults.items()]
 
 
-def _shared_keys(plans: list[Plan], spec: JobSpec) -> tuple[dict[str, object], list[str]]:
-    """The job keys that settle for all types what each would have chosen for itself, and a note on each."""
-    keys: dict[str, object] = {}
-    notes = []
-    if len({(plan.zero, plan.offload) for plan in plans}) > 1:
-        stage, offload = max(plan.zero or 0 for plan in plans), max((p.offload for p in plans), key=_OFFLOADS.index)
-        keys.update(zero=str(stage), offload=offload)
-        notes.append(f"Every instance type gets ZeRO stage {stage}, which the smallest needs.")
+def _shared_options(plans: list[Plan]) -> tuple[dict[str, str], list[str], list[Finding]]:
+    """The options that keep newer GPUs to what the oldest can do, a note on each, and what stands in their way."""
     gpus = [plan.hardware.gpu for plan in plans if plan.hardware and plan.hardware.gpu]
-    older, options = [gpu.name for gpu in gpus if gpu.capability < FIRST_WITH_BF16], GivenOptions(plans[0].options)
-    if 0 < len(older) < len(gpus) and not (options.text("fp16") or options.text("bf16")):
+    older, given = [gpu.name for gpu in gpus if gpu.capability < FIRST_WITH_BF16], GivenOptions(plans[0].options)
+    options, notes, refused = {}, [], []
+    if 0 < len(older) < len(gpus) and not (given.text("fp16") or given.text("bf16")):
         if plans[0].task:
-            keys["hyperparameters"] = {**spec.hyperparameters, "fp16": "true"}
+            options["fp16"] = "true"
             notes.append(f"Every instance type trains in fp16, since the {older[0]} has no bf16.")
         else:
             notes.append(f"The {older[0]} has no bf16, so a script that chooses its precision by the GPU will vary.")
-    return keys, notes
+    if older and any(map(installs_liger, plans)):
+        if given.is_on("use_liger_kernel"):
+            message = f"use_liger_kernel is on, and the {older[0]} cannot run those kernels, so the types would differ."
+            refused.append(Finding("error", message, "Drop that option, or name only newer GPUs."))
+        else:
+            options["use_liger_kernel"] = "false"
+            notes.append(f"No instance type uses Liger's kernels, since the {older[0]} cannot run them.")
+    return options, notes, refused

@@ -180,6 +180,9 @@ def workload_of(plan: Plan, shape: ModelShape | None) -> Workload | None:
         return None
     options, step = GivenOptions(plan.options), step_of(plan, shape)
     length = options.number("max_seq_length") or TASKS[plan.task].usual_length
+    if tokens := plan.tokens.get("train"):
+        # The stock path pads a batch to its longest example.
+        length = tokens.heaviest if step.fast else tokens.longest
     is_new = options.is_on("from_scratch")
     return Workload(shape, step, options.batch, length, plan.hardware, plan.nodes, plan.workers, is_new)
 

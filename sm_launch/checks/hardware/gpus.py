@@ -2,11 +2,8 @@
 
 import ast
 import dataclasses
-import itertools
-import math
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Literal
 
 from sm_launch.analysis.control_flow import perhaps_run, surely_run
@@ -14,10 +11,10 @@ from sm_launch.analysis.program import Program, last_name
 from sm_launch.analysis.training_arguments import CLASS_NAME
 from sm_launch.entry_points.shared.arguments import TRUE_WORDS
 from sm_launch.entry_points.shared.instances import FIRST_WITH_BF16
-from sm_launch.errors import Finding, JobError
-from sm_launch.plan import MODEL_CHANNEL, Plan
+from sm_launch.errors import Finding
+from sm_launch.plan import Plan
 from sm_launch.planning.draft import Draft
-from sm_launch.planning.workload import GIB, GivenOptions, Sharding, Workload, model_shape, workload_of
+from sm_launch.planning.workload import GIB, GivenOptions, Sharding, Workload, workload_of
 
 _SWITCH = re.compile(r"(\w+\.)*((use|enable|amp)_)?(bf16|bfloat16)(_full_eval|_mixed)?(\.enabled)?")
 _PRECISION = re.compile(
@@ -31,8 +28,6 @@ _Wish = tuple[Literal["error", "warning"], str, str]
 _PLAIN = Sharding(stage=None)
 # What an example is taken to have where the data cannot be read from here.
 _FEWEST_TOKENS = 8
-_SAMPLED_EXAMPLES = 200
-_TOKENS_A_WORD = 4 / 3
 # The share of a GPU's listed memory that tensors can have. CUDA itself and fragmentation take the rest.
 _USABLE = 0.9
 
@@ -46,7 +41,6 @@ def findings(job: Draft) -> Iterator[Finding]:
             message = f"{asker} asks for {kind}, which the {hardware.gpu.name} of {hardware.name} does not have."
             fix = f"{'Use fp16' if kind == 'bf16' else 'Drop it'}, or choose a newer GPU such as ml.g5.xlarge."
             yield Finding(severity, message, fix, "bf16")
-    yield from _of_memory(job)
 
 
 def _asked_by_job(job: Draft) -> Iterator[_Wish]:
@@ -90,50 +84,27 @@ def _wishes(node: ast.AST) -> list[ast.keyword]:
     return []
 
 
-def _of_memory(job: Draft) -> Iterator[Finding]:
-    """Whether a job of the built-in trainer fits its GPU without ZeRO, with examples as long as its own."""
-    plan, options = job.plan, GivenOptions(job.plan.options)
-    if not plan.task or plan.zero is not None or job.deferred or "gpu-memory" in plan.skip_checks:
-        return
-    work = workload_of(plan, model_shape(options, plan.channels.get(MODEL_CHANNEL)))
-    if not (work and work.hardware.gpu):
-        return
-    memory, state = work.hardware.gpu_memory_gb * GIB * _USABLE, work.need(_PLAIN).state
-    if work.need(_PLAIN).likely <= memory:
+def of_memory(job: Draft) -> Iterator[Finding]:
+    """Whether a job of the built-in trainer fits each type's GPU without ZeRO. It is asked once the data is read."""
+    if job.plan.task and job.plan.zero is None and not job.deferred:
+        for plan in job.plan.choices:
+            if work := workload_of(plan, job.shape):
+                yield from _of_workload(plan, work)
+
+
+def _of_workload(plan: Plan, work: Workload) -> Iterator[Finding]:
+    if "train" not in plan.tokens:
+        work = dataclasses.replace(work, length=min(work.length, _FEWEST_TOKENS))
+    options, need = GivenOptions(plan.options), work.need(_PLAIN)
+    memory = work.hardware.gpu_memory_gb * GIB * _USABLE
+    if not work.hardware.gpu or need.likely <= memory:
         return
     gpu = f"the {work.hardware.gpu.name} of {work.hardware.name} has about {memory / GIB:,.1f} to give"
-    if not (plan.launcher == "smtc" and options.text("max_seq_length")):
-        work = dataclasses.replace(work, length=_heaviest_length(plan, work))
-    need = work.need(_PLAIN)
-    if need.likely <= memory:
-        return
-    if state > memory:
-        message = f"{options.text('model')} needs at least {state / GIB:,.1f} GiB of each GPU's memory for its "
+    if need.state > memory:
+        message = f"{options.text('model')} needs at least {need.state / GIB:,.1f} GiB of each GPU's memory for its "
         message += f"weights, gradients and optimizer state, and {gpu}."
     else:
         message = f"a batch of {work.batch} examples of {work.length} tokens needs about {need.likely / GIB:,.1f} GiB "
         message += f"of GPU memory ({need.likely_activations / GIB:,.1f} for activations), and {gpu}."
     can_shard = plan.launcher == "ddp" and not plan.smddp and (options.text("optim") or "adamw").startswith("adamw")
     yield Finding("warning", message, work.advice((_PLAIN,), with_zero=can_shard), "gpu-memory")
-
-
-def _heaviest_length(plan: Plan, work: Workload) -> int:
-    """The tokens an example of the heaviest batch in a sample: their mean if it is packed, or else the longest's."""
-    from sm_launch.checks.data.data_check import columns_of
-    from sm_launch.entry_points.data import DataError
-    from sm_launch.entry_points.data.examples import Reader
-
-    place, lengths = plan.channels.get("train", "://"), []
-    try:
-        if "://" not in place:
-            reader = Reader(Path(place), plan.task or "", columns_of(plan))
-            for example in itertools.islice(reader, _SAMPLED_EXAMPLES):
-                texts = [example.text, example.completion, *(str(each.get("content")) for each in example.messages)]
-                words = len(example.words) or sum(len(text.split()) for text in texts)
-                lengths.append(min(work.length, math.ceil(words * _TOKENS_A_WORD)))
-    except (DataError, JobError, OSError):  # The check of the data reports it.
-        lengths = []
-    if not lengths:
-        return min(work.length, _FEWEST_TOKENS)
-    size = min(work.batch, len(lengths)) if work.step.fast else 1
-    return max(1, *(sum(lengths[start : start + size]) // size for start in range(len(lengths) - size + 1)))

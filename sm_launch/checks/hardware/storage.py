@@ -43,10 +43,11 @@ def holds_copy(plan: Plan) -> bool:
 
 def with_volume(job: Draft, in_s3: int) -> Plan:
     """The plan with a volume that holds the job, unless the user has chosen one or the instance has its own disks."""
-    plan, types = job.plan, (INSTANCES.get(each.instance or "") for each in job.plan.choices)
+    plan, types = job.plan, [INSTANCES.get(each.instance or "") for each in job.plan.choices]
     if all(not each or each.nvme_gb for each in types) or plan.sagemaker.volume_size:
         return plan
-    size = _volume_for(job, local_bytes(plan) + in_s3)
+    # SageMaker refuses a size above the disks of any type in the list that has its own.
+    size = min([_volume_for(job, local_bytes(plan) + in_s3), *(t.nvme_gb for t in types if t and t.nvme_gb)])
     return plan.model_copy(update={"sagemaker": plan.sagemaker.model_copy(update={"volume_size": size})})
 
 

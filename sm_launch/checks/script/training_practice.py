@@ -2,11 +2,12 @@
 
 import ast
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from sm_launch.analysis.process_model import read_processes, unread_code
+from sm_launch.analysis.process_model import Processes, read_processes, unread_code
 from sm_launch.analysis.program import Program, text_of
 from sm_launch.checks.script import channels
 from sm_launch.entry_points.hf.releases import release
@@ -33,11 +34,13 @@ def findings(job: Draft) -> Iterator[Finding]:
     if not (program and plan.has_full_size and program.is_whole):
         return
     if plan.nodes * plan.workers > 1:
-        yield from _distribution(plan, program)
+        script = read_processes(program, plan.options)
+        # Another instance type may have the same workers on more hosts.
+        yield from (finding for each in plan.choices for finding in _distribution(each, script))
         yield from _gradient_averaging(plan, program)
     if unread_code(program) or not job.is_complete or job.deferred:  # an option yet to come may name either folder
         return
-    names, everything = _vocabulary(job, program)
+    names, everything = _vocabulary(job)
     if (cause := _restart_cause(plan)) and (lack := _why_it_starts_again(plan, program, names, everything)):
         otherwise = f", or {plan.traits.restart_remedy}" if plan.may_restart else ""
         yield Finding(
@@ -63,7 +66,7 @@ def notes(job: Draft) -> list[str]:
     if plan.task or not (plan.has_full_size and (cause := _restart_cause(plan))):
         return []
     if program:
-        names, everything = _vocabulary(job, program)
+        names, everything = _vocabulary(job)
         if not _why_it_starts_again(plan, program, names, everything):
             how = "its Trainer is given" if _is_checkpointed(plan, program, names) else "it has code for"
             return [f"After {cause}, {plan.script} should resume: {how} checkpoints. --interrupt-after rehearses that."]
@@ -108,9 +111,9 @@ def _can_resume(plan: Plan) -> bool:
     return release(plan.transformers) >= (4, 21) and not (has_old_torch and release(plan.transformers) >= (4, 52))
 
 
-def _distribution(plan: Plan, program: Program) -> Iterator[Finding]:
+def _distribution(plan: Plan, script: Processes) -> Iterator[Finding]:
     """Several workers that the job asks for, and that the script cannot use as one group."""
-    script, workers = read_processes(program, plan.options), plan.nodes * plan.workers
+    workers = plan.nodes * plan.workers
     is_alone = not (script.joins or script.spawns or script.reads_rank)
     if plan.workers > 1 and (script.spawns or script.spreads) and not (plan.launcher == "smtc" and script.has_mp_fn):
         does = "start workers of its own" if script.spawns else "spread its model over all of them"
@@ -151,8 +154,12 @@ def _gradient_averaging(plan: Plan, program: Program) -> Iterator[Finding]:
         yield Finding("error", message, "Give --hp max_grad_norm=1e9, which clips nothing.", "compiler")
 
 
-def _vocabulary(job: Draft, program: Program) -> tuple[set[str], str]:
+# A job's findings and its notes both need it.
+@functools.lru_cache(maxsize=1)
+def _vocabulary(job: Draft) -> tuple[set[str], str]:
     """The names that the program uses, less its own classes; and as lines, those with its strings and settings."""
+    program = job.program
+    assert program
     names, texts, classes, docstrings = set(program.names), set(), set(), set()
     for node in program.nodes():
         if isinstance(node, ast.keyword):
