@@ -168,6 +168,8 @@ class Plan(_Frozen):
     repository: str | None = None
     script: str
     handlers: str | None = None
+    # Of the script and the files that it uses. Only a run that had the same tells a forecast anything.
+    source_digest: str | None = None
     # The names of our launchers that files of the user's have too.
     taken_names: tuple[str, ...] = ()
     requirements: tuple[str, ...] = ()

@@ -15,7 +15,7 @@ from sm_launch.checks.review import offline_findings
 from sm_launch.console import Console
 from sm_launch.entry_points.shared.instances import INSTANCES
 from sm_launch.errors import Finding, JobError, refusal, suggestion
-from sm_launch.forecasts.forecaster import Forecaster, place_of
+from sm_launch.forecasts.forecaster import Forecaster
 from sm_launch.plan import Plan
 from sm_launch.planning import builtin_trainer
 from sm_launch.planning.draft import Draft, downloaded, draft
@@ -55,16 +55,11 @@ def options_for(spec: JobSpec, console: Console, online: bool, downloads: bool =
     anywhere = {"instance": _ANY_TYPE, "backend": SUBMITTED_TO, "budget": None, "training_plan": None}
     spec = builtin_trainer.settle(spec.model_copy(update=anywhere))
     job = _read(spec, console, online, downloads)
-    surveyed, forecaster, size = survey(spec), Forecaster(job), storage.local_bytes(job.plan)
+    surveyed, forecaster, size = survey(spec), Forecaster(job, online), storage.local_bytes(job.plan)
     if not (first := forecaster.forecast(job.plan)).seconds:
         raise refusal(
             f"there is nothing to go on: {first.basis}.", "A job that names its type starts without a forecast."
         )
-    least_memory = 0
-    if spec.script and (earlier := forecaster.earlier_run(job.plan, place_of(job.plan, as_rehearsed=False))):
-        # All that is known of a script's memory is where it has fitted.
-        hardware = None if earlier.plan.rehearsal else earlier.ran_as.hardware
-        least_memory = hardware.gpu_memory_gb if hardware else 0
     found: list[Option] = []
     obstacles: list[Finding] = []
     listed: dict[tuple[str, int, int], float] = {}
@@ -83,7 +78,7 @@ def options_for(spec: JobSpec, console: Console, online: bool, downloads: bool =
                 obstacles = faults if nodes == (spec.nodes or 1) else obstacles
                 continue
             forecast = forecaster.forecast(plan)
-            if not forecast.seconds or hardware.gpu_memory_gb < least_memory:
+            if not forecast.seconds or hardware.gpu_memory_gb < forecaster.least_memory:
                 break
             low, high = (costs.cost(price, nodes, seconds) for seconds in forecast.seconds)
             option = Option(plan, forecast.seconds, (low, high), forecast.basis)
@@ -127,7 +122,7 @@ def _read(spec: JobSpec, console: Console, online: bool, downloads: bool) -> Dra
         from sm_launch.checks.account import online_checks
 
         job, s3 = pretrained_model.ask_hub(job), online_checks.ask(job).s3
-    if downloads and plan.task:
+    if downloads:
         plan = downloaded(plan, job, console)
     return dataclasses.replace(job, plan=DataCheck(console).read(plan, plan.channels, s3))
 

@@ -12,12 +12,13 @@ from sm_launch.describe_plans import span
 from sm_launch.entry_points.shared.instances import INSTANCES, Instance
 from sm_launch.entry_points.shared.wording import plural
 from sm_launch.errors import JobError
-from sm_launch.forecasts import trainer_time
+from sm_launch.forecasts import script_work, trainer_time
 from sm_launch.forecasts.step_time import Device, cpu_of, gpu_of
 from sm_launch.plan import Forecast, Modelled, Plan
 from sm_launch.planning.draft import Draft
+from sm_launch.planning.survey import may_ask_aws
 from sm_launch.planning.workload import GivenOptions
-from sm_launch.runs import records
+from sm_launch.runs import data_changes, records
 from sm_launch.runs.records import Record
 
 # A range runs from the likely time divided by one of these to that time multiplied by it.
@@ -27,7 +28,10 @@ _RUNS_READ, _RUNS_USED = 100, 3
 _ALIKE = 20
 # A job stops a little before its limit, to save.
 _STOPPING_SECONDS = 120
-_LENGTH_OPTIONS = ("max_steps", "num_train_epochs", "num_epochs", "epochs", "max_epochs")
+# A script may take this long to import its libraries and load its model.
+_LOADING_SECONDS = 30
+# A script's run is not scaled if the result could be out by more than this factor.
+_WIDEST = 3
 
 
 class Place(NamedTuple):
@@ -70,7 +74,9 @@ def place_of(plan: Plan, as_rehearsed: bool) -> Place:
 class Forecaster:
     """Forecasts one job wherever it might run. The user's runs are read once."""
 
-    def __init__(self, job: Draft) -> None:
+    def __init__(self, job: Draft, online: bool) -> None:
+        digest = None if job.plan.task else script_work.source_digest(job)
+        self.plan, self._online = job.plan.model_copy(update={"source_digest": digest}), online
         self.shape = trainer_time.shape_for(job) if job.plan.task else None
 
     @functools.cached_property
@@ -127,46 +133,61 @@ class Forecaster:
         runs.sort(key=lambda each: _distance(model, each[1]))
         return [each for each in runs if _distance(model, each[1]) < math.log(_ALIKE)][:_RUNS_USED] or runs[:1]
 
-    def earlier_run(self, plan: Plan, place: Place) -> Record | None:
-        """Of a user's script. One with the same options is preferred, then one in such a place, then one on a GPU."""
+    @functools.cached_property
+    def _script_runs(self) -> tuple[list[tuple[Record, set[float]]], str]:
+        """The runs that tell of a user's script, each with how many times its work the job may have; or why none."""
+        plan, alike, reasons = self.plan, [], []
+        data = functools.cache(lambda: data_changes.take(plan, self._online))
+        for record in filter(_is_whole, self._runs):
+            if (record.plan.source_dir, record.plan.script) != (plan.source_dir, plan.script):
+                continue
+            try:
+                longer = script_work.lengthening(record.plan, plan) * _repeats(plan) / _repeats(record.plan)
+                alike.append((record, {longer * each for each in script_work.data_growths(record, plan, data())}))
+            except (script_work.Unlike, JobError) as error:
+                reasons.append(f"the run {record.run.name} {error}")
+        return alike, reasons[0] if reasons else f"no run of {plan.script} has completed here"
 
-        def likeness(record: Record) -> tuple[bool, ...]:
-            there, is_same = _place_of_run(record), _settings(record.plan) == _settings(plan)
-            scales = _counts_steps(record.plan) == _counts_steps(plan)
-            return scales, is_same, there.kind == place.kind, not there.device.is_cpu
-
-        code = plan.source_dir, plan.script
-        runs = (each for each in self._runs if (each.plan.source_dir, each.plan.script) == code and _is_whole(each))
-        return max(runs, key=likeness, default=None)
+    @property
+    def least_memory(self) -> int:
+        """All that is known of a script's memory is where it has fitted."""
+        runs = [] if self.plan.task else [record.ran_as for record, _ in self._script_runs[0]]
+        return min((each.hardware.gpu_memory_gb for each in runs if each.hardware and not each.rehearsal), default=0)
 
     def _of_script(self, plan: Plan, place: Place) -> Forecast:
-        if not (record := self.earlier_run(plan, place)):
-            return Forecast(basis=f"no run of {plan.script} has completed here. One epoch is enough")
-        there, earlier, seconds = _place_of_run(record), record.ran_as, record.run.seconds or 0
-        if there.kind != place.kind and not (there.is_known and place.is_known):
-            return Forecast(basis=f"{plan.script} has run only on {there.kind}, which says nothing of {place.kind}")
-        if _counts_steps(earlier) != _counts_steps(plan):
-            unknown = f"only one of this job and the run {record.run.name} has max_steps, so their lengths differ"
-            return Forecast(basis=f"{unknown}. Give both max_steps, or both epochs")
-        start = trainer_time.start_and_end(0, there.is_billed)
-        start = min(start, seconds / 2)
-        length = _lengthening(earlier, plan)
-        working = (seconds - start) * length * _repeats(plan) / _repeats(earlier)
-        if place.is_billed != there.is_billed:
-            start = trainer_time.start_and_end(0, place.is_billed)
-        # What holds a script up is not known, so it may gain all that the hardware offers, or little of that.
-        whole = _power(there, earlier) / _power(place, plan)
-        least = 1.0 if there.device.is_cpu and whole < 1 else math.sqrt(whole)
-        is_same = _settings(earlier) == _settings(plan)
-        spread = _OWN_SPREAD if is_same and length == 1 else PUBLISHED_SPREAD if is_same else _CPU_SPREAD
-        low, high = (start + working * min(whole, least)) / spread, (start + working * max(whole, least)) * spread
-        basis = f"the run {record.run.name} on {there.kind}{'' if is_same else ', which had other options or data'}"
-        return Forecast(seconds=(round(low, 1), round(high, 1)), basis=basis)
+        runs, reason = self._script_runs
+        found = [_from_run(record, growths, plan, place) for record, growths in runs]
+        nothing = Forecast(basis=f"{reason}. One epoch of this job is enough")
+        # The narrowest range is from the run that is most like the job.
+        return min(found, key=lambda f: f.seconds[1] / f.seconds[0] if f.seconds else math.inf, default=nothing)
+
+
+def _from_run(record: Record, growths: set[float], plan: Plan, place: Place) -> Forecast:
+    there, seconds, name = _place_of_run(record), record.run.seconds or 0, f"the run {record.run.name}"
+    if there.kind != place.kind and not (there.is_known and place.is_known):
+        return Forecast(basis=f"{name} was on {there.kind}, which says nothing of {place.kind}")
+    # The start-up does not grow with the work, and how much of the run it took is known only roughly.
+    usual, new = (trainer_time.start_and_end(0, each.is_billed) for each in (there, place))
+    starts = [min(start, seconds) for start in (usual / 2, 2 * usual + _LOADING_SECONDS)]
+    parts = [(start, (seconds - start) * growth) for start in starts for growth in growths]
+    amount = " to ".join(dict.fromkeys(f"{float(f'{each:.2g}'):,.10g}" for each in (min(growths), max(growths))))
+    if max(map(sum, parts)) > _WIDEST * min(map(sum, parts)):
+        why = "was mostly start-up" if max(growths) < 2 * min(growths) else "had other data"
+        fix = "One epoch of this job is enough"
+        return Forecast(basis=f"{name} {why}, and this job has {amount} times its work. {fix}")
+    # What holds a script up is not known, so it may gain all that the hardware offers, or little of that.
+    whole = _power(there, record.ran_as) / _power(place, plan)
+    least = 1.0 if there.device.is_cpu and whole < 1 else math.sqrt(whole)
+    times = [(start if new == usual else new) + work * pace for start, work in parts for pace in (whole, least)]
+    spread, scaled = (_OWN_SPREAD, "") if growths == {1} else (PUBLISHED_SPREAD, f", with {amount} times its work")
+    ends = max(round(min(times) / spread, 1), 0.1), round(max(times) * spread, 1)
+    return Forecast(seconds=ends, basis=f"{name} on {there.kind}{scaled}")
 
 
 def with_forecasts(job: Draft) -> Plan:
     """The plan with a forecast for each place where it may run, and a warning if a limit would cut it short."""
-    plan, forecaster = job.plan, Forecaster(job)
+    forecaster = Forecaster(job, may_ask_aws(job.purpose, job.plan.traits))
+    plan = forecaster.plan
     found = [forecaster.forecast(each) for each in plan.choices if each.has_full_size]
     if plan.instance and (slowest := max((each.seconds for each in found if each.seconds), default=None)):
         plan = _with_limit_warning(plan, *slowest)
@@ -235,22 +256,7 @@ def _repeats(plan: Plan) -> int:
     return len(plan.trials.seeds) if plan.trials else 1
 
 
-def _settings(plan: Plan) -> tuple[object, ...]:
-    """What may change a script's pace."""
-    options = GivenOptions(plan.options).texts
-    return {key: key in _LENGTH_OPTIONS or value for key, value in options.items()}, plan.channels
-
-
-def _counts_steps(plan: Plan) -> bool:
-    return bool(GivenOptions(plan.options).number("max_steps"))
-
-
-def _lengthening(earlier: Plan, plan: Plan) -> float:
-    before, now = GivenOptions(earlier.options).amount, GivenOptions(plan.options).amount
-    return next((now(key) / before(key) for key in _LENGTH_OPTIONS if before(key) and now(key)), 1.0)
-
-
 def _power(place: Place, plan: Plan) -> float:
     """A script's time goes to products and to memory in unknown parts. More workers share epochs, but not steps."""
-    shares = not (plan.is_ungrouped or _counts_steps(plan))
+    shares = not (plan.is_ungrouped or GivenOptions(plan.options).number("max_steps"))
     return math.sqrt(place.device.half_flops * place.device.memory_bytes) * (place.world if shares else 1)

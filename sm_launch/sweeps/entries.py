@@ -18,10 +18,9 @@ from sm_launch.planning.draft import Draft, draft
 from sm_launch.planning.survey import Purpose
 from sm_launch.prepare import Prepared, prepare
 from sm_launch.redaction import hide_secrets
-from sm_launch.runs import data_changes, records
+from sm_launch.runs import data_changes, records, source_files
 from sm_launch.runs.records import Record
 from sm_launch.spec import JobSpec, Mark, keys_marked, local_path
-from sm_launch.sweeps import source_files
 from sm_launch.sweeps.grid import Point
 from sm_launch.sweeps.sweep_record import Row, Sweep
 

@@ -10,9 +10,9 @@ from sm_launch.console import Console
 from sm_launch.entry_points.shared import fingerprints
 from sm_launch.errors import JobError, refusal
 from sm_launch.prepare import prepare
-from sm_launch.runs import data_changes, records
+from sm_launch.runs import data_changes, records, source_files
 from sm_launch.runs.records import Record
-from sm_launch.sweeps import budget, source_files
+from sm_launch.sweeps import budget
 from sm_launch.sweeps.entries import Entry, quiet
 from sm_launch.sweeps.sweep_record import Sweep
 

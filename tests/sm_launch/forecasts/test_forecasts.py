@@ -13,12 +13,17 @@ from sm_launch.console import Console
 from sm_launch.errors import JobError
 from sm_launch.forecasts.choosing import options_for
 from sm_launch.prepare import prepare
+from sm_launch.runs import data_changes
 from sm_launch.runs.records import Record, run_folder, timestamp
 from sm_launch.runs.status import Run
 from sm_launch.spec import make_spec
 from tests.support import ROLE, run_json, write
 
-SCRIPT = "import argparse\np = argparse.ArgumentParser()\np.add_argument('--epochs', type=int)\np.parse_args()\n"
+SCRIPT = """import argparse
+p = argparse.ArgumentParser()
+p.add_argument("--sizes", default="sizes.yaml")
+p.parse_known_args()
+"""
 
 
 @pytest.fixture
@@ -48,7 +53,9 @@ def likely(keys):
 def finish(plan, seconds, status="Completed", **metrics):
     run_folder(plan.name).mkdir(parents=True)
     run = Run(plan.name, plan.backend, status, None, "", "", "", metrics, timestamp(), seconds=seconds)
-    Record(run, plan, {"TrainingJobName": plan.name} if plan.instance else None).update()
+    record = Record(run, plan, {"TrainingJobName": plan.name} if plan.instance else None)
+    record.update()
+    data_changes.remember(record)
 
 
 def test_the_range_holds_five_published_runs_that_it_was_not_fitted_to():
@@ -158,24 +165,64 @@ def test_compare_names_a_misspelt_type(job):
         compared(job(instance="g5.xlrge"))
 
 
-def test_a_few_steps_of_a_script_say_nothing_of_its_epochs(tmp_path):
-    script = write(tmp_path / "code" / "train.py", SCRIPT.replace("p.parse", "p.add_argument('--max_steps')\np.parse"))
-    keys = {"script": str(script), "hyperparameters": {"epochs": 3}, "instance": "g5.xlarge", "role": ROLE}
-    finish(planned(keys | {"name": "short", "hyperparameters": {"epochs": 3, "max_steps": 30}}).plan, 320)
-    with pytest.raises(JobError, match="the run short has max_steps"):
-        compared(keys)
+@pytest.fixture
+def script_job(tmp_path):
+    """The keys of a script's job on that many rows."""
+    script = write(tmp_path / "code" / "train.py", SCRIPT)
+    write(script.with_name("sizes.yaml"), "layers: 2")
+
+    def keys(rows=1000, suffix="csv", options=None, **more):
+        data = {"train": str(write(tmp_path / f"{rows}.{suffix}", "a,b\n" * rows))}
+        more["hyperparameters"] = {"epochs": 1, "model": "small", **(options or {})}
+        return {"script": str(script), "data": data, "instance": "g5.xlarge", "role": ROLE, **more}
+
+    return keys
 
 
-def test_a_script_is_forecast_from_its_earlier_run(tmp_path):
-    keys = {"script": str(write(tmp_path / "code" / "train.py", SCRIPT)), "hyperparameters": {"epochs": 1}}
-    assert "nothing to go on" in planned(keys).describe()
+def test_a_script_is_forecast_from_its_earlier_run(script_job):
     with pytest.raises(JobError, match=r"nothing to go on: no run of train\.py"):
-        compared(keys)
-    keys |= {"instance": "g5.xlarge", "role": ROLE}
-    finish(planned(keys | {"name": "cut"}).plan, 500, "Stopped")
-    finish(planned(keys | {"name": "first"}).plan, 1290)
-    assert likely(keys) == pytest.approx(1290, rel=0.01)
-    assert likely(keys | {"hyperparameters": {"epochs": 3}}) == pytest.approx(3290, rel=0.01)
-    options = compared(keys)
+        compared(script_job())
+    finish(planned(script_job(name="cut")).plan, 500, "Stopped")
+    finish(planned(script_job(name="first")).plan, 1290)
+    assert likely(script_job(options={"learning-rate": 0.1})) == pytest.approx(1290, rel=0.01)
+    for keys, times in ((script_job(options={"epochs": 3}), 3), (script_job(rows=1_000_000), 1000)):
+        low, high = planned(keys).plan.forecasts[0].seconds
+        assert low < 290 + 1000 * times < high < 4 * low
+    options = compared(script_job())
     assert "the run first" in options[0].basis
     assert all(each.plan.nodes == 1 and each.plan.hardware.gpu_memory_gb >= 22 for each in options)
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"options": {"model": "large"}}, "differs in model"),
+        ({"options": {"max_steps": 30}}, "differs in max_steps"),
+        ({"environment": {"LAYERS": "48"}}, "differs in LAYERS"),
+        ({"suffix": "parquet"}, "had other files in train"),
+        ({"data": {"train": "s3://bucket/rows.csv"}}, "the data train was not measured"),
+        ({"rows": 100_000}, "was mostly start-up, and this job has 100 times its work"),
+        ({"options": {"epochs": 50}}, "was mostly start-up"),
+    ],
+)
+def test_a_run_says_nothing_of_a_job_that_may_be_quite_another(script_job, keys, said):
+    finish(planned(script_job(name="first")).plan, 400)
+    (forecast,) = planned(script_job(**keys)).plan.forecasts
+    assert not forecast.seconds and said in forecast.basis
+
+
+def test_steps_are_not_scaled_by_the_data(script_job):
+    finish(planned(script_job(name="first", options={"max_steps": 30})).plan, 3000)
+    assert planned(script_job(options={"max_steps": 300})).plan.forecasts[0].seconds[0] > 15_000
+    assert not planned(script_job(rows=100_000, options={"max_steps": 30})).plan.forecasts[0].seconds
+
+
+def test_a_run_holds_only_for_its_code_and_settings(script_job, tmp_path):
+    plan = planned(script_job(name="first")).plan
+    finish(plan.model_copy(update={"name": "older", "source_digest": None}), 1290)
+    assert "did not note its code" in planned(script_job()).describe()
+    finish(plan, 1290)
+    write(tmp_path / "code" / "notes.md", "It went well.")
+    assert planned(script_job()).plan.forecasts[0].seconds
+    write(tmp_path / "code" / "sizes.yaml", "layers: 48")
+    assert not planned(script_job()).plan.forecasts[0].seconds

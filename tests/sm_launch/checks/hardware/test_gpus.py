@@ -77,7 +77,16 @@ def test_a_batch_is_as_large_as_its_examples_are_long(found, tmp_path):
     assert "128 examples of 512 tokens" in finding.message
     assert not job(600, re.search(r"batch_size=(\d+)", finding.fix)[1])
     assert not job(12, 128)
-    assert job(12, 128, smtc=True)
+    # The compiler pads to the longest example, and not to max_seq_length.
+    assert not job(12, 128, smtc=True)
+
+
+def test_long_examples_count_wherever_they_are_and_on_every_type(found, tmp_path):
+    data = write(tmp_path / "text.txt", "short\n" * 300 + f"{'字' * 600}\n" * 300)
+    options = {"per_device_train_batch_size": 32, "max_seq_length": 512}
+    keys = {"task": "mlm", "model": "bert-large-uncased", "data": {"train": str(data)}, "hyperparameters": options}
+    (finding,) = found("gpu-memory", instance=f"p5.4xlarge,{T4}", **keys)
+    assert "32 examples of 512 tokens" in finding.message and T4 in finding.message
 
 
 @pytest.mark.parametrize("name", ["hf/tiny-random-llama-7b", "me/llama-160m-10b-tokens", "me/run-7b", "e5-small-v2"])
@@ -154,7 +163,7 @@ def test_without_the_fast_path_whole_logits_count(found, tmp_path, word):
 
 
 def test_qwen_on_an_a10g_is_judged_by_the_path_that_will_run(found, tmp_path):
-    data = {"train": str(write(tmp_path / "long.txt", f"{'word ' * 800}\n" * 20))}
+    data = {"train": str(write(tmp_path / "long.txt", f"{'word ' * 1100}\n" * 20))}
 
     def warnings(model, **options):
         return found("gpu-memory", instance=A10G, task="causal-lm", model=model, data=data, hyperparameters=options)
