@@ -105,7 +105,7 @@ def _forecast(plan: Plan, forecast: Forecast) -> str:
         return f"nothing to go on for {where}: {forecast.basis}"
     text = f"{span(*forecast.seconds)} on {where}"
     if forecast.instance and there.price:
-        text += f", {dollar_span(*(costs.cost(there.price, there.nodes, each) for each in forecast.seconds))}"
+        text += f", {dollar_span(*(costs.of_run(there, there.price, each) for each in forecast.seconds))}"
     return f"{text}, from {forecast.basis}"
 
 

@@ -12,6 +12,7 @@ from sm_launch.console import Console
 from sm_launch.errors import Finding, collecting
 from sm_launch.planning import builtin_trainer
 from sm_launch.planning.draft import Draft, downloaded
+from sm_launch.planning.steps import time_limit
 from sm_launch.planning.survey import may_ask_aws
 from sm_launch.redaction import from_shell
 from sm_launch.runs import records
@@ -38,6 +39,9 @@ def review(job: Draft, console: Console) -> Draft:
     is_online = job.plan.traits.has_sagemaker_containers and may_ask_aws(job.purpose, job.plan.traits)
     if is_online:
         job = pretrained_model.ask_hub(job)
+        if job.plan.task and job.hub_config:
+            plan = time_limit.for_larger_model(job.plan, job.shape)
+            job = dataclasses.replace(job, plan=plan, contents=job.contents and packing.collect(plan))
     plan, is_starting, s3, in_s3 = job.plan, job.purpose == "start", None, 0
     found = [*plan.findings, *offline_findings(job)]
     with collecting(found):

@@ -1,5 +1,6 @@
 """The command ``compare``."""
 
+import math
 from typing import Annotated
 
 from sm_launch.cli.flags import AsJson, switch
@@ -16,6 +17,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Forecast a job's time and cost on each instance type that can hold it. Takes the flags of train."""
+    from sm_launch.costs import budget_for
     from sm_launch.describe_plans import dollar_span, span
     from sm_launch.forecasts.choosing import options_for
 
@@ -30,7 +32,7 @@ def compare(
             "cheapest": option is options[0],
             "quickest": option is quickest,
             f"ZeRO {plan.zero}": plan.zero is not None,
-            "may pass the budget": spec.budget is not None and option.usd[1] > spec.budget,
+            "the budget may end it early": budget_for([plan], option.seconds[1]) > (spec.budget or math.inf),
         }
         gpus = f"{plan.nodes * plan.gpus} x {gpu.name}" if gpu else "none"
         remarks = ", ".join(mark for mark, holds in marks.items() if holds)

@@ -80,12 +80,14 @@ def options_for(spec: JobSpec, console: Console, online: bool, downloads: bool =
             forecast = forecaster.forecast(plan)
             if not forecast.seconds or hardware.gpu_memory_gb < forecaster.least_memory:
                 break
-            low, high = (costs.cost(price, nodes, seconds) for seconds in forecast.seconds)
+            low, high = (costs.of_run(plan, price, seconds) for seconds in forecast.seconds)
             option = Option(plan, forecast.seconds, (low, high), forecast.basis)
             if option.likely_seconds > _WORTH_MORE_HOSTS * quickest:
                 break
             found.append(option)
             listed[kind] = quickest = option.likely_seconds
+    if missing := sorted(set(named) - {f"ml.{AUTO}", *(option.plan.instance for option in found)}):
+        console.say(f"Left out, for want of a price, a forecast or room for the job: {', '.join(missing)}.")
     if not found:
         fix = "Mend what stands in the way on the largest:"
         raise JobError(Finding("error", "no instance type can hold this job.", fix), *obstacles)

@@ -20,18 +20,18 @@ from sm_launch.planning.survey import may_ask_aws
 from sm_launch.planning.workload import GivenOptions
 from sm_launch.runs import data_changes, records
 from sm_launch.runs.records import Record
+from sm_launch.spec import DAY
 
 # A range runs from the likely time divided by one of these to that time multiplied by it.
 PUBLISHED_SPREAD, _OWN_SPREAD, _CPU_SPREAD = 1.4, 1.25, 2.5
 _RUNS_READ, _RUNS_USED = 100, 3
 # A run whose examples cost this many times more or less is held up by other things.
 _ALIKE = 20
-# A job stops a little before its limit, to save.
-_STOPPING_SECONDS = 120
 # A script may take this long to import its libraries and load its model.
 _LOADING_SECONDS = 30
 # A script's run is not scaled if the result could be out by more than this factor.
 _WIDEST = 3
+_ONE_EPOCH = "One epoch of this job is enough"
 
 
 class Place(NamedTuple):
@@ -61,7 +61,7 @@ def place_of(plan: Plan, as_rehearsed: bool) -> Place:
     if not hardware:
         device = stand_in if plan.gpus else cpu_of(1)
         return Place(f"the cluster's {'GPUs' if plan.gpus else 'CPUs'}", device, world, is_known=False)
-    if not hardware.gpus:
+    if not hardware.gpus or (plan.task and GivenOptions(plan.options).is_on("use_cpu", "no_cuda")):
         # An "xlarge" has two cores, and the number before it multiplies them.
         size = hardware.name.rpartition(".")[2].removesuffix("xlarge") or "1"
         cores = 2 * int(size) if size.isdecimal() else 1
@@ -78,6 +78,7 @@ class Forecaster:
         digest = None if job.plan.task else script_work.source_digest(job)
         self.plan, self._online = job.plan.model_copy(update={"source_digest": digest}), online
         self.shape = trainer_time.shape_for(job) if job.plan.task else None
+        self._guess = "" if self.shape == job.shape else "the model's size as its name gives it, "
 
     @functools.cached_property
     def _runs(self) -> list[Record]:
@@ -119,7 +120,7 @@ class Forecaster:
             spread = _OWN_SPREAD if _distance(model, runs[0][1]) < math.log(_ALIKE) else spread
         tokens = plan.tokens["train"]
         how = "by the model's tokenizer" if tokens.by_tokenizer else "estimated from words"
-        basis = f"{model.samples:,} examples of about {tokens.mean:,.0f} tokens ({how}), and {source}"
+        basis = f"{model.samples:,} examples of about {tokens.mean:,.0f} tokens ({how}), {self._guess}and {source}"
         return Forecast(seconds=(round(likely / spread, 1), round(likely * spread, 1)), basis=basis, modelled=model)
 
     def _nearest(self, model: Modelled, place: Place) -> list[tuple[Record, Modelled]]:
@@ -157,24 +158,24 @@ class Forecaster:
     def _of_script(self, plan: Plan, place: Place) -> Forecast:
         runs, reason = self._script_runs
         found = [_from_run(record, growths, plan, place) for record, growths in runs]
-        nothing = Forecast(basis=f"{reason}. One epoch of this job is enough")
+        nothing = Forecast(basis=f"{reason}. {_ONE_EPOCH}")
         # The narrowest range is from the run that is most like the job.
         return min(found, key=lambda f: f.seconds[1] / f.seconds[0] if f.seconds else math.inf, default=nothing)
 
 
 def _from_run(record: Record, growths: set[float], plan: Plan, place: Place) -> Forecast:
-    there, seconds, name = _place_of_run(record), record.run.seconds or 0, f"the run {record.run.name}"
+    there = place_of(record.ran_as, as_rehearsed=bool(record.plan.rehearsal))
+    seconds, name = record.run.seconds or 0, f"the run {record.run.name}"
     if there.kind != place.kind and not (there.is_known and place.is_known):
         return Forecast(basis=f"{name} was on {there.kind}, which says nothing of {place.kind}")
     # The start-up does not grow with the work, and how much of the run it took is known only roughly.
     usual, new = (trainer_time.start_and_end(0, each.is_billed) for each in (there, place))
-    starts = [min(start, seconds) for start in (usual / 2, 2 * usual + _LOADING_SECONDS)]
+    starts = min(usual, seconds) / 2, min(2 * usual + _LOADING_SECONDS, seconds)
     parts = [(start, (seconds - start) * growth) for start in starts for growth in growths]
     amount = " to ".join(dict.fromkeys(f"{float(f'{each:.2g}'):,.10g}" for each in (min(growths), max(growths))))
     if max(map(sum, parts)) > _WIDEST * min(map(sum, parts)):
         why = "was mostly start-up" if max(growths) < 2 * min(growths) else "had other data"
-        fix = "One epoch of this job is enough"
-        return Forecast(basis=f"{name} {why}, and this job has {amount} times its work. {fix}")
+        return Forecast(basis=f"{name} {why}, and this job has {amount} times its work. {_ONE_EPOCH}")
     # What holds a script up is not known, so it may gain all that the hardware offers, or little of that.
     whole = _power(there, record.ran_as) / _power(place, plan)
     least = 1.0 if there.device.is_cpu and whole < 1 else math.sqrt(whole)
@@ -189,8 +190,8 @@ def with_forecasts(job: Draft) -> Plan:
     forecaster = Forecaster(job, may_ask_aws(job.purpose, job.plan.traits))
     plan = forecaster.plan
     found = [forecaster.forecast(each) for each in plan.choices if each.has_full_size]
-    if plan.instance and (slowest := max((each.seconds for each in found if each.seconds), default=None)):
-        plan = _with_limit_warning(plan, *slowest)
+    if plan.instance and (spans := [each.seconds for each in found if each.seconds]):
+        plan = _with_limit_warning(plan, min(low for low, _ in spans), max(high for _, high in spans))
     if plan.rehearsal:
         found.insert(0, forecaster.forecast(plan, as_rehearsed=True))
     return plan.with_findings(plan.findings).model_copy(update={"forecasts": tuple(found)})
@@ -200,28 +201,28 @@ def _with_limit_warning(plan: Plan, low: float, high: float) -> Plan:
     limit, dearest = plan.sagemaker.max_run, plan.dearest
     if high <= limit:
         return plan
-    needed, flags, what = math.ceil(high + _STOPPING_SECONDS), [], "the time limit"
-    if plan.budget and dearest.price:
-        enough = costs.cost(dearest.price, dearest.nodes, needed + costs.billed_after_limit(plan))
-        if enough > plan.budget:
-            flags.append(f"--budget {math.ceil(enough) if enough > 10 else math.ceil(enough * 10) / 10}")
-            if costs.seconds_within(plan.budget, dearest.price, dearest) <= limit:
-                what = f"the budget of {costs.dollars(plan.budget)}"
+    needed, flags, what = math.ceil(high + costs.STOPPING_SECONDS), [], "the time limit"
+    if plan.budget and dearest.price and (enough := costs.budget_for([plan], high)) > plan.budget:
+        flags.append(f"--budget {enough}")
+        if costs.seconds_within(plan.budget, dearest.price, dearest) <= limit:
+            what = f"the budget of {costs.dollars(plan.budget)}"
     limits = {"max_run": costs.QUOTA_SECONDS if plan.budget else limit, **plan.given_limits}
-    flags += (f"--set {key}={needed}" for key, seconds in limits.items() if seconds < needed)
-    chance = "will" if low > limit else "will probably" if math.sqrt(low * high) > limit else "may"
+    longest = min(needed, max(costs.QUOTA_SECONDS, limit))
+    flags += (f"--set {key}={longest}" for key, seconds in limits.items() if seconds < longest)
+    # The forecast includes the model's upload, which may come after the limit.
+    end = limit + plan.upload_seconds
+    chance = "will" if low > end else "will probably" if math.sqrt(low * high) > end else "may"
     allowed = f"it allows {span(limit, limit)}, and the forecast is {span(low, high)}"
-    fix = f"To let it finish, give {' '.join(flags)}."
+    steps = [f"give {' '.join(flags)}"] if flags else []
+    if longest < needed:
+        steps.append(f"`resume` it each {longest / DAY:g} days, which is as long as one job may run")
+    fix = f"To let it finish, {' and '.join(steps)}."
     return plan.with_warning(f"{what} {chance} end the job early: {allowed}.", fix, "forecast")
 
 
 def _forecast_of(record: Record) -> Forecast | None:
     ran_on = None if record.plan.rehearsal or not record.ran_as.hardware else record.ran_as.hardware.name
     return next((each for each in record.plan.forecasts if each.instance == ran_on), None)
-
-
-def _place_of_run(record: Record) -> Place:
-    return place_of(record.ran_as, as_rehearsed=bool(record.plan.rehearsal))
 
 
 def _number(record: Record, metric: str) -> float:

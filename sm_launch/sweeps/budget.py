@@ -1,11 +1,11 @@
 """A sweep's budget. Each job gets its share as a time limit, so SageMaker keeps to the total with no one watching."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from sm_launch import control, costs
 from sm_launch.entry_points.shared.wording import plural
-from sm_launch.errors import JobError, refusal
+from sm_launch.errors import Finding, JobError, refusal
 from sm_launch.plan import Plan
 from sm_launch.runs import bills, records
 from sm_launch.runs.records import Record
@@ -41,6 +41,15 @@ def share(left: float, plan: Plan, waiting: Sequence[Plan]) -> float | None:
         return None
     usd = left * costs.cost(plan.price, plan.nodes, 1) / rates
     return usd if costs.seconds_within(usd, plan.price, plan) >= 1 else None
+
+
+def shortfall(total: float, plans: Sequence[Plan]) -> Iterator[Finding]:
+    """A warning if the shares, which give all runs the same time, are too short for the longest."""
+    ends = [each.seconds[1] for plan in plans for each in plan.forecasts if each.seconds]
+    if ends and (enough := costs.budget_for(plans, max(ends))) > total:
+        message = f"the budget of {costs.dollars(total)}, shared by {plural(len(plans), 'run')}, may end some early."
+        if not any("forecast" in plan.skip_checks for plan in plans):
+            yield Finding("warning", message, f"To let all finish, give --budget {enough}.", "forecast")
 
 
 def too_small(left: float, total: float, count: int) -> JobError:

@@ -21,6 +21,7 @@ from sm_launch.redaction import hide_secrets
 from sm_launch.runs import data_changes, records, source_files
 from sm_launch.runs.records import Record
 from sm_launch.spec import JobSpec, Mark, keys_marked, local_path
+from sm_launch.sweeps import budget
 from sm_launch.sweeps.grid import Point
 from sm_launch.sweeps.sweep_record import Row, Sweep
 
@@ -132,12 +133,15 @@ def plan_rows(
             if not entry.record:
                 limited = entry.spec.model_copy(update={"budget": (entry.cap or sweep.budget) if is_paid else None})
                 entry.prepared = prepare(limited, quiet(), purpose)
-                warnings += entry.plan.findings
+                # A row's warning is of the whole budget, of which it gets only a share.
+                warnings += (each for each in entry.plan.findings if entry.cap or "give --budget" not in each.fix)
         except JobError as error:
             entry.refuse(error)
     refuse_if_none_runs(entries)
     sweep.rows = [entry.row for entry in entries]
     sweep.earlier = [row for row in known if row.run not in {each.run for each in sweep.rows}]
+    sharing = [each.plan for each in entries if each.prepared and each.plan.traits.is_billed and not each.cap]
+    warnings += budget.shortfall(sweep.budget, sharing) if sweep.budget else ()
     return entries, list(dict.fromkeys(warnings))
 
 

@@ -2,6 +2,7 @@
 
 from sm_launch import costs
 from sm_launch.catalog.images import RETIRED_FAMILIES
+from sm_launch.catalog.model_shapes import ModelShape
 from sm_launch.errors import Finding, collecting, refusal
 from sm_launch.plan import Plan
 from sm_launch.planning.survey import Survey
@@ -29,6 +30,19 @@ def apply(plan: Plan, spec: JobSpec, survey: Survey) -> Plan:
         # A spot job's max_wait covers its waiting. Without a limit, SageMaker lets any other wait without end.
         limits["max_pending"] = _RETIRED_SECONDS if plan.hardware.family in RETIRED_FAMILIES else DAY
     return plan.model_copy(update={"sagemaker": plan.sagemaker.model_copy(update=limits)}).adding(findings=found)
+
+
+def for_larger_model(plan: Plan, shape: ModelShape | None) -> Plan:
+    """The hub may tell of a model whose upload takes longer than was allowed for."""
+    upload = costs.upload_seconds(shape.parameters(with_language_head=True)) if shape else 0
+    plan = plan.model_copy(update={"upload_seconds": max(upload, plan.upload_seconds)})
+    if not (plan.budget and (price := plan.dearest.price)) or plan.errors:
+        return plan
+    seconds = min(costs.seconds_within(plan.budget, price, plan.dearest), plan.sagemaker.max_run)
+    if seconds < 1:
+        message = f"a budget of {costs.dollars(plan.budget)} leaves no time to train beside this model's upload."
+        return plan.with_error(message, "Raise it, or choose a cheaper instance.")
+    return plan.model_copy(update={"sagemaker": plan.sagemaker.model_copy(update={"max_run": seconds})})
 
 
 def _within(budget: float, plan: Plan, spec: JobSpec) -> int:

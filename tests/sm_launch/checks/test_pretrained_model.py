@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from sm_launch import JobError, make_estimator, train
+from sm_launch import JobError, costs, make_estimator, train
 from sm_launch.aws import probes
 from tests.support import ROLE, write
 
@@ -95,11 +95,16 @@ def test_a_gated_model_needs_a_token_in_the_job_and_not_in_the_shell(aws, said, 
     assert not said(model="meta-llama/Llama-2-7b-hf", task="causal-lm")
 
 
-def test_the_hubs_config_is_checked_and_sizes_the_volume(aws, said):
+def test_the_hubs_config_is_checked_and_sizes_the_volume_and_the_upload(aws, said, monkeypatch):
+    monkeypatch.setattr(costs, "_UNKNOWN_MODEL_BYTES", 0)
     assert "is a llama model" in said(model="org/open", task="causal-lm", online=True, **COMPILER)[0]
-    train(model="org/open", task="causal-lm", role=ROLE, wait=False, **G5 | {"instance": "ml.m5.24xlarge"})
+    train(
+        model="org/open", task="causal-lm", role=ROLE, wait=False, budget=5.531, **G5 | {"instance": "ml.m5.24xlarge"}
+    )
     # 1.2 billion weights are downloaded, kept in four checkpoints with Adam's state, and saved.
     assert aws["CreateTrainingJob"]["ResourceConfig"]["VolumeSizeInGB"] == 30 + 63
+    # The budget buys an hour, less the stop's 120 s, a minute, and those weights' upload at 25 MB/s.
+    assert aws["CreateTrainingJob"]["StoppingCondition"]["MaxRuntimeInSeconds"] == pytest.approx(3227, abs=5)
 
 
 def test_an_isolated_job_cannot_reach_the_hub(aws, said, tmp_path, monkeypatch):

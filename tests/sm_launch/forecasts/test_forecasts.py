@@ -17,6 +17,9 @@ from sm_launch.runs import data_changes
 from sm_launch.runs.records import Record, run_folder, timestamp
 from sm_launch.runs.status import Run
 from sm_launch.spec import make_spec
+from sm_launch.sweeps.entries import plan_rows
+from sm_launch.sweeps.grid import Point
+from sm_launch.sweeps.sweep_record import Sweep
 from tests.support import ROLE, run_json, write
 
 SCRIPT = """import argparse
@@ -124,6 +127,30 @@ def test_a_limit_that_ends_the_job_early_is_named_with_one_that_would_do(job, li
     assert not [each for each in planned(keys | advised).plan.findings if each.check == "forecast"]
 
 
+def test_a_job_that_no_time_limit_can_hold_is_told_to_resume(job):
+    keys = job(instance="g5.xlarge", options={"num_train_epochs": 1e7})
+    (warning,) = (each for each in planned(keys).plan.findings if each.check == "forecast")
+    assert "--set max_run=432000 and `resume` it each 5 days" in warning.fix
+
+
+def test_a_warm_pool_is_in_the_dollars_and_a_gpu_that_is_not_used_is_not_in_the_time(job):
+    keys = job(instance="g5.xlarge", options={"num_train_epochs": 1}, keep_alive_period_in_seconds=3600)
+    assert re.search(r"on 1 x ml.g5.xlarge, \$1\.\d+ to \$1\.\d+", planned(keys).describe())
+    assert likely(job(instance="g5.xlarge", options={"use_cpu": True})) > 20 * likely(job(instance="g5.xlarge"))
+
+
+def test_a_sweeps_budget_is_held_against_all_of_its_runs(job):
+    keys, points = job(instance="g5.xlarge", role=ROLE), [Point({}, {"row": row}) for row in range(3)]
+
+    def warnings(budget):
+        return plan_rows(Sweep(name="s", rows=[], budget=budget), points, lambda _: make_spec(keys), "check", None)[1]
+
+    (warning,) = warnings(0.5)
+    enough = float(re.search(r"--budget ([\d.]*\d)", warning.fix)[1])
+    assert not warnings(enough) and not planned(keys | {"budget": enough / 3}).plan.findings
+    assert "shared by 3 runs" in warnings(enough / 2)[0].message
+
+
 def test_compare_lists_the_cheapest_first_and_auto_takes_it(job):
     keys = job()
     flags = ["--task", "causal-lm", "--model", "gpt2", "--data", keys["data"]["train"], "--hp", "num_train_epochs=2000"]
@@ -209,6 +236,11 @@ def test_a_run_says_nothing_of_a_job_that_may_be_quite_another(script_job, keys,
     finish(planned(script_job(name="first")).plan, 400)
     (forecast,) = planned(script_job(**keys)).plan.forecasts
     assert not forecast.seconds and said in forecast.basis
+
+
+def test_a_run_of_seconds_is_not_taken_for_start_up_alone(script_job):
+    finish(planned(script_job(name="first", backend="local")).plan, 2)
+    assert not planned(script_job(rows=100_000, backend="local")).plan.forecasts[0].seconds
 
 
 def test_steps_are_not_scaled_by_the_data(script_job):
