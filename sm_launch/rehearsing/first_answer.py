@@ -17,6 +17,7 @@ from sm_launch.serving.model_process import Model
 
 # A body and its content type.
 Request = tuple[bytes, str]
+_QUANTIZES = re.compile(r"enough GPU RAM to fit\s+the quantized model|A GPU is needed for quantization")
 _MISSING_KEY = re.compile(r"raised KeyError: '(\w+)'")
 _AFTER_DECODING = re.compile(r"(predict_fn|output_fn|transform_fn|the answer) raised")
 _OWN_REQUEST = "give one that the handlers take with --request"
@@ -38,11 +39,16 @@ def rehearse(record: Record, outcome: Outcome, given: Request | None, inputs: Se
             is_shrunk = any(RANDOM in sentence for sentence in outcome.scaled_down)
             if is_shrunk and not plan.task and Path(record.run.model_dir, "adapter_config.json").exists():
                 obstacle = obstacle or "the handlers would load the full model, which this adapter does not fit"
-            if obstacle:
+            try:
+                model = None if obstacle else stack.enter_context(model_process.loaded(record, console))
+            except JobError as error:
+                if not _QUANTIZES.search(str(error)):
+                    raise
+                model, obstacle = None, "the handlers quantize the model, which needs a GPU here and on the endpoint"
+            if model is None:
                 outcome.note("serve", None, obstacle)
                 outcome.note("answer", None, obstacle)
                 return
-            model = stack.enter_context(model_process.loaded(record, console))
         outcome.note("serve", True, "the archive loads in an endpoint's handlers")
         with outcome.timing("answer"):
             values = [

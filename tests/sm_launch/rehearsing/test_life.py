@@ -161,3 +161,10 @@ def test_ctrl_c_leaves_nothing(script, tmp_path, home, nothing_left):
     process.communicate(timeout=60)
     assert process.returncode == 130
     assert not list((home / "runs").iterdir())
+
+
+def test_handlers_that_quantize_for_a_gpu_are_no_failure(script, nothing_left):
+    complaint = "Make sure you have enough GPU RAM to fit\n    the quantized model."
+    write(script.with_name("inference.py"), HANDLERS.replace("return int(", f"raise ValueError({complaint!r})  # "))
+    skipped = rehearse(write(script, PLAIN), "--nodes", 1)["not_rehearsed"]
+    assert [each["name"] for each in skipped if "needs a GPU" in each["detail"]] == ["serve", "answer"]
