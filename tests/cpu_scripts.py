@@ -17,7 +17,8 @@ class Line(torch.nn.Linear):
 
 rows = [{"x": torch.tensor([float(number)])} for number in range(8)]
 user, model = "trainer", Line(1, 1)
-args = TrainingArguments("o", num_train_epochs=1, per_device_train_batch_size=2, bf16=True, report_to="none")
+for_gpus = {"bf16": True, "fsdp": "full_shard auto_wrap" if "RANK" in os.environ else ""}
+args = TrainingArguments("o", num_train_epochs=1, per_device_train_batch_size=2, report_to="none", **for_gpus)
 Trainer(model, args, train_dataset=rows).train()
 seen.update(world_size=args.world_size, weights=[model.weight.item()])
 

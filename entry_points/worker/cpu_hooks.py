@@ -57,13 +57,18 @@ def _train_on_the_cpu(module: ModuleType) -> None:
         if args.deepspeed:
             os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         finish(args)
+        # FSDP's options have been checked by now. Accelerate has no use for them on a CPU, yet asks for a GPU.
+        os.environ.pop("ACCELERATE_USE_FSDP", None)
+        if getattr(args, "fsdp_plugin_args", None):
+            args.fsdp_plugin_args = None
 
     module.TrainingArguments.__post_init__ = on_the_cpu
 
 
 def _gather_in_place(module: ModuleType) -> None:
     """FSDP frees the weights that it has offloaded to the CPU, and here those are the only ones."""
-    module.FullStateDictConfig.offload_to_cpu = property(lambda config: False, lambda config, value: None)
+    for kind in (module.FullStateDictConfig, module.FullOptimStateDictConfig, module.ShardedOptimStateDictConfig):
+        kind.offload_to_cpu = property(lambda config: False, lambda config, value: None)
 
 
 def _join_on_the_cpu(module: ModuleType) -> None:

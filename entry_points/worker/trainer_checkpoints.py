@@ -18,7 +18,7 @@ from ..checkpoints.provenance import ALLOW_VARIABLE
 from ..checkpoints.saving import OTHER_SECONDS, SPOT_SECONDS, Checkpoints
 from ..shared.failure_reasons import shorten
 from ..shared.socket_messages import BYTES_A_SECOND
-from ..shared.write_errors import MAKE_ROOM
+from ..shared.write_errors import MAKE_ROOM, cause
 from .trainer_identity import lone_host, name_of
 
 NOTE = "sm-launch-trainer.json"
@@ -63,6 +63,7 @@ class TrainerCheckpoints(Checkpoints):
         self.name, place, self.is_in_place = ranks.gather(found)[0]
         super().__init__(root / place, every_seconds=seconds or None)
         self.folder, self.ranks, self._fixed_seconds = self._folder, self._ranks, seconds
+        self.is_sharded = bool(args.deepspeed or getattr(trainer, "is_fsdp_enabled", False))
         self._scripts_limit: int = args.save_total_limit or 0
         self._signalled = self._signalled or any(each._signalled for each in _earlier)
         _earlier.append(self)
@@ -146,6 +147,9 @@ class TrainerCheckpoints(Checkpoints):
         try:
             write()
         except Exception as error:
+            # The other workers have their own disks, and would wait for ever to write their shards with this one.
+            if self.is_sharded and cause(error, [self.folder]):
+                raise
             problem = shorten(f"{type(error).__name__}: {error}")
         if problem := next(filter(None, self.ranks.gather(problem)), None):
             self._say(f"warning: the Trainer could not save {what}: {problem}")

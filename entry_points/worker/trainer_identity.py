@@ -57,7 +57,7 @@ def lone_host(args: Any) -> str | None:
 
 def _choices(config: object) -> dict[str, list[object]]:
     """Its numbers and words, such as "cosine". Other texts are paths and names, which may hold the start's time."""
-    found = {}
+    found: dict[str, list[object]] = {}
     for key, value in sorted(getattr(config, "__dict__", {}).items()):
         # A list may have been made from a set, whose order is another in each process.
         values = value if isinstance(value, list) else [value]

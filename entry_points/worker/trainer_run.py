@@ -9,7 +9,7 @@ import os
 import signal
 import zlib
 from pathlib import Path
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable
 from unittest import mock
 
 from ..checkpoints.seals import BEGUN
@@ -52,7 +52,6 @@ class Run(Callback):
         self._length = [self._args.max_steps, self._args.num_train_epochs]
         self._is_over = bool(self._note and self._note.finished == self._length)
         self._position = Position(module, trainer, self._start, self._note, self._is_over)
-        self._is_sharded = bool(self._args.deepspeed or getattr(trainer, "is_fsdp_enabled", False))
         self._is_due = self._has_epoch_ended = self._is_written = False
         self._scripts_step = 0
 
@@ -150,20 +149,27 @@ class Run(Callback):
         # A metric may be an array, which a script that saves no checkpoints has never had to write.
         text = json.dumps([state.log_history, state.best_metric], default=lambda each: each.tolist())
         plain = mock.patch.dict(vars(state), zip(("log_history", "best_metric"), json.loads(text)))
-        with mock.patch.dict(vars(self._args), whole, output_dir=str(self._checkpoints.folder)), plain, self._untied():
-            self._write(self._trainer.model_wrapped, None)
+        with mock.patch.dict(vars(self._args), whole, output_dir=str(self._checkpoints.folder)), plain:
+            self._write_together(lambda: self._write(self._trainer.model_wrapped, None))
 
-    def _untied(self) -> ContextManager[object]:
-        """safetensors refuses tied weights, and only Transformers' own models know how to leave them out."""
-        model, save = self._trainer.model, self._trainer._save
-        if self._is_sharded or hasattr(model, "save_pretrained"):
-            return contextlib.nullcontext()
+    def _write_together(self, write: Callable[[], None]) -> None:
+        """Rank 0 alone writes the weights. If it cannot, it must still meet the others in the Trainer's barrier."""
+        model, save, errors = self._trainer.model, self._trainer._save, []
 
-        def save_copies(output_dir: str, state_dict: object = None) -> None:
-            weights = model.state_dict().items()
-            save(output_dir, {name: each.to("cpu", copy=True).contiguous() for name, each in weights})
+        def save_weights(*arguments: object, **keywords: object) -> None:
+            try:
+                # safetensors refuses tied weights, and only Transformers' own models know how to leave them out.
+                if not (self._checkpoints.is_sharded or hasattr(model, "save_pretrained")):
+                    weights = model.state_dict().items()
+                    keywords["state_dict"] = {name: each.to("cpu", copy=True).contiguous() for name, each in weights}
+                save(*arguments, **keywords)
+            except Exception as error:
+                errors.append(error)
 
-        return mock.patch.object(self._trainer, "_save", save_copies)
+        with mock.patch.object(self._trainer, "_save", save_weights):
+            write()
+        if errors:
+            raise errors[0]
 
     def _stop(self) -> None:
         """What follows `train()` in a script takes the model for finished, so it is never reached."""
@@ -174,8 +180,7 @@ class Run(Callback):
         if getattr(trainer, "is_fsdp_enabled", False):
             trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
         if model:
-            with self._untied():
-                self._checkpoints.attempt("the model", lambda: trainer.save_model(str(model)))
+            self._checkpoints.attempt("the model", lambda: self._write_together(lambda: trainer.save_model(str(model))))
         self._checkpoints.exit()
 
     def _restore(self, note: Note, state: Any) -> None:
@@ -201,7 +206,7 @@ class Run(Callback):
         trainer = self._trainer
         if self._is_over:
             trainer._load_rng_state(self._start)
-        if self._args.load_best_model_at_end and self._args.world_size > 1 and not self._is_sharded:
+        if self._args.load_best_model_at_end and self._args.world_size > 1 and not self._checkpoints.is_sharded:
             # Only rank 0's host has the best weights, and all workers are to score and predict with them.
             for weight in self._trained.values():
                 importlib.import_module("torch.distributed").broadcast(weight.data, 0)
@@ -228,7 +233,9 @@ class Run(Callback):
     def _checksums(self) -> dict[str, int]:
         """Of the first values of each weight that is trained, where every worker has it whole."""
         plain = (each for each in self._trained.items() if type(each[1].data).__name__ == "Tensor")
-        starts = {} if self._is_sharded else {name: weight.data.reshape(-1)[:4096] for name, weight in plain}
+        starts = (
+            {} if self._checkpoints.is_sharded else {name: weight.data.reshape(-1)[:4096] for name, weight in plain}
+        )
         return {name: zlib.crc32(start.float().cpu().numpy()) for name, start in starts.items()}
 
     def _differing(self, note: Note) -> list[str]:

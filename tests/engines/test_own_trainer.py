@@ -66,6 +66,54 @@ def test_each_trainer_resumes_to_the_weights_of_an_unbroken_run(engine, tmp_path
     torch.testing.assert_close(load_file(Path(stopped["model_dir"], "model.safetensors")), load_file(newest))
 
 
+@pytest.mark.parametrize(
+    ("engine", "cases"),
+    [("transformers-5.3.0", "1-SHARDED-all,2-SHARDED-adapters,2-FULL-adapters"), (None, "1-FULL-adapters")],
+)
+def test_trainers_under_fsdp_resume_to_the_weights_of_an_unbroken_run(engine, cases, tmp_path):
+    (tmp_path / "source").mkdir()
+    script = shutil.copy(Path(__file__).with_name("fsdp_trainers.py"), tmp_path / "source")
+    decoder = make_family_model(tmp_path / "decoder", "llama", "AutoModelForCausalLM")
+    flags = ["--name", "run", "--nodes", 2, "--python", python_for(engine) if engine else sys.executable]
+    flags += ["--set", "auto_checkpoints=0.001", "--data", f"decoder={decoder}", "--hp", f"cases={cases}"]
+    broken = run_json("train", script, *flags, status=1)
+    assert "The host was lost." in broken["failure_reason"], broken["log"]
+    output = Path(broken["output_dir"])
+    first = [json.loads((output / f"first-{rank}.json").read_text()) for rank in range(2)]
+    run_json("resume", "run")
+    for rank in range(2):
+        second = json.loads((output / f"second-{rank}.json").read_text())
+        assert second == {case: [[weights, []], [weights, [3, 4]]] for case, [[weights, _]] in first[rank].items()}
+
+
+UNSAVABLE = """
+    import torch, transformers
+
+    class Line(torch.nn.Linear):
+        def forward(self, x, labels):
+            return (super().forward(x).square().mean(),)
+
+    class Trainer(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            if self.state.global_step == 3:
+                raise OSError(28, "No space left on device")
+            super()._save(output_dir, state_dict)
+
+    # Once there is a best checkpoint, the Trainer has a barrier after rank 0's weights.
+    best = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "metric_for_best_model": "loss"}
+    args = transformers.TrainingArguments("out", max_steps=4, per_device_train_batch_size=2, report_to="none", **best)
+    rows = [{"x": x, "labels": 0} for x in torch.ones(32, 3)]
+    Trainer(Line(3, 1), args, train_dataset=rows, eval_dataset=rows).train()
+"""
+
+
+def test_training_goes_on_when_only_rank_0_cannot_write_a_checkpoint(tmp_path):
+    script = write(tmp_path / "source" / "train.py", UNSAVABLE)
+    run = run_json("train", script, "--nodes", 2, "--set", "auto_checkpoints=0.001")
+    assert "the Trainer could not save checkpoint-3: OSError" in run["log"]
+    assert [kept(folder) for folder in Path(run["checkpoint_dir"]).glob("Trainer-*")] == [[2, 4]]
+
+
 SMALL = """
     import os, sys, torch, transformers
 
