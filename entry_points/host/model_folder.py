@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..manifest import OURS
 from ..shared import folders, model_files, saved_releases
+from ..shared.wording import plural
 from .launcher_log import say
 from .script_call import ScriptCall
 
@@ -61,7 +62,7 @@ def finish_model(job: ScriptCall, saved: Saved, leads: bool) -> Saved:
         (output / "checkpoints").mkdir(parents=True, exist_ok=True)
         for path in checkpoints:
             shutil.move(str(path), str(output / "checkpoints" / path.name))
-        say(f"moved {len(checkpoints)} checkpoint folders from the model to the output's checkpoints/")
+        say(f"moved {plural(len(checkpoints), 'checkpoint folder')} from the model to the output's checkpoints/")
     elif checkpoints and leads:
         say("warning: the model folder holds checkpoints and no final model, so they stay. Save one at its top.")
     if leads:

@@ -69,8 +69,10 @@ def kill_marked(mark: str, groups: Iterable[int] = ()) -> None:
             found |= children
         if not found:
             return
-        for pid in found:
-            send(pid, signal.SIGKILL)
+        # All are stopped first, so that none lives to report another's end as a failure.
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in found:
+                send(pid, number)
         time.sleep(0.02)
 
 
