@@ -78,7 +78,7 @@ def _shrunk(config: Config, kept_widths: Container[int]) -> Config:
 
 
 def _described(config: Config, small: Config) -> str:
-    text, small_text = (each.get("text_config") or each for each in (config, small))
+    text, small_text = (each.get("text_config") or each.get("decoder") or each for each in (config, small))
     layers, width = (f"{_size(small_text, names):,}, not {_size(text, names):,}" for names in (_LAYERS, _WIDTHS))
     narrowed = f", and its width is {width}" if _size(text, _WIDTHS) != _size(small_text, _WIDTHS) else ""
     return f"keeps its architecture ({config.get('model_type')}), but its layers are {layers}{narrowed}"

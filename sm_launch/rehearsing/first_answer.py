@@ -22,6 +22,8 @@ _MISSING_KEY = re.compile(r"raised KeyError: '(\w+)'")
 _AFTER_DECODING = re.compile(r"(predict_fn|output_fn|transform_fn|the answer) raised")
 _OWN_REQUEST = "give one that the handlers take with --request"
 _MOST_SHOWN = 100
+# A grey square in the PPM format, which needs no library to write.
+_PICTURE = b"P6 32 32 255 " + b"x" * (32 * 32 * 3), "image/x-image"
 
 
 def rehearse(record: Record, outcome: Outcome, given: Request | None, inputs: Sequence[str], console: Console) -> None:
@@ -60,6 +62,9 @@ def rehearse(record: Record, outcome: Outcome, given: Request | None, inputs: Se
             if takes:
                 guesses = [first_request.REQUESTS[takes], *(guesses if plan.handlers else ())]
             requests = [given] if given else [(json.dumps(guess).encode(), JSON) for guess in guesses]
+            processor = Path(record.run.model_dir, "preprocessor_config.json")
+            if not (given or takes) and processor.is_file() and b'"image_' in processor.read_bytes():
+                requests.insert(0, _PICTURE)
             _ask(model, requests, [] if given else values, bool(given or (takes and not plan.handlers)), outcome)
 
 

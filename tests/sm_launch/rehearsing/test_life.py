@@ -107,6 +107,15 @@ def test_handlers_that_are_broken(old, new, stage, script, nothing_left):
     assert f"The job would fail at the stage {stage}." in result.stdout
 
 
+def test_a_model_with_an_image_processor_is_asked_with_a_picture(script, nothing_left):
+    handlers = HANDLERS.replace("import json,", "import io, json, PIL.Image,")
+    picture = "PIL.Image.open(io.BytesIO(body)).getpixel((31, 31))"
+    write(script.with_name("inference.py"), handlers.replace('json.loads(body)["words"]', picture))
+    processor = """open(os.environ['SM_MODEL_DIR'] + '/preprocessor_config.json', 'w').write('{"image_mean": 0}')"""
+    answer = rehearse(write(script, PLAIN + processor), "--nodes", 1)["stages"][-1]
+    assert (answer["name"], answer["detail"][-4:]) == ("answer", "-> 3")
+
+
 def test_a_job_that_hangs_fails_with_its_place(script, nothing_left):
     found = failures(rehearse(write(script, HANGS), "--patience", "6", status=1))
     assert "train.py, line 3" in found["train"]
