@@ -6,6 +6,7 @@ from pathlib import Path
 TRAINER = """
 import json, os, torch
 from accelerate import Accelerator, PartialState
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from transformers import Trainer, TrainingArguments
 
 seen = {"asked early": PartialState().num_processes, "trainer": [], "accelerator": []}
@@ -17,10 +18,11 @@ class Line(torch.nn.Linear):
 
 rows = [{"x": torch.tensor([float(number)])} for number in range(8)]
 user, model = "trainer", Line(1, 1)
-for_gpus = {"bf16": True, "fsdp": "full_shard auto_wrap" if "RANK" in os.environ else ""}
+for_gpus = {"bf16": True, "fsdp": "full_shard auto_wrap"}
 args = TrainingArguments("o", num_train_epochs=1, per_device_train_batch_size=2, report_to="none", **for_gpus)
 Trainer(model, args, train_dataset=rows).train()
-seen.update(world_size=args.world_size, weights=[model.weight.item()])
+with FullyShardedDataParallel.state_dict_type(model, StateDictType.FULL_STATE_DICT):
+    seen.update(world_size=args.world_size, weights=[model.state_dict()["weight"].item()])
 
 user, model, accelerator = "accelerator", Line(1, 1), Accelerator()
 optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -23,6 +23,7 @@ def changes() -> dict[str, Callable[[ModuleType], None]]:
         "accelerate.state": _join_on_the_cpu,
         "deepspeed.comm.torch": build_nothing,
         "torch.distributed.fsdp.api": _gather_in_place,
+        "torch.distributed.fsdp.fully_sharded_data_parallel": _allow_unsharded,
     }
     return {name: functools.partial(_without_a_device, change) for name, change in found.items()}
 
@@ -69,6 +70,16 @@ def _gather_in_place(module: ModuleType) -> None:
     """FSDP frees the weights that it has offloaded to the CPU, and here those are the only ones."""
     for kind in (module.FullStateDictConfig, module.FullOptimStateDictConfig, module.ShardedOptimStateDictConfig):
         kind.offload_to_cpu = property(lambda config: False, lambda config, value: None)
+
+
+def _allow_unsharded(module: ModuleType) -> None:
+    """A Trainer's model is not sharded here, so it has no type for `FSDP.state_dict_type` to restore at its end."""
+    choose = module.FullyShardedDataParallel.set_state_dict_type
+
+    def choose_if_any(module: object, state_dict_type: object, *rest: object, **keywords: object) -> object:
+        return choose(module, state_dict_type, *rest, **keywords) if state_dict_type else None
+
+    module.FullyShardedDataParallel.set_state_dict_type = staticmethod(choose_if_any)
 
 
 def _join_on_the_cpu(module: ModuleType) -> None:
