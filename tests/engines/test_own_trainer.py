@@ -87,6 +87,8 @@ def test_trainers_under_fsdp_resume_to_the_weights_of_an_unbroken_run(engine, ca
 
 
 UNSAVABLE = """
+    import sys
+    sys.modules["datasets"] = None
     import torch, transformers
 
     class Line(torch.nn.Linear):
@@ -99,7 +101,7 @@ UNSAVABLE = """
                 raise OSError(28, "No space left on device")
             super()._save(output_dir, state_dict)
 
-    # Once there is a best checkpoint, the Trainer has a barrier after rank 0's weights.
+    # Once there is a best checkpoint, this release has a barrier after rank 0's weights.
     best = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "metric_for_best_model": "loss"}
     args = transformers.TrainingArguments("out", max_steps=4, per_device_train_batch_size=2, report_to="none", **best)
     rows = [{"x": x, "labels": 0} for x in torch.ones(32, 3)]
@@ -109,7 +111,8 @@ UNSAVABLE = """
 
 def test_training_goes_on_when_only_rank_0_cannot_write_a_checkpoint(tmp_path):
     script = write(tmp_path / "source" / "train.py", UNSAVABLE)
-    run = run_json("train", script, "--nodes", 2, "--set", "auto_checkpoints=0.001")
+    flags = ["--nodes", 2, "--python", python_for("transformers-5.3.0"), "--set", "auto_checkpoints=0.001"]
+    run = run_json("train", script, *flags)
     assert "the Trainer could not save checkpoint-3: OSError" in run["log"]
     assert [kept(folder) for folder in Path(run["checkpoint_dir"]).glob("Trainer-*")] == [[2, 4]]
 
