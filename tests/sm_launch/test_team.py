@@ -77,7 +77,7 @@ def test_clean_leaves_namesakes_the_users_files_and_what_other_jobs_use(cli, job
     assert (status, "add --yes" in errors, "to remove" in out, own <= keys()) == (2, True, True, True)
     assert kept(cli, "job", "--model") == {"checkpoints": "used by the job onward", "model": "used by the job tuned"}
     assert kept(cli, "tuned") == {}
-    assert kept(cli, "onward") == {}
+    assert kept(cli, "onward", "--model") == {}
     assert keys() <= others | own
     assert kept(cli, "job") == {"model": "goes only with --model"}
     assert keys() == others | {"job/output/model.tar.gz"}
