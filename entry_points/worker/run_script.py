@@ -18,6 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any, Callable, NamedTuple, Sequence
 
+from ..checkpoints import fsdp_hooks
 from ..shared.arguments import RANK_FLAGS
 from ..shared.secret_values import SECRETS_VARIABLE
 from ..shared.wording import printable
@@ -63,7 +64,7 @@ def run_script(code: Path, script: str, arguments: Sequence[str], local_rank: in
         changes = [*cpu_hooks.changes().items(), *transformers_hooks.changes().items(), *changes]
     if is_users:
         # In this order, `saved_models` sees which checkpoint a trainer is resumed from.
-        changes += [*saved_models.changes(), *trainer_hooks.changes().items()]
+        changes += [*saved_models.changes(), *trainer_hooks.changes().items(), *fsdp_hooks.changes().items()]
     changes += trackers.changes().items()
     # A process without a rank is in no group, and a script takes any value of --local_rank to say that it is.
     if xla or "LOCAL_RANK" in os.environ:
