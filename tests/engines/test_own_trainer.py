@@ -34,7 +34,9 @@ def test_each_trainer_resumes_to_the_weights_of_an_unbroken_run(engine, tmp_path
     MixtralForCausalLM(experts).save_pretrained(tmp_path / "experts")
     data += ["--data", f"experts={tmp_path / 'experts'}"]
     flags = ["--name", "run", "--nodes", 2, "--python", python_for(engine) if engine else sys.executable]
-    flags += ["--set", "auto_checkpoints=0.001", "--hp", f"cases={','.join(FIRST_STEPS)}"]
+    # Today's TRL passes the precomputed scores through a file on rank 0's disk, so it fails on several hosts by itself.
+    cases = {case: step for case, step in FIRST_STEPS.items() if engine or case != "precomputed"}
+    flags += ["--set", "auto_checkpoints=0.001", "--hp", f"cases={','.join(cases)}"]
     broken = run_json("train", script, *data, *flags, status=1)
     assert "The host was lost." in broken["failure_reason"], broken["log"]
     for line in ("added to DPOTrainer: checkpoints in", "15/15 steps", "metric eval_loss=", "metric train_loss="):
@@ -52,7 +54,7 @@ def test_each_trainer_resumes_to_the_weights_of_an_unbroken_run(engine, tmp_path
     assert "checkpoint-9 cannot be used: it lacks rng_state_1.pth" in log
     for rank in range(2):
         second = json.loads((output / f"second-{rank}.json").read_text())
-        for case, step in FIRST_STEPS.items():
+        for case, step in cases.items():
             # The Trainer's mean loss is partly that of the rank's own batches.
             whole = {**first[rank][case], "loss": pytest.approx(first[rank][case]["loss"], rel=0.05)}
             assert second[case] == {**whole, "steps": []}, case
