@@ -148,6 +148,15 @@ def test_a_completed_job_without_an_archive_keeps_its_checkpoints(cli):
     assert (kept(cli, "job"), keys()) == ({"checkpoints": "goes only with --model"}, weights)
 
 
+def test_shared_checkpoints_stay_for_a_cleaned_job_that_completed_without_an_archive(cli, jobs):
+    old_job("job"), old_job("onward", checkpoints="job/checkpoints/")
+    jobs["job"] = ended("Stopped", 1)
+    # This is what `clean onward` leaves without --model.
+    boto3.client("s3").delete_object(Bucket=BUCKET, Key="onward/source/sourcedir.tar.gz")
+    left = put("job/checkpoints/checkpoint-2/weights", "onward/source/sourcedir.tar.gz.run.json")
+    assert (kept(cli, "job"), keys()) == ({"checkpoints": "used by the job onward"}, left)
+
+
 def test_what_a_slurm_job_wrote_in_its_working_folder_is_its_output(cli):
     record = finished({"weights": "w"})
     code = record.folder / "code"

@@ -127,9 +127,10 @@ def _uses_by_models(cloud: CloudJobs) -> Iterator[Use]:
 
 def _is_cleaned(record: Record, job: Job) -> bool:
     """Without its bundle, a job that has ended can never be resumed. Its checkpoints may still be its only model."""
-    marks = [bundle_of(job)]
-    if training_jobs.lacks_model(job):
-        marks += [bundle_of(job) + shared_record.ENDING, f"{_output_of(job)}model.tar.gz"]
+    marks, archive = [bundle_of(job)], f"{_output_of(job)}model.tar.gz"
+    has_lost_archive = job["TrainingJobStatus"] == "Completed" and s3_results.is_gone(record.plan.region, archive)
+    if has_lost_archive or training_jobs.lacks_model(job):
+        marks += [bundle_of(job) + shared_record.ENDING, archive]
     has_ended = job["TrainingJobStatus"] in ENDED
     return has_ended and bool(uploaded_for(job)) and all(s3_results.is_gone(record.plan.region, uri) for uri in marks)
 
