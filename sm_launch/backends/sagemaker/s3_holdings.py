@@ -127,12 +127,16 @@ def _uses_by_models(cloud: CloudJobs) -> Iterator[Use]:
 
 def _is_cleaned(record: Record, job: Job) -> bool:
     """Without its bundle, a job that has ended can never be resumed. Its checkpoints may still be its only model."""
-    marks, archive = [bundle_of(job)], f"{_output_of(job)}model.tar.gz"
-    has_lost_archive = job["TrainingJobStatus"] == "Completed" and s3_results.is_gone(record.plan.region, archive)
-    if has_lost_archive or training_jobs.lacks_model(job):
-        marks += [bundle_of(job) + shared_record.ENDING, archive]
-    has_ended = job["TrainingJobStatus"] in ENDED
-    return has_ended and bool(uploaded_for(job)) and all(s3_results.is_gone(record.plan.region, uri) for uri in marks)
+    region, status, bundle = record.plan.region, job["TrainingJobStatus"], bundle_of(job)
+    if not (status in ENDED and uploaded_for(job) and s3_results.is_gone(region, bundle)):
+        return False
+    lacks_model = training_jobs.lacks_model(job)
+    if status != "Completed" and not lacks_model:
+        return True
+    if not s3_results.is_gone(region, f"{_output_of(job)}model.tar.gz"):
+        return not lacks_model
+    # The settings go only with `--model`, as such a job's checkpoints do.
+    return s3_results.is_gone(region, bundle + shared_record.ENDING)
 
 
 def _has_named_checkpoints(record: Record) -> bool:
