@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -55,10 +56,7 @@ def check_out(config: GitConfig) -> Path:
 
     if not shutil.which("git"):
         raise refusal("git_config needs git, which is not here.", "Install it.")
-    store.mkdir(parents=True, exist_ok=True)
-    lock = locks.take(store, patience=float("inf"))
-    assert lock
-    with lock:
+    with _locked(store):
         if config.commit and (store / config.commit / ".git").exists():
             return store / config.commit
         git("init", "--bare")
@@ -83,10 +81,7 @@ def download(uri: str, s3: BaseClient) -> Path:
     if not key or key.endswith("/"):
         raise refusal(f"the source_dir {uri} is a prefix.", "Name the archive, as in s3://bucket/sourcedir.tar.gz.")
     store = home() / "repositories" / _digest(uri)
-    store.mkdir(parents=True, exist_ok=True)
-    lock = locks.take(store, patience=float("inf"))
-    assert lock
-    with lock, clients.refusing(f"the source_dir {uri} cannot be read"):
+    with _locked(store), clients.refusing(f"the source_dir {uri} cannot be read"):
         folder = store / _digest(s3.head_object(Bucket=bucket, Key=key)["ETag"])
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=store) as scratch:
@@ -97,6 +92,13 @@ def download(uri: str, s3: BaseClient) -> Path:
                     raise refusal(f"the source_dir {uri} cannot be unpacked: {error}.", "Pack it anew.") from None
                 Path(scratch, "files").rename(folder)
     return folder
+
+
+def _locked(store: Path) -> AbstractContextManager[object]:
+    store.mkdir(parents=True, exist_ok=True)
+    lock = locks.take(store, patience=float("inf"))
+    assert lock
+    return lock
 
 
 def _digest(text: str) -> str:
