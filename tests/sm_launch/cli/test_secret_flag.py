@@ -167,6 +167,44 @@ def test_an_option_gets_its_secret_once_the_refusals_advice_is_followed(script, 
     assert TOKEN not in stored(home)
 
 
+TRAINER_SCRIPT = f"""
+import argparse, dataclasses, os, torch, transformers
+
+@dataclasses.dataclass
+class Config(transformers.TrainingArguments):
+    eos_token: str = "</s>"
+    model_init_kwargs: dict = None
+
+class Model(torch.nn.Linear):
+    def forward(self, rows):
+        return {{"loss": super().forward(rows).sum()}}
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--hub_token")
+token = parser.parse_args().hub_token
+loading = {{"login": os.environ[{NAME!r}], "revision": "main"}}
+args = Config("out", max_steps=2, save_steps=1, hub_token=token, model_init_kwargs=loading, report_to=[])
+trainer = transformers.Trainer(Model(1, 1), args, train_dataset=[{{"rows": torch.ones(1)}}] * 4)
+trainer.train()
+trainer.save_model(os.environ["SM_OUTPUT_DATA_DIR"])
+saved = torch.load(os.environ["SM_OUTPUT_DATA_DIR"] + "/training_args.bin", weights_only=False)
+print("saved:", saved.hub_token, saved.eos_token, saved.model_init_kwargs)
+print("in use:", args.hub_token[::-1], loading["login"][::-1])
+"""
+
+
+def test_a_trainer_keeps_its_secrets_and_saves_its_arguments_without_them(script, home, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv(NAME, VALUE)
+    job = {"hyperparameters": {"hub_token": "$HF_TOKEN"}, "secrets": {"HF_TOKEN": "a", NAME: "b"}}
+    train(script=write(script, TRAINER_SCRIPT), name="job", **job)
+    log = records.load("job").log.read_text()
+    assert list(home.glob("runs/job/**/checkpoint-2/training_args.bin")), log
+    assert [secret for secret in (TOKEN, VALUE) if secret in stored(home)] == []
+    assert "saved: None </s> {'login': None, 'revision': 'main'}" in log
+    assert f"in use: {TOKEN[::-1]} {VALUE[::-1]}" in log
+
+
 def test_a_sweep_starts_nothing_without_its_secret(script, capsys):
     status, _, said = command(capsys, "sweep", script, "--secret", f"{NAME}=a", "--grid", "environment.X=1,2")
     assert (status, records.all_names()) == (2, [])
