@@ -57,14 +57,18 @@ def _survey(record: Record, with_model: bool) -> list[Holding]:
     # A model that stays is of little use without its settings and its scores.
     reason = next((each.kept for each in holdings if each.is_result and each.kept), None)
     has_model = not record.run.lacks_model and any(each.kind == "model" for each in holdings)
-    if record.run.status == "Completed" and not has_model:
-        # What the run has trained is then only there.
-        holdings = [replace(each, is_result=each.is_result or each.kind == "checkpoints") for each in holdings]
+    if record.run.status == "Completed" and not has_model and any(each.kind == "checkpoints" for each in holdings):
+        # What the run has trained is then only there. Its bundle in S3 tells other runs that it still needs them.
+        holdings = [replace(each, is_result=True) if _is_checkpoints_or_bundle(each) else each for each in holdings]
     if deployed := endpoint_record.of_run(record.run.name):
         reason = f"deployed, until `{deployed[0].undeploy}`"
     if not with_model:
         reason = reason or "goes only with --model"
     return [replace(each, kept=each.kept or reason) if each.is_result else each for each in holdings]
+
+
+def _is_checkpoints_or_bundle(holding: Holding) -> bool:
+    return holding.kind == "checkpoints" or (holding.kind == "code" and holding.place.startswith("s3://"))
 
 
 def _user_of(holding: Holding, uses: list[Use]) -> str | None:

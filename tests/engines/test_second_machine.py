@@ -81,7 +81,7 @@ def test_checkpoints_that_are_another_runs_only_model_outlive_the_run_whose_plac
     old_job("job"), old_job("onward", checkpoints="job/checkpoints/")
     jobs["job"] = ended("Stopped", 1)
     jobs["onward"] = {"FinalMetricDataList": [{"MetricName": "saved_models", "Value": 0}]}
-    theirs = put("job/checkpoints/checkpoint-2/weights", "onward/output/model.tar.gz")
+    theirs = put("job/checkpoints/checkpoint-2/weights", "onward/output/model.tar.gz", "onward/source/sourcedir.tar.gz")
     kept(cli, "onward")
     assert (kept(cli, "job", "--model"), keys()) == ({"checkpoints": "used by the job onward"}, theirs)
     assert (kept(cli, "onward", "--model"), keys()) == ({}, set())

@@ -143,17 +143,15 @@ def test_the_checkpoints_of_a_run_that_saved_no_model_are_its_model(cli):
 
 
 def test_a_completed_job_without_an_archive_keeps_its_checkpoints(cli):
-    old_job("job")
-    weights = put("job/checkpoints/checkpoint-2/weights")
-    assert (kept(cli, "job"), keys()) == ({"checkpoints": "goes only with --model"}, weights)
+    own = old_job("job") | put("job/checkpoints/checkpoint-2/weights")
+    assert (kept(cli, "job"), keys()) == (dict.fromkeys(["code", "checkpoints"], "goes only with --model"), own)
 
 
 def test_shared_checkpoints_stay_for_a_cleaned_job_that_completed_without_an_archive(cli, jobs):
     old_job("job"), old_job("onward", checkpoints="job/checkpoints/")
     jobs["job"] = ended("Stopped", 1)
-    # This is what `clean onward` leaves without --model.
-    boto3.client("s3").delete_object(Bucket=BUCKET, Key="onward/source/sourcedir.tar.gz")
-    left = put("job/checkpoints/checkpoint-2/weights", "onward/source/sourcedir.tar.gz.run.json")
+    left = put("job/checkpoints/checkpoint-2/weights") | {"onward/source/sourcedir.tar.gz"}
+    kept(cli, "onward")
     assert (kept(cli, "job"), keys()) == ({"checkpoints": "used by the job onward"}, left)
 
 

@@ -12,7 +12,7 @@ from datetime import datetime, timedelta
 from botocore.exceptions import ClientError
 
 from sm_launch.aws import clients, s3
-from sm_launch.backends.sagemaker import s3_results, shared_record, training_jobs
+from sm_launch.backends.sagemaker import s3_results, shared_record
 from sm_launch.backends.sagemaker.training_jobs import ENDED, CloudJobs, Job, bundle_of, channels_of, uploaded_for
 from sm_launch.entry_points.shared.folders import JOB_NOTES
 from sm_launch.errors import refusal
@@ -126,17 +126,9 @@ def _uses_by_models(cloud: CloudJobs) -> Iterator[Use]:
 
 
 def _is_cleaned(record: Record, job: Job) -> bool:
-    """Without its bundle, a job that has ended can never be resumed. Its checkpoints may still be its only model."""
-    region, status, bundle = record.plan.region, job["TrainingJobStatus"], bundle_of(job)
-    if not (status in ENDED and uploaded_for(job) and s3_results.is_gone(region, bundle)):
-        return False
-    lacks_model = training_jobs.lacks_model(job)
-    if status != "Completed" and not lacks_model:
-        return True
-    if not s3_results.is_gone(region, f"{_output_of(job)}model.tar.gz"):
-        return not lacks_model
-    # The settings go only with `--model`, as such a job's checkpoints do.
-    return s3_results.is_gone(region, bundle + shared_record.ENDING)
+    """Without its bundle, a job that has ended can never be resumed."""
+    has_ended = job["TrainingJobStatus"] in ENDED
+    return bool(has_ended and uploaded_for(job) and s3_results.is_gone(record.plan.region, bundle_of(job)))
 
 
 def _has_named_checkpoints(record: Record) -> bool:
